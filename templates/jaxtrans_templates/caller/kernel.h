@@ -1,0 +1,172 @@
+// A loaded kernel, and the state of one call to it.
+#ifndef JAXTRANS_CALLER_KERNEL_H
+#define JAXTRANS_CALLER_KERNEL_H
+
+#include "leaf.h"
+
+namespace caller {
+
+using Entry = int (*)(const void* const* inputs, void* const* outputs, const std::int64_t* dims, void* workspace);
+using Signature = std::vector<std::pair<Shape, py::object>>;
+
+struct Kernel {
+  Kernel(std::uintptr_t address, const Signature& input_types, const Signature& output_types,
+         std::vector<py::object> weights, std::size_t workspace_bytes, py::tuple messages, py::object error_type,
+         bool release_gil)
+      : entry(reinterpret_cast<Entry>(address)),
+        weights(std::move(weights)),
+        workspace_bytes(workspace_bytes),
+        messages(std::move(messages)),
+        error_type(std::move(error_type)),
+        release_gil(release_gil) {
+    for (const auto& [shape, dtype] : input_types) inputs.emplace_back(shape, dtype);
+    for (const auto& [shape, dtype] : output_types) outputs.emplace_back(shape, dtype);
+    for (const py::object& weight : this->weights) {
+      if (!PyArray_Check(weight.ptr())) throw py::type_error("a weight must be a NumPy array");
+    }
+  }
+
+  void require_fixed_sizes() const {
+    const auto any_symbolic = [](const std::vector<LeafType>& types) {
+      return std::any_of(types.begin(), types.end(), [](const LeafType& type) { return type.is_symbolic(); });
+    };
+    if (any_symbolic(inputs) || any_symbolic(outputs)) throw py::value_error("symbolic dimensions need call_sized");
+  }
+
+  py::tuple call(const py::list& leaves) const;
+  py::tuple call_sized(const py::list& leaves, const std::vector<std::int64_t>& dims,
+                       const std::vector<Shape>& output_shapes, std::size_t bytes) const;
+
+  Entry entry;
+  std::vector<LeafType> inputs, outputs;
+  std::vector<py::object> weights;
+  std::size_t workspace_bytes;
+  py::tuple messages;
+  py::object error_type;
+  bool release_gil;
+};
+
+// An uninitialized array that is on the stack when it is short.
+template <class T>
+class SmallArray {
+ public:
+  explicit SmallArray(std::size_t size) : heap_(size > inline_size ? new T[size] : nullptr) {}
+  SmallArray(const SmallArray&) = delete;
+  SmallArray& operator=(const SmallArray&) = delete;
+
+  T* data() { return data_; }
+  T& operator[](std::size_t index) { return data_[index]; }
+
+ private:
+  static constexpr std::size_t inline_size = 64;
+  T inline_[inline_size];
+  std::unique_ptr<T[]> heap_;
+  T* const data_ = heap_ ? heap_.get() : inline_;
+};
+
+// One call: set every input, run, then take the results.
+class Call {
+ public:
+  explicit Call(const Kernel& kernel)
+      : kernel_(kernel),
+        inputs_(kernel.inputs.size() + kernel.weights.size()),
+        outputs_(kernel.outputs.size()),
+        results_(kernel.outputs.size()),
+        scalars_(kernel.inputs.size() + kernel.outputs.size()),
+        held_(kernel.inputs.size() + kernel.outputs.size()) {}
+
+  ~Call() {
+    for (std::size_t i = 0; i < held_count_; ++i) Py_DECREF(held_[i]);
+  }
+
+  // False if the value is not exactly what the kernel takes.
+  bool set_input(std::size_t position, PyObject* value) {
+    inputs_[position] = kernel_.inputs[position].read(value, scalars_[position]);
+    // Another thread may drop the value from its list or dict while the kernel runs.
+    hold(Py_NewRef(value));
+    return inputs_[position] != nullptr;
+  }
+
+  void set_inputs(const py::list& leaves) {
+    if (leaves.size() != kernel_.inputs.size()) throw py::type_error("wrong number of arrays");
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      if (!set_input(i, leaves[i].ptr())) throw py::type_error("an array has the wrong type or layout");
+    }
+  }
+
+  void run() { run(nullptr, nullptr, kernel_.workspace_bytes); }
+
+  void run(const std::int64_t* dims, const Shape* output_shapes, std::size_t workspace_bytes) {
+    for (std::size_t i = 0; i < kernel_.weights.size(); ++i) {
+      inputs_[kernel_.inputs.size() + i] = array_data(kernel_.weights[i].ptr());
+    }
+    for (std::size_t i = 0; i < kernel_.outputs.size(); ++i) {
+      const LeafType& type = kernel_.outputs[i];
+      const Shape& shape = output_shapes ? output_shapes[i] : type.shape();
+      results_[i] = shape.empty() ? nullptr : hold(type.new_array(shape).release().ptr());
+      outputs_[i] = results_[i] ? array_data(results_[i]) : output_scalar(i).bytes;
+    }
+    const Buffer workspace(workspace_bytes);
+    PyThreadState* const thread = kernel_.release_gil ? PyEval_SaveThread() : nullptr;
+    const int status = kernel_.entry(inputs_.data(), outputs_.data(), dims, workspace.data());
+    if (thread) PyEval_RestoreThread(thread);
+    if (status != 0) raise(status);
+  }
+
+  py::object result(std::size_t position) {
+    if (results_[position]) return py::reinterpret_borrow<py::object>(results_[position]);
+    return kernel_.outputs[position].new_scalar(output_scalar(position));
+  }
+
+  py::tuple results() {
+    py::tuple all(kernel_.outputs.size());
+    for (std::size_t i = 0; i < kernel_.outputs.size(); ++i) all[i] = result(i);
+    return all;
+  }
+
+ private:
+  static void* array_data(PyObject* array) { return PyArray_DATA(reinterpret_cast<PyArrayObject*>(array)); }
+  Scalar& output_scalar(std::size_t position) { return scalars_[kernel_.inputs.size() + position]; }
+  PyObject* hold(PyObject* owned) { return held_[held_count_++] = owned; }
+
+  [[noreturn]] void raise(int status) const {
+    if (status > 0 && static_cast<std::size_t>(status) <= kernel_.messages.size()) {
+      PyErr_SetObject(kernel_.error_type.ptr(), kernel_.messages[status - 1].ptr());
+    } else {
+      PyErr_Format(kernel_.error_type.ptr(), "the compiled program failed with status %d", status);
+    }
+    throw py::error_already_set();
+  }
+
+  const Kernel& kernel_;
+  SmallArray<const void*> inputs_;
+  SmallArray<void*> outputs_;
+  SmallArray<PyObject*> results_;  // null for a scalar
+  SmallArray<Scalar> scalars_;
+  SmallArray<PyObject*> held_;
+  std::size_t held_count_ = 0;
+};
+
+inline py::tuple Kernel::call(const py::list& leaves) const {
+  require_fixed_sizes();
+  Call call(*this);
+  call.set_inputs(leaves);
+  call.run();
+  return call.results();
+}
+
+inline py::tuple Kernel::call_sized(const py::list& leaves, const std::vector<std::int64_t>& dims,
+                                    const std::vector<Shape>& output_shapes, std::size_t bytes) const {
+  const auto fits = [](const LeafType& type, const Shape& shape) { return type.fits(shape.data(), shape.size()); };
+  if (!std::equal(outputs.begin(), outputs.end(), output_shapes.begin(), output_shapes.end(), fits)) {
+    throw py::value_error("the output shapes do not fit the kernel");
+  }
+  Call call(*this);
+  call.set_inputs(leaves);
+  call.run(dims.data(), output_shapes.data(), bytes);
+  return call.results();
+}
+
+}  // namespace caller
+
+#endif
