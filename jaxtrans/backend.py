@@ -1,0 +1,87 @@
+"""The interface between jaxtrans and a target. docs/backends.md is the guide to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.ir import Module, Op
+
+INTERFACE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a backend emits."""
+
+    source: str
+    """The main file, which is saved as the program's name plus the backend's suffix."""
+    side_files: Mapping[str, str | bytes] = field(default_factory=dict)
+    """What the main file needs, by path relative to it: headers, weights."""
+    project_files: Mapping[str, str | bytes] = field(default_factory=dict)
+    """What is added when a whole folder is saved: build scripts, bindings."""
+    standalone: str | None = None
+    """One text for stdout, if `source` does not work by itself."""
+    weights_file: str | None = None
+    """The side file that even `standalone` needs."""
+
+
+class Backend(ABC):
+    """A target. Subclass it, and name the class in the `jaxtrans.backends` entry point group.
+
+    One instance serves one program. The module that it gets holds only ops that it `supports`, and its main function
+    has the program's name.
+    """
+
+    interface_version: ClassVar[int]
+    """The `INTERFACE_VERSION` that the backend was written for, as a literal."""
+    suffix: ClassVar[str]
+    """The main file's suffix, such as `.py`."""
+    language: ClassVar[str] = "text"
+    """The Pygments lexer that highlights the source."""
+    default_options: ClassVar[Mapping[str, object]] = {}
+    """The options that users may set, with their defaults."""
+    traces_jax: ClassVar[bool] = False
+    """Whether the output is JAX code. It then gets tracers and typed keys, and the IR keeps derivative rules."""
+    idioms: ClassVar[frozenset[str]] = frozenset()
+    """Public JAX functions, such as `jax.numpy.linalg.solve`, that it wants as one `library` op."""
+
+    def __init__(self, options: Mapping[str, object] | None = None) -> None:
+        if unknown := [key for key in options or {} if key not in self.default_options]:
+            known = ", ".join(self.default_options) or "none"
+            raise TranspileError(f"unknown option {unknown[0]!r}; this target's options are: {known}")
+        self.options = {**self.default_options, **(options or {})}
+
+    @abstractmethod
+    def supports(self, op: Op[Any]) -> bool:
+        """Whether the backend translates `op`. If not, the op is decomposed into simpler ones, or else refused."""
+
+    @abstractmethod
+    def emit(self, module: Module) -> Output:
+        """The source. It is the same on every run, and making it needs no compiler."""
+
+    @abstractmethod
+    def load(self, module: Module, path: Path) -> Callable[..., Any]:
+        """Builds and loads the main file at `path`, which may have been edited; its side files lie beside it.
+
+        The result takes and returns the trees of `module.signature`. Unless the backend `traces_jax`, each leaf that
+        it is given is a NumPy array of the right shape and dtype, in any memory layout. It must not need the files
+        once it has been returned.
+        """
+
+    def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
+        """A faster way to call `loaded`, for backends that can check arguments themselves.
+
+        The result gets the user's arguments as they are, and passes any call that is not an exact fit to `fallback`.
+        """
+        return fallback
+
+    def example_files(self, module: Module, arguments: list[Any], results: list[Any]) -> Mapping[str, str | bytes]:
+        """Files for a saved folder that test the program, given flat arguments and JAX's results for them."""
+        return {}
+
+    def as_jax(self, module: Module, loaded: Callable[..., Any]) -> Callable[..., Any]:
+        """`loaded` as a function from flat JAX arrays to a list of them that works under `jax.jit` and `jax.vmap`."""
+        raise UnsupportedError("this target cannot run inside JAX; as_jax() needs the cpp target")

@@ -1,0 +1,42 @@
+"""The typed intermediate representation that passes rewrite and backends read. It does not import JAX."""
+
+from jaxtrans.ir import attrs, dims
+from jaxtrans.ir.builder import Builder, rewrite
+from jaxtrans.ir.dims import Dim
+from jaxtrans.ir.nodes import Checkpoint, Constant, CustomJvp, CustomVjp, Function, Module, Op, Region, Span, Value
+from jaxtrans.ir.ops import OPS
+from jaxtrans.ir.printer import show
+from jaxtrans.ir.signature import Parameter, Signature, Tree, leaf_paths, map_tree
+from jaxtrans.ir.types import DType, Shape, Type, broadcast_shapes, dtype_of
+from jaxtrans.ir.verifier import verify
+
+__all__ = [
+    "OPS",
+    "Builder",
+    "Checkpoint",
+    "Constant",
+    "CustomJvp",
+    "CustomVjp",
+    "DType",
+    "Dim",
+    "Function",
+    "Module",
+    "Op",
+    "Parameter",
+    "Region",
+    "Shape",
+    "Signature",
+    "Span",
+    "Tree",
+    "Type",
+    "Value",
+    "attrs",
+    "broadcast_shapes",
+    "dims",
+    "dtype_of",
+    "leaf_paths",
+    "map_tree",
+    "rewrite",
+    "show",
+    "verify",
+]

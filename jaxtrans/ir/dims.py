@@ -1,0 +1,189 @@
+"""Dimensions: an integer, or a polynomial in named sizes such as `4*batch + 1`."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+_FUNCTIONS: dict[str, Callable[[int, int], int]] = {
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+    "max": max,
+    "min": min,
+}
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A factor that is no polynomial: `floordiv`, `mod`, `max` or `min` of two dimensions."""
+
+    function: str
+    left: Dim
+    right: Dim
+
+    def __str__(self) -> str:
+        return f"{self.function}({self.left}, {self.right})"
+
+
+Factor: TypeAlias = "str | Applied"
+Monomial: TypeAlias = tuple[Factor, ...]
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """A sum of terms in a canonical order, so equal polynomials compare equal. It is never a plain number."""
+
+    terms: tuple[tuple[Monomial, int], ...]
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms, *_terms(other)])
+
+    def __mul__(self, other: Dim) -> Dim:
+        return _collect((tuple(sorted(a + b, key=str)), j * k) for a, j in self.terms for b, k in _terms(other))
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return apply("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return apply("floordiv", other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return apply("mod", self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return apply("mod", other, self)
+
+    def __str__(self) -> str:
+        return render(self, str, times="*")
+
+
+Dim: TypeAlias = int | Symbolic
+
+
+def variable(name: str) -> Symbolic:
+    """The dimension called `name`, which is at least 1."""
+    return Symbolic((((name,), 1),))
+
+
+def apply(function: str, left: Dim, right: Dim) -> Dim:
+    """`floordiv`, `mod`, `max` or `min` of two dimensions."""
+    if isinstance(left, int) and isinstance(right, int):
+        return _FUNCTIONS[function](left, right)
+    if function in ("floordiv", "mod") and (quotient := _exact_quotient(left, right)) is not None:
+        return quotient if function == "floordiv" else 0
+    return Symbolic((((Applied(function, left, right),), 1),))
+
+
+def variables(dim: Dim) -> list[str]:
+    """The names in `dim`, each once."""
+    names: list[str] = []
+    for monomial, _ in _terms(dim):
+        for factor in monomial:
+            names += [factor] if isinstance(factor, str) else variables(factor.left) + variables(factor.right)
+    return list(dict.fromkeys(names))
+
+
+def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
+    """`dim` with the names in `sizes` replaced."""
+    total: Dim = 0
+    for monomial, coefficient in _terms(dim):
+        term: Dim = coefficient
+        for factor in monomial:
+            if isinstance(factor, str):
+                term *= sizes.get(factor, variable(factor))
+            else:
+                term *= apply(factor.function, substitute(factor.left, sizes), substitute(factor.right, sizes))
+        total += term
+    return total
+
+
+def render(dim: Dim, factor_text: Callable[[Factor], str], times: str = " * ") -> str:
+    """`dim` as a sum of products, in the notation that most languages share."""
+    text = ""
+    for monomial, coefficient in _terms(dim):
+        parts = [factor_text(factor) for factor in monomial]
+        if abs(coefficient) != 1 or not parts:
+            parts.insert(0, str(abs(coefficient)))
+        signs = (" + ", " - ") if text else ("", "-")
+        text += signs[coefficient < 0] + times.join(parts)
+    return text or "0"
+
+
+def parse(text: str) -> Dim:
+    """The inverse of `str`. It also reads powers, as in `n^2`."""
+    return _parse(ast.parse(text.replace("^", "**"), mode="eval").body)
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    """The number of elements in a shape."""
+    total: Dim = 1
+    for dim in dims:
+        total = total * dim
+    return total
+
+
+def _parse(node: ast.expr) -> Dim:
+    match node:
+        case ast.Constant(int(number)):
+            return number
+        case ast.Name(name):
+            return variable(name)
+        case ast.UnaryOp(ast.USub(), operand):
+            return -_parse(operand)
+        case ast.BinOp(left, ast.Add(), right):
+            return _parse(left) + _parse(right)
+        case ast.BinOp(left, ast.Sub(), right):
+            return _parse(left) - _parse(right)
+        case ast.BinOp(left, ast.Mult(), right):
+            return _parse(left) * _parse(right)
+        case ast.BinOp(base, ast.Pow(), ast.Constant(int(exponent))):
+            return product([_parse(base)] * exponent)
+        case ast.Call(ast.Name(function), [left, right]) if function in _FUNCTIONS:
+            return apply(function, _parse(left), _parse(right))
+    raise ValueError(f"not a dimension: {ast.unparse(node)}")
+
+
+def _terms(dim: Dim) -> tuple[tuple[Monomial, int], ...]:
+    if isinstance(dim, Symbolic):
+        return dim.terms
+    return (((), dim),) if dim else ()
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    sums: dict[Monomial, int] = {}
+    for monomial, coefficient in terms:
+        sums[monomial] = sums.get(monomial, 0) + coefficient
+    kept = sorted(((m, c) for m, c in sums.items() if c), key=lambda term: (-len(term[0]), list(map(str, term[0]))))
+    if not kept or not kept[0][0]:
+        return sums.get((), 0)
+    return Symbolic(tuple(kept))
+
+
+def _exact_quotient(left: Dim, right: Dim) -> Dim | None:
+    if len(_terms(right)) != 1:
+        return None
+    ((divisor, scale),) = _terms(right)
+    quotient = []
+    for monomial, coefficient in _terms(left):
+        rest = list(monomial)
+        if coefficient % scale or any(rest.count(factor) < divisor.count(factor) for factor in divisor):
+            return None
+        for factor in divisor:
+            rest.remove(factor)
+        quotient.append((tuple(rest), coefficient // scale))
+    return _collect(quotient)

@@ -1,0 +1,185 @@
+"""The structure of a program: values, ops, regions, functions. Nothing is changed once built, bar a value's name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from jaxtrans.ir.attrs import Call
+from jaxtrans.ir.signature import Signature
+from jaxtrans.ir.types import DType, Shape, Type, dtype_of
+
+AttrsT = TypeVar("AttrsT")
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """The expression in the user's source that an op came from. Columns count UTF-8 bytes, as in `ast`."""
+
+    file: str
+    line: int
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+    function: str = ""
+    backward: bool = False
+    """Whether the op belongs to the backward pass of that expression."""
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Value:
+    """An array that is defined once, as an op's output or a region's parameter. Values compare by identity."""
+
+    __slots__ = ("name", "type")
+
+    def __init__(self, type: Type, name: str | None = None) -> None:
+        self.type = type
+        # The user's name for it, as a hint. It is any text, and need not be unique.
+        self.name = name
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    def __repr__(self) -> str:
+        return f"<{self.name or 'value'}: {self.type}>"
+
+
+class Constant(Value):
+    """A value known in advance, from a scalar to a weight matrix. No op defines it, and any region may use it."""
+
+    __slots__ = ("array",)
+
+    def __init__(self, array: ArrayLike, dtype: DType | None = None, name: str | None = None) -> None:
+        self.array: NDArray[Any] = np.asarray(array, dtype.numpy if dtype else None)
+        super().__init__(Type(self.array.shape, dtype_of(self.array.dtype)), name)
+
+
+@dataclass(eq=False, slots=True)
+class Op(Generic[AttrsT]):
+    """One operation. `OPS[name]` says what it means, and which class `attrs` has."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    attrs: AttrsT
+    regions: tuple[Region, ...] = ()
+    span: Span | None = None
+
+    @property
+    def output(self) -> Value:
+        """The only output."""
+        (output,) = self.outputs
+        return output
+
+    @property
+    def uses(self) -> tuple[Value, ...]:
+        """The inputs, and the outer values that the op's regions use."""
+        if not self.regions:
+            return self.inputs
+        return self.inputs + tuple(value for region in self.regions for value in region.captures)
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Ops in the order in which they run."""
+
+    params: tuple[Value, ...]
+    ops: tuple[Op[Any], ...]
+    results: tuple[Value, ...]
+
+    @cached_property
+    def captures(self) -> tuple[Value, ...]:
+        """The values of enclosing regions that this one uses, without constants, in order of first use."""
+        defined = {*self.params, *(output for op in self.ops for output in op.outputs)}
+        used = dict.fromkeys([*(value for op in self.ops for value in op.uses), *self.results])
+        return tuple(value for value in used if value not in defined and not isinstance(value, Constant))
+
+    def walk(self) -> Iterator[Op[Any]]:
+        """Every op, those of nested regions too, each before its own regions."""
+        pending = [iter(self.ops)]
+        while pending:
+            op = next(pending[-1], None)
+            if op is None:
+                pending.pop()
+                continue
+            yield op
+            pending.extend(iter(region.ops) for region in reversed(op.regions))
+
+
+@dataclass(frozen=True)
+class CustomJvp:
+    """`rule` names a function (*primals, *tangents) -> (*outputs, *tangents); only inexact values have tangents."""
+
+    rule: str
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return (self.rule,)
+
+
+@dataclass(frozen=True)
+class CustomVjp:
+    """Names the functions primals -> (*outputs, *residuals) and (*residuals, *cotangents) -> cotangents.
+
+    Only inexact values have cotangents.
+    """
+
+    forward: str
+    backward: str
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return (self.forward, self.backward)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`jax.checkpoint`; `policy` names a member of `jax.checkpoint_policies`."""
+
+    policy: str | None = None
+    prevent_cse: bool = True
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A region without captures. `name` is a hint, like a value's."""
+
+    name: str
+    body: Region
+    derivative: CustomJvp | CustomVjp | Checkpoint | None = None
+    """How JAX differentiates it, if not by its body. Only a backend with `traces_jax` sees one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Module:
+    """A whole program. `main`'s parameters and results are the leaves of `signature`."""
+
+    main: Function
+    signature: Signature
+    functions: Mapping[str, Function] = field(default_factory=dict)
+    """By a unique key. A function comes after those that it calls; derivative rules may come anywhere."""
+
+    def walk(self) -> Iterator[Op[Any]]:
+        """Every op of every function."""
+        for function in (*self.functions.values(), self.main):
+            yield from function.body.walk()
+
+    def callee(self, op: Op[Call]) -> Function:
+        """The function that a `call` op runs."""
+        return self.functions[op.attrs.function]
