@@ -1,0 +1,43 @@
+"""How much scratch each routine of linalg.h and fft.h needs, in elements of its type (complex, for an FFT).
+
+The formulas only add and multiply, so sizes may be symbolic. That is also why `k`, the lesser of `m` and `n`, is passed
+in. `matmul`, `cholesky` and `triangular_solve` need no scratch.
+"""
+
+import math
+from typing import Any
+
+# An integer, or a symbolic dimension that adds and multiplies like one.
+Size = Any
+
+_LAPACK_BLOCK = 32
+_FFT_ROWS = 32
+_FFT_PRIMES = math.prod((2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31))
+
+
+def lu(m: Size, n: Size) -> Size:
+    """For `jt::lu` of an m by n matrix."""
+    return m * n
+
+
+def qr(m: Size, n: Size) -> Size:
+    """For `jt::geqrf` and `jt::householder_product` of an m by n matrix."""
+    return m * n + _LAPACK_BLOCK * n
+
+
+def eigh(n: Size) -> Size:
+    """For `jt::eigh` of an n by n matrix."""
+    return 5 * n * n + 50 * n + 8
+
+
+def svd(m: Size, n: Size, k: Size, u_columns: Size = 0, vh_rows: Size = 0) -> Size:
+    """For `jt::svd` of an m by n matrix or, without the last two sizes, for `jt::singular_values`."""
+    vectors = u_columns * (m + _LAPACK_BLOCK) + vh_rows * (n + _LAPACK_BLOCK)
+    return 2 * m * n + vectors + 7 * k * k + 212 * k + m + n
+
+
+def fft(rows: Size, n: Size) -> Size:
+    """For `jt::fft`, `jt::rfft` and `jt::irfft` of `rows` signals of n points."""
+    has_small_factors = isinstance(n, int) and (n == 0 or pow(_FFT_PRIMES, n.bit_length(), n) == 0)
+    length = n if has_small_factors else 4 * n
+    return n + (2 + 2 * (min(rows, _FFT_ROWS) if isinstance(rows, int) else _FFT_ROWS)) * length
