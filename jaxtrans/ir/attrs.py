@@ -214,6 +214,11 @@ class TriangularSolve:
 
 
 @dataclass(frozen=True, slots=True)
+class TridiagonalSolve:
+    perturb_singular: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Qr:
     full_matrices: bool
     pivoting: bool

@@ -87,7 +87,7 @@ OPS: dict[str, OpKind] = {
     **_each("householder_product cholesky_update geqp3", OpKind(arity=2)),
     "lu_pivots_to_permutation": OpKind(a.Size, 1),
     "triangular_solve": OpKind(a.TriangularSolve, 2),
-    "tridiagonal_solve": OpKind(arity=4),
+    "tridiagonal_solve": OpKind(a.TridiagonalSolve, 4),
     "ormqr": OpKind(a.Ormqr, 3),
     "qr": OpKind(a.Qr, 1),
     "svd": OpKind(a.Svd, 1),
