@@ -18,6 +18,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import jax
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -44,8 +45,8 @@ class Kernel:
 
     def __call__(self, *leaves: object) -> tuple[Any, ...]:
         """Runs on flat leaves of the right shapes and dtypes, in any memory layout."""
-        results: tuple[Any, ...] = self._compiled.call(self._prepare(leaves))
-        return results
+        results: tuple[Any, ...] | None = self._compiled.call(leaves)
+        return self._compiled.call(self._prepare(leaves)) if results is None else results
 
     def call_sized(
         self,
@@ -69,10 +70,10 @@ class Kernel:
         bound: Callable[..., Any] = self._compiled.bind(in_spec, out_spec, fallback)
         return bound
 
-    def _prepare(self, leaves: Sequence[object]) -> list[NDArray[Any]]:
+    def _prepare(self, leaves: Sequence[object]) -> tuple[NDArray[Any], ...]:
         if len(leaves) != len(self._inputs):
             raise ArgumentError(f"expected {len(self._inputs)} arrays, got {len(leaves)}")
-        return [_prepare_leaf(position, leaf, *self._inputs[position]) for position, leaf in enumerate(leaves)]
+        return tuple(_prepare_leaf(position, leaf, *self._inputs[position]) for position, leaf in enumerate(leaves))
 
 
 def load_kernel(
@@ -97,6 +98,7 @@ def load_kernel(
         workspace_bytes,
         tuple(messages),
         ProgramError,
+        jax.Array,
         release_gil,
     )
     return Kernel(compiled, input_types)
@@ -115,7 +117,7 @@ def _prepare_leaf(position: int, leaf: object, shape: tuple[int, ...], dtype: np
     is_weak = type(leaf) in (bool, int, float, complex) and np.result_type(leaf, dtype) == dtype  # type: ignore[arg-type]
     try:
         array = np.asarray(leaf, dtype if is_weak else None)
-    except (OverflowError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise ArgumentError(f"array {position}: {error}") from None
     fits = array.shape == shape or (
         array.ndim == len(shape) and all(want in (got, _ANY_SIZE) for want, got in zip(shape, array.shape))

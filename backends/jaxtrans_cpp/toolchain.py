@@ -26,7 +26,7 @@ _INSTALL_HINT = (
     "Install g++ or clang++ (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; "
     "macOS: xcode-select --install), or name a compiler in the CXX environment variable."
 )
-_REQUIRED_FLAGS = ("-std=c++17", "-O3", "-fPIC")
+_REQUIRED_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-DJAXTRANS_CONNECT_BLAS")
 # Of each group, the first flag that the compiler takes is used.
 _OPTIONAL_FLAGS = (
     ("-march=native", "-mcpu=native"),
@@ -117,7 +117,9 @@ def run_build(command: Sequence[str], folder: Path, subject: str, environment: M
     """Runs one step of building `subject`; a failure becomes a BuildError with the first errors."""
     result = _run(command, folder, environment)
     if result.returncode:
-        raise BuildError(f"building {subject} failed (exit status {result.returncode}):\n{_first_errors(result.stdout)}")
+        raise BuildError(
+            f"building {subject} failed (exit status {result.returncode}):\n{_first_errors(result.stdout)}"
+        )
 
 
 def _run(

@@ -12,12 +12,13 @@ using Signature = std::vector<std::pair<Shape, py::object>>;
 struct Kernel {
   Kernel(std::uintptr_t address, const Signature& input_types, const Signature& output_types,
          std::vector<py::object> weights, std::size_t workspace_bytes, py::tuple messages, py::object error_type,
-         bool release_gil)
+         py::type jax_array_type, bool release_gil)
       : entry(reinterpret_cast<Entry>(address)),
         weights(std::move(weights)),
         workspace_bytes(workspace_bytes),
         messages(std::move(messages)),
         error_type(std::move(error_type)),
+        jax_array_type(std::move(jax_array_type)),
         release_gil(release_gil) {
     for (const auto& [shape, dtype] : input_types) inputs.emplace_back(shape, dtype);
     for (const auto& [shape, dtype] : output_types) outputs.emplace_back(shape, dtype);
@@ -33,8 +34,9 @@ struct Kernel {
     if (any_symbolic(inputs) || any_symbolic(outputs)) throw py::value_error("symbolic dimensions need call_sized");
   }
 
-  py::tuple call(const py::list& leaves) const;
-  py::tuple call_sized(const py::list& leaves, const std::vector<std::int64_t>& dims,
+  // None if the leaves are not exactly what the kernel takes.
+  py::object call(const py::tuple& leaves) const;
+  py::tuple call_sized(const py::tuple& leaves, const std::vector<std::int64_t>& dims,
                        const std::vector<Shape>& output_shapes, std::size_t bytes) const;
 
   Entry entry;
@@ -43,6 +45,7 @@ struct Kernel {
   std::size_t workspace_bytes;
   py::tuple messages;
   py::object error_type;
+  py::type jax_array_type;
   bool release_gil;
 };
 
@@ -82,16 +85,18 @@ class Call {
   // False if the value is not exactly what the kernel takes.
   bool set_input(std::size_t position, PyObject* value) {
     inputs_[position] = kernel_.inputs[position].read(value, scalars_[position]);
+    if (!inputs_[position]) return set_jax_input(position, value);
     // Another thread may drop the value from its list or dict while the kernel runs.
     hold(Py_NewRef(value));
-    return inputs_[position] != nullptr;
+    return true;
   }
 
-  void set_inputs(const py::list& leaves) {
-    if (leaves.size() != kernel_.inputs.size()) throw py::type_error("wrong number of arrays");
+  bool set_inputs(const py::tuple& leaves) {
+    if (leaves.size() != kernel_.inputs.size()) return false;
     for (std::size_t i = 0; i < leaves.size(); ++i) {
-      if (!set_input(i, leaves[i].ptr())) throw py::type_error("an array has the wrong type or layout");
+      if (!set_input(i, leaves[i].ptr())) return false;
     }
+    return true;
   }
 
   void run() { run(nullptr, nullptr, kernel_.workspace_bytes); }
@@ -129,6 +134,20 @@ class Call {
   Scalar& output_scalar(std::size_t position) { return scalars_[kernel_.inputs.size() + position]; }
   PyObject* hold(PyObject* owned) { return held_[held_count_++] = owned; }
 
+  // A view waits for the array to be computed, and keeps its memory alive even if the array is deleted or donated.
+  bool set_jax_input(std::size_t position, PyObject* value) {
+    if (!PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(kernel_.jax_array_type.ptr()))) return false;
+    const auto alive = py::reinterpret_borrow<py::object>(value);
+    PyObject* const view = PyMemoryView_FromObject(value);
+    if (!view) {  // A tracer, bfloat16, or an array that is sharded or not on the CPU.
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) throw py::error_already_set();
+      PyErr_Clear();
+      return false;
+    }
+    inputs_[position] = kernel_.inputs[position].read(*PyMemoryView_GET_BUFFER(hold(view)));
+    return inputs_[position] != nullptr;
+  }
+
   [[noreturn]] void raise(int status) const {
     if (status > 0 && static_cast<std::size_t>(status) <= kernel_.messages.size()) {
       PyErr_SetObject(kernel_.error_type.ptr(), kernel_.messages[status - 1].ptr());
@@ -147,22 +166,22 @@ class Call {
   std::size_t held_count_ = 0;
 };
 
-inline py::tuple Kernel::call(const py::list& leaves) const {
+inline py::object Kernel::call(const py::tuple& leaves) const {
   require_fixed_sizes();
   Call call(*this);
-  call.set_inputs(leaves);
+  if (!call.set_inputs(leaves)) return py::none();
   call.run();
   return call.results();
 }
 
-inline py::tuple Kernel::call_sized(const py::list& leaves, const std::vector<std::int64_t>& dims,
+inline py::tuple Kernel::call_sized(const py::tuple& leaves, const std::vector<std::int64_t>& dims,
                                     const std::vector<Shape>& output_shapes, std::size_t bytes) const {
   const auto fits = [](const LeafType& type, const Shape& shape) { return type.fits(shape.data(), shape.size()); };
   if (!std::equal(outputs.begin(), outputs.end(), output_shapes.begin(), output_shapes.end(), fits)) {
     throw py::value_error("the output shapes do not fit the kernel");
   }
   Call call(*this);
-  call.set_inputs(leaves);
+  if (!call.set_inputs(leaves)) throw py::type_error("the arrays do not fit the kernel");
   call.run(dims.data(), output_shapes.data(), bytes);
   return call.results();
 }

@@ -63,6 +63,14 @@ class LeafType {
     return nullptr;
   }
 
+  const void* read(const Py_buffer& view) const {
+    const bool same_type = kind_of(view.format) == descr()->kind && static_cast<std::size_t>(view.itemsize) == item_bytes();
+    const bool is_aligned = reinterpret_cast<std::uintptr_t>(view.buf) % PyDataType_ALIGNMENT(descr()) == 0;
+    // An extension dtype, such as a float8, may report the kind of a built-in one.
+    const bool usable = same_type && is_aligned && PyDataType_ISNUMBER(descr()) && PyBuffer_IsContiguous(&view, 'C');
+    return usable && fits(view.shape, view.ndim) ? view.buf : nullptr;
+  }
+
   py::object new_array(const Shape& shape) const {
     std::size_t bytes = item_bytes();
     for (const npy_intp size : shape) {
@@ -99,6 +107,16 @@ class LeafType {
 
   PyArray_Descr* descr() const { return reinterpret_cast<PyArray_Descr*>(dtype_.ptr()); }
   std::size_t item_bytes() const { return PyDataType_ELSIZE(descr()); }
+
+  // NumPy's letter for the kind of number that a buffer's format stands for, or 0.
+  static char kind_of(const char* format) {
+    if (*format == '=' || *format == '@') ++format;
+    // Each entry is a kind, and then its formats.
+    for (const char* entry : {"fefd", "ibhilq", "uBHILQ", "cZ", "b?"}) {
+      if (*format && std::strchr(entry + 1, *format)) return *entry;
+    }
+    return 0;
+  }
 
   // A numeric NumPy scalar keeps its value right after the object header.
   static void* scalar_data(PyObject* scalar) { return scalar + 1; }
