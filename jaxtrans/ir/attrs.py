@@ -287,6 +287,8 @@ class Library:
 
     path: str
     keywords: tuple[tuple[str, object], ...] = ()
+    input_keywords: tuple[str, ...] = ()
+    """The keywords by which the last inputs are passed."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,8 +74,11 @@ class Builder:
         """A copy of `region`, with each op offered to `rule` first."""
         return self._copy_region(region, rule, {})
 
+    def _twin(self, value: Value) -> Value:
+        return Value(value.type, value.name)
+
     def _copy_region(self, region: Region, rule: Rule | None, copies: dict[Value, Value]) -> Region:
-        params = [Value(param.type, param.name) for param in region.params]
+        params = [self._twin(param) for param in region.params]
         return self.region(params, lambda *params: self._copy(region, params, rule, copies))
 
     def _copy(
@@ -87,7 +90,7 @@ class Builder:
             self.span = op.span or outer_span
             regions = tuple([self._copy_region(inner, rule, copies) for inner in op.regions])
             inputs = tuple([copies.get(value, value) for value in op.inputs])
-            outputs = tuple([Value(value.type, value.name) for value in op.outputs])
+            outputs = tuple([self._twin(value) for value in op.outputs])
             copy = Op(op.name, inputs, outputs, op.attrs, regions, self.span)
             results = rule(self, copy) if rule else None
             for old, new in zip(op.outputs, self.add(copy) if results is None else results, strict=True):

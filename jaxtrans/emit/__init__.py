@@ -1,0 +1,1 @@
+"""What backends share to print source: names, templates, and a printer of Python."""

@@ -1,0 +1,55 @@
+"""Decompositions that are built straight in the IR, because they rearrange ops rather than compute."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtrans.ir import Builder, Constant, Op, Type, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.types import F32, I32
+
+# Their results depend on the format itself.
+_NEVER_WIDENED = ("convert", "bitcast", "nextafter", "call", "library", "print", "unsupported", "unsupported_effect")
+
+
+def widened(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
+    """An op on narrow floats, done in float32 and rounded once, as XLA does it on a CPU."""
+    if op.regions or op.name in _NEVER_WIDENED or not any(x.dtype.is_narrow_float for x in op.inputs + op.outputs):
+        return None
+    inputs = [b.convert(x, F32) if x.dtype.is_narrow_float else x for x in op.inputs]
+    types = [Type(x.shape, F32) if x.dtype.is_narrow_float else x.type for x in op.outputs]
+    return [b.convert(wide, x.dtype) for wide, x in zip(b.emit(op.name, inputs, types, op.attrs), op.outputs)]
+
+
+def _scan(b: Builder, op: Op[a.Scan]) -> Sequence[Value]:
+    (body,), count = op.regions, op.attrs.carries
+    stacks = [b.op("empty", [], output.type) for output in op.outputs[count:]]
+
+    def step(counter: Value, *carries: Value) -> list[Value]:
+        rows = [b.take(xs, [counter], a.Take(0, "inside")) for xs in op.inputs[count:]]
+        for row, param in zip(rows, body.params[count:]):
+            if b.producer(row):
+                row.name = row.name or param.name
+        results = b.inline(body, [*carries[:count], *rows])
+        put = a.Put(0, "inside", unique=True)
+        filled = [b.op("put", [ys, y, counter], ys.type, put) for ys, y in zip(carries[count:], results[count:])]
+        return results[:count] + filled
+
+    carries = [Value(x.type, x.name) for x in (*body.params[:count], *op.outputs[count:])]
+    region = b.region([Value(Type((), I32)), *carries], step)
+    inputs = [Constant(0, I32), b.size(op.attrs.length, I32), *op.inputs[:count], *stacks]
+    return b.emit("for", inputs, [x.type for x in op.outputs], a.For(op.attrs.reverse), [region])
+
+
+def _stack(b: Builder, op: Op[a.Axis]) -> Sequence[Value]:
+    shape = replaced(op.output.shape, op.attrs.axis, 1)
+    return [b.concatenate([b.reshape(part, shape) for part in op.inputs], op.attrs.axis)]
+
+
+EXPANSIONS: dict[str, Callable[[Builder, Op[Any]], Sequence[Value] | None]] = {
+    "scan": _scan,
+    "stack": _stack,
+    "stop_gradient": lambda b, op: op.inputs,
+    "optimization_barrier": lambda b, op: op.inputs,
+    "empty": lambda b, op: [b.full(op.output.type, 0)],
+}
