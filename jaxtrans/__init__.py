@@ -1,0 +1,59 @@
+"""Turns any JAX function into source that you own: jax.numpy, NumPy or C++."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxtrans.errors import (
+    ArgumentError,
+    BuildError,
+    MissingToolError,
+    ProgramError,
+    TranspileError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from jaxtrans.api import transpile
+    from jaxtrans.check import Report
+    from jaxtrans.frontend.foreign import register_decomposition
+    from jaxtrans.nans import find_nan
+    from jaxtrans.program import Program
+    from jaxtrans.registry import targets
+
+__all__ = [
+    "ArgumentError",
+    "BuildError",
+    "MissingToolError",
+    "Program",
+    "ProgramError",
+    "Report",
+    "TranspileError",
+    "UnsupportedError",
+    "find_nan",
+    "register_decomposition",
+    "targets",
+    "transpile",
+]
+
+# Imported on first use, since importing JAX takes about a second.
+_MODULE_OF = {
+    "Program": "program",
+    "Report": "check",
+    "find_nan": "nans",
+    "register_decomposition": "frontend.foreign",
+    "targets": "registry",
+    "transpile": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version(__name__)
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

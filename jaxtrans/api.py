@@ -1,0 +1,54 @@
+"""`jaxtrans.transpile`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+
+from jaxtrans.frontend.tracing import trace
+from jaxtrans.naming import program_name
+from jaxtrans.pipeline import Pass, emit, transform
+from jaxtrans.program import Program
+from jaxtrans.registry import backend_class
+
+
+def transpile(
+    f: Any,
+    /,
+    *example_args: Any,
+    target: str = "python",
+    kwargs: Mapping[str, Any] | None = None,
+    static_argnums: int | Iterable[int] = (),
+    static_argnames: str | Iterable[str] = (),
+    name: str | None = None,
+    stabilize: bool = False,
+    passes: Iterable[Pass] = (),
+    mpi: bool = False,
+    options: Mapping[str, object] | None = None,
+) -> Program:
+    """Turns a JAX function into source for `target`. Nothing is built until the program is first called.
+
+    Args:
+        f: Any traceable callable, or a jaxpr.
+        example_args: Arrays, Python scalars or `jax.ShapeDtypeStruct`s, in any pytrees. They give types only.
+            Other leaves, and bools inside a library's own class, are static.
+        target: One of `jaxtrans.targets()`.
+        kwargs: Example keyword arguments, traced like the others.
+        static_argnums: Positions of the arguments whose values are fixed in the source.
+        static_argnames: The same, by name.
+        name: The name of the emitted function, adjusted if it is not valid on every target. By default, that of `f`.
+        stabilize: Rewrite expressions that overflow or cancel, such as `log(1 + exp(x))`.
+        passes: Functions from `jaxtrans.ir.Module` to `jaxtrans.ir.Module`, applied in order.
+        mpi: Emit the code of one MPI rank, which takes and returns its own shard.
+        options: The target's own options.
+
+    Raises:
+        UnsupportedError: `f` holds operations that the target cannot express.
+        TranspileError: `f` cannot be traced, or another argument is not valid.
+    """
+    backend = backend_class(target)(options)
+    traced = trace(f, example_args, kwargs, static_argnums, static_argnames)
+    chosen = traced.name if name is None else program_name(name)
+    with jax.enable_x64(traced.x64):
+        program = transform(traced, backend, chosen, stabilize=stabilize, passes=tuple(passes), mpi=mpi)
+        return Program(emit(program, backend))

@@ -1,0 +1,63 @@
+"""Calls an emitted function as the user would call the original."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+
+from jaxtrans.frontend.tracing import x64_enabled
+from jaxtrans.ir import leaf_paths, map_tree
+from jaxtrans.leaves import Converter, typed
+from jaxtrans.pipeline import Emitted
+
+
+class Caller:
+    """Converts between the original's arguments and results, and the plain trees of a loaded function."""
+
+    def __init__(self, emitted: Emitted, loaded: Callable[..., Any]) -> None:
+        program, signature = emitted.program, emitted.lowered.signature
+        self.loaded = loaded
+        self._trace = program.trace
+        self._is_jax = emitted.backend.traces_jax
+        self._convert = Converter(program.argument_types, self._trace.arguments.labels, for_jax=self._is_jax)
+        self._argument_tree = signature.arguments
+        self._takes_only_arrays = signature.arguments == tuple(range(len(signature.parameters)))
+        self._result_paths = [path for _, path in sorted(leaf_paths(signature.result), key=lambda pair: pair[0])]
+        self._result_dtypes = [type_.dtype for type_ in program.result_types]
+        self._returns_keys = any(dtype.kind == "key" for dtype in self._result_dtypes)
+        same_result = self._trace.result.is_plain and signature.result == self._trace.result.tree
+        self._has_plain_result = same_result and (self._is_jax or not self._returns_keys)
+        self.is_transparent = (
+            self._has_plain_result
+            and self._trace.arguments.is_plain
+            and signature.arguments == self._trace.signature.arguments
+            and not any(type_.dtype.kind == "key" for type_ in program.argument_types)
+        )
+        """Whether the loaded function takes and returns just what the original does."""
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the loaded function like the original."""
+        result = self.run(self._convert(self._trace.arguments.flatten(args, kwargs)))
+        if self._has_plain_result:
+            return result
+        leaves = self._result_leaves(result)
+        if self._returns_keys:
+            leaves = list(map(typed, leaves, self._result_dtypes))
+        return self._trace.result.unflatten(iter(leaves))
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        """The loaded function's own result, for flat arguments that are already converted."""
+        arguments = arrays if self._takes_only_arrays else map_tree(arrays.__getitem__, self._argument_tree)
+        if self._is_jax and x64_enabled() != self._trace.x64:
+            with jax.enable_x64(self._trace.x64):
+                return self.loaded(*arguments)
+        return self.loaded(*arguments)
+
+    def _result_leaves(self, result: Any) -> list[Any]:
+        leaves = []
+        for path in self._result_paths:
+            node = result
+            for key in path:
+                node = node[key]
+            leaves.append(node)
+        return leaves

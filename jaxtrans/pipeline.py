@@ -1,0 +1,118 @@
+"""The way from a traced function to emitted source."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jaxtrans import ir, sizes
+from jaxtrans.backend import Backend, Output
+from jaxtrans.errors import TranspileError
+from jaxtrans.frontend.tracing import Trace
+from jaxtrans.frontend.translate import translate
+from jaxtrans.ir import Module, Type
+from jaxtrans.passes.lowering import lower
+from jaxtrans.saving import write_files
+
+Pass: TypeAlias = Callable[[Module], Module]
+
+
+@dataclass(frozen=True, eq=False)
+class Transformed:
+    """A traced function as IR, after the passes that the user asked for."""
+
+    trace: Trace
+    module: Module
+    rewrites: tuple[str, ...]
+    """What `stabilize` changed."""
+    user_module: Module | None
+    """The program after the user's passes, if there were any. It then is the reference in place of the original."""
+    whole_module: Module
+    """`module` before it is split among MPI ranks."""
+
+    @property
+    def argument_types(self) -> list[Type]:
+        return [value.type for value in self.module.main.body.params]
+
+    @property
+    def result_types(self) -> list[Type]:
+        return [value.type for value in self.module.main.body.results]
+
+
+@dataclass(frozen=True, eq=False)
+class Emitted:
+    """A program's source, and all that it was made from."""
+
+    program: Transformed
+    backend: Backend
+    lowered: Module
+    output: Output
+
+    @property
+    def name(self) -> str:
+        return self.lowered.main.name
+
+    @property
+    def file_name(self) -> str:
+        return self.name + self.backend.suffix
+
+    def load(self) -> Callable[..., Any]:
+        """Builds and loads the source."""
+        with tempfile.TemporaryDirectory(prefix="jaxtrans-") as folder:
+            write_files(Path(folder), {**self.output.side_files, self.file_name: self.output.source})
+            return self.backend.load(self.lowered, Path(folder, self.file_name))
+
+
+def transform(
+    trace: Trace,
+    backend: Backend,
+    name: str,
+    *,
+    stabilize: bool = False,
+    passes: Sequence[Pass] = (),
+    mpi: bool = False,
+) -> Transformed:
+    """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
+    # Passes have to see inside the library functions that a backend would rather keep whole.
+    idioms = frozenset[str]() if (stabilize or passes) and not backend.traces_jax else backend.idioms
+    module = translate(trace.jaxpr, name, trace.signature, traces_jax=backend.traces_jax, idioms=idioms)
+    sizes.definitions([value.type for value in module.main.body.params])
+    for user_pass in passes:
+        module = _apply(user_pass, module)
+    user_module = module if passes else None
+    rewrites: tuple[str, ...] = ()
+    if stabilize:
+        from jaxtrans.passes.stabilize import stabilize as apply_rewrites
+
+        module, made = apply_rewrites(module)
+        rewrites = tuple(map(str, made))
+    whole_module = module
+    if mpi:
+        from jaxtrans.passes.mpi import distribute
+
+        module = distribute(module)
+    return Transformed(trace, module, rewrites, user_module, whole_module)
+
+
+def emit(program: Transformed, backend: Backend) -> Emitted:
+    """Lowers the program to what `backend` supports, and has it write the source."""
+    lowered = lower(program.module, backend)
+    return Emitted(program, backend, lowered, backend.emit(lowered))
+
+
+def _apply(user_pass: Pass, module: Module) -> Module:
+    about = f"the pass {getattr(user_pass, '__name__', user_pass)}"
+    if not callable(user_pass):
+        raise TranspileError(f"{about} is not a function from a Module to a Module")
+    result = user_pass(module)
+    if not isinstance(result, Module):
+        raise TranspileError(f"{about} returned a {type(result).__name__}, not a Module")
+    try:
+        ir.verify(result)
+    except Exception as error:
+        raise TranspileError(f"{about} returned an invalid program: {error}") from error
+    before, after = module.main.body, result.main.body
+    if (len(after.params), len(after.results)) != (len(before.params), len(before.results)):
+        raise TranspileError(f"{about} changed the number of the program's arguments or results")
+    return result

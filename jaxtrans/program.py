@@ -1,0 +1,78 @@
+"""What `transpile` returns."""
+
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxtrans.calling import Caller
+from jaxtrans.pipeline import Emitted
+from jaxtrans.saving import save_files
+
+
+class Program:
+    """Emitted source. Calling it, just like the original function, runs that source."""
+
+    # As a slot, `__call__` can be a compiled function, with no Python frame between it and the user.
+    __slots__ = ("__call__", "__name__", "__weakref__", "_caller", "_emitted", "_lock")
+    __call__: Callable[..., Any]
+
+    def __init__(self, emitted: Emitted) -> None:
+        self._emitted = emitted
+        self._caller: Caller | None = None
+        self._lock = threading.Lock()
+        self.__name__ = emitted.name
+        self.__call__ = self._first_call
+
+    @property
+    def name(self) -> str:
+        """The name of the emitted function, and of its file."""
+        return self._emitted.name
+
+    @property
+    def source(self) -> str:
+        """The text of the main file."""
+        return self._emitted.output.source
+
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        """A line for each change that `stabilize=True` made."""
+        return self._emitted.program.rewrites
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return self._emitted.program.trace.arguments.signature
+
+    def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+        """Writes the program into a folder, and returns the path of the main file.
+
+        A path with the target's suffix names the main file instead; only what that file needs is written beside it.
+        A file that the user wrote or edited is replaced only with `overwrite`.
+        """
+        emitted, path = self._emitted, Path(directory)
+        files = dict(emitted.output.side_files)
+        if path.suffix != emitted.backend.suffix or path.is_dir():
+            path /= emitted.file_name
+            files |= emitted.output.project_files
+        save_files(path.parent, path.name, {**files, path.name: self.source}, overwrite=overwrite)
+        return path
+
+    def __repr__(self) -> str:
+        program = self._emitted.program
+        arguments, results = (", ".join(map(str, types)) for types in (program.argument_types, program.result_types))
+        return f"<jaxtrans.Program {self._emitted.file_name}: ({arguments}) -> ({results})>"
+
+    def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
+        self._load()
+        return self(*args, **kwargs)
+
+    def _load(self) -> Caller:
+        with self._lock:
+            if self._caller is None:
+                caller = Caller(self._emitted, self._emitted.load())
+                accelerate = self._emitted.backend.accelerate
+                self.__call__ = accelerate(caller.loaded, caller.call) if caller.is_transparent else caller.call
+                self._caller = caller
+            return self._caller
