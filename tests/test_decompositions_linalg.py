@@ -130,7 +130,8 @@ def test_singular_triangular_solve(n):
     [("cholesky", [(6, 6)], {}), ("lu", [(6, 6)], {}), ("triangular_solve", [(6, 6), (6, 50)], PLAIN_SOLVE)],
 )
 def test_tiny_matrices_give_straight_line_code(name, shapes, fields):
-    text = str(jax.make_jaxpr(compiled(name, **fields))(*(random(shape, F32) for shape in shapes)))
+    function = functools.partial(linalg.DECOMPOSITIONS[name], **fields)
+    text = str(jax.make_jaxpr(function)(*(random(shape, F32) for shape in shapes)))
     assert [word for word in ("while", "scan", "gather", "scatter", "dynamic") if word in text] == []
 
 
@@ -239,7 +240,8 @@ def test_eig_has_lapacks_order(n, dtype):
 def test_schur(dtype):
     a = random((7, 7), dtype)
     (form, vectors), (their_form, _) = run("schur", a, compute_schur_vectors=True)
-    assert_close(abs(form), abs(their_form))
+    assert_close(np.diag(form), np.diag(their_form))
+    np.testing.assert_array_equal(np.tril(form, -1) != 0, np.tril(their_form, -1) != 0)
     assert_orthonormal(vectors)
     assert_close(vectors @ form @ adjoint(vectors), a)
 
@@ -279,7 +281,7 @@ def test_iterations_give_nan_for_input_that_is_not_finite(bad):
         ("ifft", (3, 34), C128),
         ("rfft", (38,), F32),
         ("rfft", (2, 3, 5), F64),
-        ("rfft", (0,), F32),
+        ("fft", (0,), C64),
         ("irfft", (4, 18), C128),
         ("irfft", (7,), C64),
         ("irfft", (1,), C64),

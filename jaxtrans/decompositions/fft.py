@@ -1,21 +1,22 @@
 """Fourier transforms of any length in O(n log n): Cooley-Tukey over small factors, Bluestein for large primes."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from jaxtrans.decompositions.common import Table, is_empty, is_static
+
 # A transform up to this length is one matrix product.
 LARGEST_RADIX = 16
 
 
 def fft(x: Array, *, kind: str, lengths: tuple[int, ...]) -> Any:
-    if not all(isinstance(length, int) for length in lengths):
+    if not is_static(*lengths):
         return NotImplemented
-    if x.size == 0 or 0 in lengths:
+    if is_empty(x.shape + lengths):
         shape = x.shape[: x.ndim - len(lengths)] + lengths
         if kind == "rfft" and lengths[-1]:
             shape = (*shape[:-1], lengths[-1] // 2 + 1)
@@ -95,4 +96,4 @@ def _transform_by_convolution(x: Array) -> Array:
     return jnp.conj(_transform(jnp.conj(product))[..., :n]) * (chirp / size)
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {"fft": fft}
+DECOMPOSITIONS: Table = {"fft": fft}

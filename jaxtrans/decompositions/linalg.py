@@ -8,6 +8,7 @@ from typing import Any
 from jax import Array, lax
 
 from jaxtrans.decompositions import elimination, householder, jacobi, schur
+from jaxtrans.decompositions.common import Table, is_static
 from jaxtrans.decompositions.matrices import batched
 
 
@@ -31,12 +32,12 @@ def _of_known_size(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(function)
     def checked(a: Array, **fields: Any) -> Any:
-        return function(a, **fields) if all(isinstance(size, int) for size in a.shape[-2:]) else NotImplemented
+        return function(a, **fields) if is_static(*a.shape[-2:]) else NotImplemented
 
     return checked
 
 
-DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
+DECOMPOSITIONS: Table = {
     "cholesky": batched(elimination.cholesky),
     "cholesky_update": batched(elimination.cholesky_update),
     "lu": batched(elimination.lu),

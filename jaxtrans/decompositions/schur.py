@@ -256,8 +256,10 @@ def _split_pairs(form: Array, basis: Array) -> tuple[Array, Array, Array]:
     frequency = jnp.where(is_pair, below * above, 0)
     values = lax.complex(diagonal(form), jnp.pad(frequency, (0, 1)) - jnp.pad(frequency, (1, 0)))
     length = jnp.hypot(below, above)
-    cos = jnp.where(is_pair, phase(diagonal(form, 1)) * above / length, 0)
-    sin = jnp.pad(jnp.where(is_pair, below / length, 0), (0, 1))
+    # (cos, i sin) is the block's eigenvector, whose larger entry is positive.
+    sign = phase(diagonal(form, 1))
+    cos = jnp.where(is_pair, jnp.where(above >= below, 1, sign) * above / length, 0)
+    sin = jnp.pad(jnp.where(is_pair, jnp.where(above >= below, sign, 1) * below / length, 0), (0, 1))
     cos = jnp.where(values.imag == 0, 1, jnp.pad(cos, (0, 1)) + jnp.pad(cos, (1, 0)))
     beside = jnp.where(index[:, None] == index + 1, sin, 0)
     rotation = lax.complex(jnp.where(index[:, None] == index, cos, 0), beside + beside.T)
@@ -288,10 +290,12 @@ def _normalize(vectors: Array, values: Array, is_real: bool) -> Array:
     index = positions(vectors.shape[0])
     vectors /= column_norms(vectors)
     is_largest = index[:, None] == first_largest(squared(vectors))
-    turned = vectors * jnp.conj(phase(jnp.sum(jnp.where(is_largest, vectors, 0), axis=0)))
+    largest = jnp.sum(jnp.where(is_largest, vectors, 0), axis=0)
+    turned = vectors * jnp.conj(phase(largest))
     turned = jnp.where(is_largest, turned.real, turned)
     if not is_real:
         return turned
+    turned *= phase(largest.real)
     return jnp.where(
         values.imag == 0, vectors.real, jnp.where(values.imag > 0, turned, jnp.conj(jnp.roll(turned, 1, 1)))
     )
