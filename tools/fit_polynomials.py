@@ -26,15 +26,14 @@ class Format:
     suffix: str
     precision: int
     exponent_bits: int
-    erf_end: float
     erfc_end: float
 
     def literal(self, value: Real) -> str:
         return f"{(np.float32 if self.precision == 24 else np.float64)(float(value))!s}{self.suffix}"
 
 
-FLOAT = Format("float", "f", 24, 8, 4, 10.1)
-DOUBLE = Format("double", "", 53, 11, 6, 27.3)
+FLOAT = Format("float", "f", 24, 8, 10.1)
+DOUBLE = Format("double", "", 53, 11, 27.3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Fit:
     target: Callable[[Real], Real]
     weight: Callable[[Real], Real]
     interval: tuple[Real, Real]
-    terms: tuple[int, int]  # for float, for double
+    terms: tuple[int, int]  # for float, for double; 0 where that type does not use it
 
 
 def odd_series(function: Callable[[Real], Real]) -> Callable[[Real], Real]:
@@ -69,45 +68,71 @@ def fits(form: Format) -> list[Fit]:
             (-half_ln2, half_ln2), (5, 11)),
         Fit("log", "2 atanh(s) = 2s + s^3 P(s^2)", lambda z: 2 * atanh(z), lambda z: z / 2, (0, atanh_end), (3, 7)),
         Fit("log_tail", "2 atanh(s) = 2s + 2s^3/3 + s^5 P(s^2)", lambda z: 2 * (atanh(z) - mp.mpf(1) / 3) / z,
-            lambda z: z * z / 2, (0, atanh_end), (3, 8)),
+            lambda z: z * z / 2, (0, atanh_end), (3, 7)),
         Fit("sin", "sin(r) = r + r^3 P(r^2)", odd_series(mp.sin), lambda z: z, (0, eighth_turn), (3, 6)),
         Fit("cos", "cos(r) = 1 + r^2 P(r^2)", lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, lambda z: z, (0, eighth_turn),
             (4, 7)),
+        Fit("coth", "r coth(r) = 1 + r^2 P(r^2)", lambda z: (mp.sqrt(z) * mp.coth(mp.sqrt(z)) - 1) / z, lambda z: z,
+            (0, half_ln2**2 / 4), (2, 5)),
         Fit("sinh", "sinh(x) = x + x^3 P(x^2)", odd_series(mp.sinh), lambda z: z, (0, 1), (3, 7)),
         Fit("atan", "atan(x) = x + x^3 P(x^2)", odd_series(mp.atan), lambda z: z, (0, 1), (8, 20)),
         Fit("asin", "asin(x) = x + x^3 P(x^2)", odd_series(mp.asin), lambda z: z, (0, 0.25), (5, 12)),
         Fit("erf", "erf(x) = x + x P(x^2)", lambda z: mp.erf(mp.sqrt(z)) / mp.sqrt(z) - 1, lambda z: 1, (0, 1),
-            (7, 12)),
+            (0, 12)),
         Fit("erf_tail", "erf(1 + u) = 1 - exp(P(u))", lambda u: mp.log(mp.erfc(1 + u)), lambda u: mp.erfc(1 + u),
-            (0, form.erf_end - 1), (7, 17)),
+            (0, 5), (0, 17)),
         Fit("erfc", f"erfc(x) = exp(-x^2) (1 + P((x - {ERFC_PIVOT}) / (x + {ERFC_PIVOT}))) / (1 + 2x)", scaled_erfc,
             lambda t: 1, (-1, erfc_end), (10, 23)),
     ]
     # fmt: on
 
 
-def minimax(fit: Fit, terms: int, precision: int) -> tuple[list[Real], Real]:
-    """Coefficients and their weighted error, by Lawson's reweighted least squares on Chebyshev nodes."""
-    low, high = map(mp.mpf, fit.interval)
-    nodes = [low + (high - low) * (1 + mp.cospi(mp.mpf(2 * i + 1) / (2 * SAMPLES))) / 2 for i in range(SAMPLES)]
-    basis = np.array([[fit.weight(x) * x**power for power in range(terms)] for x in nodes])
-    remainder = np.array([fit.weight(x) * fit.target(x) for x in nodes])
+def chebyshev_nodes(low: Real, high: Real) -> list[Real]:
+    return [low + (high - low) * (1 + mp.cospi(mp.mpf(2 * i + 1) / (2 * SAMPLES))) / 2 for i in range(SAMPLES)]
+
+
+def minimax(basis: Any, target: Any, precision: int) -> tuple[list[Real], Real]:
+    """The c that keeps basis @ c - target smallest, and that error, by Lawson's reweighted least squares."""
     emphasis = np.array([mp.mpf(1)] * SAMPLES)
 
-    def solve(columns: Any) -> Any:
+    def solve(columns: Any, values: Any) -> Any:
         weighted = columns.T * emphasis
-        normal, right = (mp.matrix(part.tolist()) for part in (weighted @ columns, weighted @ remainder))
+        normal, right = (mp.matrix(part.tolist()) for part in (weighted @ columns, weighted @ values))
         return np.array(list(mp.lu_solve(normal, right)))
 
     for _ in range(REWEIGHTINGS):
-        emphasis *= abs(basis @ solve(basis) - remainder)
+        emphasis *= abs(basis @ solve(basis, target) - target)
         emphasis /= emphasis.sum()
     # Round one coefficient at a time, so that the later ones make up for it.
     coefficients = []
-    for power in range(terms):
-        coefficients.append(rounded(solve(basis[:, power:])[0], precision))
-        remainder = remainder - basis[:, power] * coefficients[-1]
-    return coefficients, abs(remainder).max()
+    for column in range(basis.shape[1]):
+        coefficients.append(rounded(solve(basis[:, column:], target)[0], precision))
+        target = target - basis[:, column] * coefficients[-1]
+    return coefficients, abs(target).max()
+
+
+def polynomial(form: Format, fit: Fit, terms: int) -> Iterator[str]:
+    nodes = chebyshev_nodes(*fit.interval)
+    basis = np.array([[fit.weight(x) * x**power for power in range(terms)] for x in nodes])
+    coefficients, error = minimax(basis, np.array([fit.weight(x) * fit.target(x) for x in nodes]), form.precision)
+    yield f"  // {fit.meaning}, to 2^{float(mp.log(error, 2)):.1f}"
+    yield array(form, fit.name, coefficients)
+
+
+def rational_erf(terms: int = 6) -> Iterator[str]:
+    """Fits P - f Q, which is linear in the coefficients, weighted by the Q of the round before."""
+    nodes = chebyshev_nodes(0, 3.92**2)
+    values = np.array([mp.erf(mp.sqrt(z)) / mp.sqrt(z) for z in nodes])
+    powers = np.array([[z**power for power in range(terms)] for z in nodes])
+    denominator = [1] + [0] * (terms - 1)
+    for _ in range(4):
+        weights = 1 / (powers @ denominator)
+        basis = np.hstack([powers / values[:, None], -powers[:, 1:]]) * weights[:, None]
+        coefficients, error = minimax(basis, weights, FLOAT.precision)
+        denominator = [1, *coefficients[terms:]]
+    yield f"  // erf(x) = x P(x^2) / Q(x^2), to 2^{float(mp.log(error, 2)):.1f}"
+    yield array(FLOAT, "erf_numerator", coefficients[:terms])
+    yield array(FLOAT, "erf_denominator", denominator)
 
 
 def rounded(value: Real, bits: int) -> Real:
@@ -145,12 +170,13 @@ def constants(form: Format) -> Iterator[str]:
     yield f"template <>\nstruct Coefficients<{form.name}> {{"
     yield "  // The first piece's product with any exponent is exact."
     yield array(form, "ln2", pieces(mp.log(2), (form.precision - form.exponent_bits - 1, form.precision)))
-    yield array(form, "half_pi", pieces(mp.pi / 2, [form.precision] * 2))
+    yield array(form, "half_pi", pieces(mp.pi / 2, [form.precision] * (2 if form is FLOAT else 3)))
     yield from reduction_constants(form)
     for fit in fits(form):
-        coefficients, error = minimax(fit, fit.terms[form is DOUBLE], form.precision)
-        yield f"  // {fit.meaning}, to 2^{float(mp.log(error, 2)):.1f}"
-        yield array(form, fit.name, coefficients)
+        if terms := fit.terms[form is DOUBLE]:
+            yield from polynomial(form, fit, terms)
+    if form is FLOAT:
+        yield from rational_erf()
     yield "};\n"
 
 

@@ -1,0 +1,83 @@
+// Rounding, roots and the other thin float operations, and the tools that the elementary functions share.
+#ifndef JAXTRANS_FLOATING_H
+#define JAXTRANS_FLOATING_H
+
+#include "jaxtrans/config.h"
+#include "jaxtrans/scalar.h"
+
+namespace jt {
+
+// The compiler's builtins need no <math.h>, which takes longer to compile than a small kernel.
+#define JT_BUILTIN(name, builtin)                                    \
+  JT_INLINE float name(float x) { return __builtin_##builtin##f(x); } \
+  JT_INLINE double name(double x) { return __builtin_##builtin(x); }
+JT_BUILTIN(sqrt, sqrt)
+JT_BUILTIN(cbrt, cbrt)
+JT_BUILTIN(asinh, asinh)
+JT_BUILTIN(acosh, acosh)
+JT_BUILTIN(atanh, atanh)
+JT_BUILTIN(floor, floor)
+JT_BUILTIN(ceil, ceil)
+JT_BUILTIN(trunc, trunc)
+JT_BUILTIN(round_even, rint)
+#undef JT_BUILTIN
+
+JT_INLINE float copysign(float x, float sign) { return __builtin_copysignf(x, sign); }
+JT_INLINE double copysign(double x, double sign) { return __builtin_copysign(x, sign); }
+JT_INLINE float hypot(float x, float y) { return __builtin_hypotf(x, y); }
+JT_INLINE double hypot(double x, double y) { return __builtin_hypot(x, y); }
+JT_INLINE float nextafter(float x, float toward) { return __builtin_nextafterf(x, toward); }
+JT_INLINE double nextafter(double x, double toward) { return __builtin_nextafter(x, toward); }
+JT_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+JT_INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+
+template <class T>
+JT_INLINE bool is_nan(T x) { return x != x; }
+
+template <class T>
+JT_INLINE bool is_finite(T x) { return abs(x) < inf<T>; }
+
+template <class T>
+JT_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
+
+namespace detail {
+
+template <class T>
+constexpr T by_type(double for_float, double for_double) { return T(sizeof(T) == 4 ? for_float : for_double); }
+
+template <class T>
+inline constexpr T epsilon = by_type<T>(0x1p-23, 0x1p-52);
+// Adding this rounds a small number to an integer, and leaves that integer in the low bits of the sum.
+template <class T>
+inline constexpr T rounder = by_type<T>(0x1.8p23, 0x1.8p52);
+// Horner's rule on pairs of terms, which halves the latency for one more product.
+template <int First = 0, class T, int N>
+JT_INLINE T polynomial(T x, const T (&c)[N]) {
+  if constexpr (First + 1 == N) return c[First];
+  else if constexpr (First + 2 == N) return c[First] + c[First + 1] * x;
+  else return polynomial<First + 2>(x, c) * (x * x) + (c[First] + c[First + 1] * x);
+}
+
+template <class T, int N>
+JT_INLINE T odd_series(T x, T square, const T (&c)[N]) { return x + x * square * polynomial(square, c); }
+
+// x cut to its first `Count` significant bits. With the default, the product of two such numbers is exact.
+template <class T, int Count = (mantissa_bits<T> + 1) / 2>
+JT_INLINE T leading(T x) { return bit_cast<T>(bits(x) & ~Unsigned<T>(0) << (mantissa_bits<T> + 1 - Count)); }
+
+// x, negated if the top bit of `sign` is set.
+template <class T>
+JT_INLINE T flip_sign(T x, Unsigned<T> sign) { return bit_cast<T>(bits(x) ^ (sign & sign_bit<T>)); }
+
+template <class T>
+JT_INLINE T power_of_two(Unsigned<T> biased_exponent) { return bit_cast<T>(biased_exponent << mantissa_bits<T>); }
+
+}  // namespace detail
+
+// Halves round away from zero.
+template <class T>
+JT_INLINE T round(T x) { return trunc(x + copysign(T(0.5) - detail::epsilon<T> / 4, x)); }
+
+}  // namespace jt
+
+#endif  // JAXTRANS_FLOATING_H
