@@ -33,6 +33,8 @@ _OPTIONAL_FLAGS = (
     ("-mprefer-vector-width=512",),
     ("-fno-math-errno",),
     ("-fno-trapping-math",),
+    # GCC otherwise copies the code after each special case of a math function, and a SIMD loop runs every copy.
+    ("-fno-thread-jumps",),
     ("-fopenmp", "-fopenmp-simd"),
     # These three keep a kernel's names to itself: one process may load many kernels called `f`, or one called `step`.
     ("-fno-semantic-interposition",),
