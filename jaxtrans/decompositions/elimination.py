@@ -4,6 +4,7 @@ import functools
 import operator
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.core import min_dim
 
@@ -85,7 +86,7 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
 
 def _pivot_inverse(pivot: Array) -> Array:
     """LAPACK leaves the column under a zero pivot as it is."""
-    return 1 / jnp.where(magnitude(pivot) < jnp.finfo(pivot.dtype).tiny, 1, pivot)
+    return 1 / jnp.where(magnitude(pivot) < np.finfo(pivot.dtype).tiny, 1, pivot)
 
 
 def _lu_unrolled(a: Array) -> tuple[Array, Array, Array]:
@@ -185,7 +186,7 @@ def tridiagonal_solve(below: Array, main: Array, above: Array, b: Array, *, pert
     upper = jnp.concatenate([upper, last_row[None]])
     pivots = upper[:, 0]
     if perturb_singular:
-        precision = jnp.finfo(b.dtype)
+        precision = np.finfo(b.dtype)
         largest = jnp.max(abs(upper[:, :3]))
         nudge = precision.eps * jnp.where(largest == 0, 1, largest)
         pivots = jnp.where(abs(pivots) < precision.tiny, nudge, pivots)

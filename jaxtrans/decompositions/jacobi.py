@@ -7,6 +7,7 @@ a round-robin tournament. After n - 1 rounds, a sweep, every pair has met and ev
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions.matrices import (
@@ -72,7 +73,7 @@ def _sweep_until_still(play_round: Round, a: Array) -> tuple[Array, Array, Array
 
 def _diagonalize_round(a: Array, basis: Array) -> tuple[Array, Array, Array]:
     n = a.shape[0]
-    precision = jnp.finfo(a.dtype)
+    precision = np.finfo(a.dtype)
     first, second = jnp.split(diagonal(a).real, 2)
     coupling = diagonal(a, n // 2)
     negligible = precision.eps * jnp.sqrt(abs(first)) * jnp.sqrt(abs(second))
@@ -104,7 +105,7 @@ def eigh(a: Array, *, lower: bool) -> tuple[Array, Array]:
 
 
 def _orthogonalize_round(a: Array, basis: Array) -> tuple[Array, Array, Array]:
-    precision = jnp.finfo(a.dtype)
+    precision = np.finfo(a.dtype)
     top, bottom = jnp.split(a, 2)
     first, second = jnp.split(jnp.sum(squared(a), axis=1), 2)
     coupling = jnp.sum(top * jnp.conj(bottom), axis=1)
@@ -114,7 +115,7 @@ def _orthogonalize_round(a: Array, basis: Array) -> tuple[Array, Array, Array]:
     return _rotate_rows(a, cos, sin), _rotate_rows(basis, cos, sin), is_needed
 
 
-def svd(a: Array, *, full_matrices: bool, compute_uv: bool) -> tuple[Array, ...]:
+def svd(a: Array, *, full_matrices: bool, compute_uv: bool, algorithm: str | None = None) -> tuple[Array, ...]:
     m, n = a.shape
     values, u, vh = _tall_svd(a if m >= n else adjoint(a), full_matrices)
     if not compute_uv:

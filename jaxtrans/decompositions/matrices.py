@@ -76,14 +76,14 @@ def phase(x: Array) -> Array:
 def column_norms(x: Array) -> Array:
     """Euclidean norms along the first axis, scaled so that no square overflows or vanishes."""
     sizes = abs(x)
-    largest = jnp.max(sizes, axis=0, initial=jnp.finfo(x.dtype).tiny)
+    largest = jnp.max(sizes, axis=0, initial=np.finfo(x.dtype).tiny)
     return largest * jnp.sqrt(jnp.sum((sizes / largest) ** 2, axis=0))
 
 
 def safe_scale(a: Array) -> Array:
     """A divisor after which products of a few entries stay in range. It is 1 for most matrices, which costs no bits."""
     largest = jnp.max(abs(a))
-    limit = float(jnp.finfo(a.dtype).max) ** 0.125
+    limit = float(np.finfo(a.dtype).max) ** 0.125
     is_extreme = (largest > limit) | ((largest < 1 / limit) & (largest > 0))
     return jnp.where(is_extreme, largest, 1)
 

@@ -4,6 +4,7 @@ Balancing, shifts and deflation are LAPACK's, since they decide the order of the
 """
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions.householder import reflect_columns, reflect_rows, reflector
@@ -38,7 +39,9 @@ def schur(a: Array, *, compute_schur_vectors: bool) -> tuple[Array, ...]:
     return (form, vectors) if compute_schur_vectors else (form,)
 
 
-def eig(a: Array, *, compute_left_eigenvectors: bool, compute_right_eigenvectors: bool) -> tuple[Array, ...]:
+def eig(
+    a: Array, *, compute_left_eigenvectors: bool, compute_right_eigenvectors: bool, enable_eigvec_derivs: bool = False
+) -> tuple[Array, ...]:
     dtype = jnp.result_type(a.dtype, jnp.complex64)
     if a.size == 0:
         return jnp.zeros(0, dtype), *[a.astype(dtype)] * (compute_left_eigenvectors + compute_right_eigenvectors)
@@ -144,7 +147,7 @@ def _schur_form(a: Array) -> tuple[Array, Array, Array]:
 
 def _block_start(h: Array, high: Array) -> Array:
     """The last row up to `high` whose subdiagonal entry is negligible, by the test of Ahues and Tisseur; else 0."""
-    precision = jnp.finfo(h.dtype)
+    precision = np.finfo(h.dtype)
     floor = precision.tiny / precision.eps * h.shape[0]
     main, below, above = diagonal(h), magnitude(diagonal(h, -1)), magnitude(diagonal(h, 1))
     size, gap = magnitude(main[1:]), magnitude(main[:-1] - main[1:])
@@ -270,7 +273,7 @@ def _triangular_eigenvectors(form: Array, values: Array) -> Array:
     """Back substitution for all vectors at once. Instead of overflowing, a vector is scaled down."""
     n = form.shape[0]
     index = positions(n)
-    precision = jnp.finfo(form.dtype)
+    precision = np.finfo(form.dtype)
     least_gap = jnp.maximum(precision.eps * magnitude(values), precision.tiny / precision.eps)
 
     def solve_row(step: Array, vectors: Array) -> Array:

@@ -228,6 +228,8 @@ class Qr:
 class Svd:
     full_matrices: bool
     compute_uv: bool
+    algorithm: str | None = None
+    """The name of a `lax.linalg.SvdAlgorithm`, for a backend with `traces_jax`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -239,6 +241,7 @@ class Triangle:
 class Eig:
     compute_left_eigenvectors: bool
     compute_right_eigenvectors: bool
+    enable_eigvec_derivs: bool = False
 
 
 @dataclass(frozen=True, slots=True)
