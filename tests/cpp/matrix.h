@@ -9,6 +9,7 @@
 #include <limits>
 #include <vector>
 
+#include "expect.h"
 #include "jaxtrans/blas.h"
 #include "jaxtrans/complex.h"
 
@@ -17,10 +18,8 @@ namespace reference {
 using jt::Index;
 using Exact = std::complex<double>;
 
-inline int failures = 0;
-
 inline void expect(bool holds, const char* what, Index m, Index n, Index variant = 0) {
-  if (!holds && ++failures <= 20) std::printf("FAILED %s: %td x %td, variant %td\n", what, m, n, variant);
+  if (!holds && ++failed_expectations <= 20) std::printf("FAILED %s: %td x %td, variant %td\n", what, m, n, variant);
 }
 
 template <class T>

@@ -69,5 +69,5 @@ int main() {
   check_all<float>();
   check_all<double>();
   check_nan_stays_in_its_row();
-  return failures != 0;
+  return exit_status();
 }

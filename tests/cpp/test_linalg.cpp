@@ -150,7 +150,7 @@ void check_all() {
       }
       check_factorizations<T>(Matrix::of(m, n, [](Index, Index) { return 1; }), 1);
       check_factorizations<T>(Matrix::of(m, n, [](Index i, Index j) { return i == j + 1; }), 1);
-      check_factorizations<T>(Matrix::of(m, n, [](Index i, Index j) { return 1.0 / static_cast<double>(i + j + 1); }), 1);
+      check_factorizations<T>(Matrix::of(m, n, [](Index i, Index j) { return 1.0 / double(i + j + 1); }), 1);
     }
   }
 }
@@ -160,5 +160,5 @@ int main() {
   check_all<double>();
   check_all<jt::Complex<float>>();
   check_all<jt::Complex<double>>();
-  return failures != 0;
+  return exit_status();
 }

@@ -20,7 +20,8 @@ void check(Index m, Index n, Index k, int variant) {
   std::vector<T> c(m * ldc, narrow<T>(0.5));
   jt::matmul(m, n, k, a.data(), lda, transpose_a, b.data(), ldb, transpose_b, c.data(), ldc);
   const auto view = [](const std::vector<T>& x, Index rows, Index columns, Index step, bool transposed) {
-    return Matrix::of(rows, columns, [&](Index i, Index j) { return exact(x[transposed ? j * step + i : i * step + j]); });
+    const auto element = [&](Index i, Index j) { return exact(x[transposed ? j * step + i : i * step + j]); };
+    return Matrix::of(rows, columns, element);
   };
   const Matrix product = view(a, m, k, lda, transpose_a) * view(b, k, n, ldb, transpose_b);
   const Matrix expected = Matrix::of(m, ldc, [&](Index i, Index j) { return j < n ? product(i, j) : 0.5; });
@@ -70,5 +71,5 @@ int main() {
     for (const Index m : {2, 7, 70}) check_infinity_stays_put(m, 61, 67, transpose_b);
     for (const Index n : {1, 16}) check_long_sum(n, transpose_b);
   }
-  return failures != 0;
+  return exit_status();
 }

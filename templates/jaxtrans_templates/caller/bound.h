@@ -1,4 +1,4 @@
-// A kernel as a Python callable on pytrees. It uses vectorcall, since pybind11's dispatch alone outlasts a small kernel.
+// A kernel as a Python callable on pytrees. It uses vectorcall: pybind11's dispatch alone outlasts a small kernel.
 #ifndef JAXTRANS_CALLER_BOUND_H
 #define JAXTRANS_CALLER_BOUND_H
 

@@ -64,7 +64,7 @@ class LeafType {
   }
 
   const void* read(const Py_buffer& view) const {
-    const bool same_type = kind_of(view.format) == descr()->kind && static_cast<std::size_t>(view.itemsize) == item_bytes();
+    const bool same_type = kind_of(view.format) == descr()->kind && view.itemsize == PyDataType_ELSIZE(descr());
     const bool is_aligned = reinterpret_cast<std::uintptr_t>(view.buf) % PyDataType_ALIGNMENT(descr()) == 0;
     // An extension dtype, such as a float8, may report the kind of a built-in one.
     const bool usable = same_type && is_aligned && PyDataType_ISNUMBER(descr()) && PyBuffer_IsContiguous(&view, 'C');

@@ -87,7 +87,7 @@ extern "C" __attribute__((used, visibility("default"))) inline void jaxtrans_con
 
 #else
 
-inline constexpr Library library = {};
+inline const Library library = {};
 
 #endif
 
@@ -134,22 +134,29 @@ inline constexpr bool has_openmp = false;
 inline bool in_parallel_loop() { return false; }
 #endif
 
-// Keeps OpenBLAS on the calling thread while it lives. The setting is the whole process's, so only a guard that
-// lowered it puts it back: guards that overlap in any order leave it as it was.
+// Keeps OpenBLAS on the calling thread while any such guard lives. The setting is the whole process's, and only one
+// that was lowered here is put back, so the guards of several libraries may overlap in any order.
 class SingleThreaded {
  public:
   static bool is_possible() { return library.get_threads != nullptr && library.set_threads != nullptr; }
 
-  explicit SingleThreaded(bool wanted) : previous_(wanted && is_possible() ? library.get_threads() : 1) { set(1); }
-  SingleThreaded(const SingleThreaded&) = delete;
-  ~SingleThreaded() { set(previous_); }
-
- private:
-  void set(int threads) const {
-    if (is_possible() && previous_ > 1) library.set_threads(threads);
+  SingleThreaded() {
+    if (!is_possible() || __atomic_add_fetch(&guards_, 1, __ATOMIC_SEQ_CST) > 1) return;
+    const int threads = library.get_threads();
+    if (threads == 1) return;
+    library.set_threads(1);
+    __atomic_store_n(&lowered_from_, threads, __ATOMIC_SEQ_CST);
   }
 
-  const int previous_;
+  SingleThreaded(const SingleThreaded&) = delete;
+
+  ~SingleThreaded() {
+    if (!is_possible() || __atomic_sub_fetch(&guards_, 1, __ATOMIC_SEQ_CST) > 0) return;
+    if (const int threads = __atomic_exchange_n(&lowered_from_, 0, __ATOMIC_SEQ_CST)) library.set_threads(threads);
+  }
+
+ private:
+  static inline int guards_ = 0, lowered_from_ = 0;
 };
 
 }  // namespace blas

@@ -242,7 +242,9 @@ template <class R, class Moved>
 inline void sort_values(Index n, R* values, bool ascending, Moved moved) {
   for (Index i = 0; i < n; ++i) {
     Index best = i;
-    for (Index j = i + 1; j < n; ++j) best = (ascending ? values[j] < values[best] : values[j] > values[best]) ? j : best;
+    for (Index j = i + 1; j < n; ++j) {
+      if (ascending ? values[j] < values[best] : values[j] > values[best]) best = j;
+    }
     exchange(1, values + i, values + best);
     moved(i, best);
   }

@@ -19,8 +19,9 @@ inline constexpr Index block_side = 32;
 // Runs a routine, on BLAS's own threads only if the matrix is large and no parallel loop is at work.
 template <class T, class... Arguments>
 inline void run(blas::Routine routine, Index elements, Arguments... arguments) {
-  const blas::SingleThreaded guard(elements < 256 * 256 || blas::in_parallel_loop() ||
-                                   (blas::has_openmp && thread_count() == 1));
+  const bool may_thread = !blas::has_openmp || (thread_count() > 1 && !blas::in_parallel_loop());
+  if (elements >= 256 * 256 && may_thread) return blas::call<T>(routine, arguments...);
+  const blas::SingleThreaded guard;
   blas::call<T>(routine, arguments...);
 }
 
@@ -118,8 +119,9 @@ JT_NOINLINE void triangular_solve(Index m, Index n, const T* a, const T* b, T* x
   } else {
     // On the right side, each row of x solves the transposed system.
     const bool flips = transpose_a == left_side;
+    const Index width = left_side ? n : 1;
     for (Index i = 0; i < (left_side ? 1 : m); ++i) {
-      substitute(side, a, flips ? 1 : side, flips ? side : 1, lower != flips, unit_diagonal, left_side ? n : 1, x + i * n);
+      substitute(side, a, flips ? 1 : side, flips ? side : 1, lower != flips, unit_diagonal, width, x + i * n);
     }
   }
   if (conjugate_a) conjugate_all(m * n, x);

@@ -56,7 +56,8 @@ struct Product {
 
   // The part that makes at most `rows` by `columns` of c.
   Product part(Index row, Index rows, Index column, Index columns) const {
-    return {least(rows, m - row), least(columns, n - column), k, a.from(row, 0), b.from(0, column), c.from(row, column)};
+    const Index height = least(rows, m - row), width = least(columns, n - column);
+    return {height, width, k, a.from(row, 0), b.from(0, column), c.from(row, column)};
   }
 };
 
@@ -197,7 +198,9 @@ struct Kernels {
   static JT_NOINLINE void pack(View<const T> b, Index depth, Index columns, T* JT_RESTRICT to) {
     const Index copied = b.column_step == 1 ? columns / panel * panel : 0;
     for (Index l = 0; l < depth; ++l) {
-      for (Index j = 0; j < copied; j += panel) __builtin_memcpy(to + j * depth + l * panel, &b.at(l, j), sizeof(T[panel]));
+      for (Index j = 0; j < copied; j += panel) {
+        __builtin_memcpy(to + j * depth + l * panel, &b.at(l, j), panel * sizeof(T));
+      }
     }
     for (Index j = copied; j < columns; j += panel) {
       const Index used = least(panel, columns - j), width = packed_width(used);
@@ -217,9 +220,9 @@ struct Kernels {
     alignas(64) T packed[pack_size];
     // Under few rows of a, the time goes into reading b, which is fastest in long runs.
     const bool streams_b = p.m <= thin_side && p.n > thin_side && p.b.column_step == 1;
-    const Index most = streams_b ? 32 : p.n <= panel ? pack_size / packed_width(p.n) : pack_size / (2 * panel);
-    const Index depth = pieces(p.k, pieces(p.k, most)), width = pack_size / depth / lanes * lanes;
-    const Index stride = width < panel ? width : width / panel * panel;
+    const Index most = streams_b ? 64 : p.n <= panel ? pack_size / packed_width(p.n) : pack_size / (2 * panel);
+    const Index depth = pieces(p.k, pieces(p.k, most));
+    const Index stride = p.n <= panel ? p.n : pack_size / depth / panel * panel;
     for (Index l = 0; l < p.k; l += depth) {
       const Index k = least(depth, p.k - l);
       for (Index j = 0; j < p.n; j += stride) {
@@ -232,7 +235,8 @@ struct Kernels {
           const Index m = least(tile_rows, p.m - i), below = least(tile_rows, p.m - i - m);
           if (p.n <= thin_side && below) next = {p.a.from(i + m, l), below, k};
           for (Index w = 0; w < n; w += panel) {
-            const Product<T> part = {m, least(panel, n - w), k, p.a.from(i, l), {packed + w * k, 0, 1}, p.c.from(i, j + w)};
+            const View<const T> b = {packed + w * k, packed_width(n - w), 1};
+            const Product<T> part = {m, least(panel, n - w), k, p.a.from(i, l), b, p.c.from(i, j + w)};
             if (part.n > lanes) {
               (m > 4 ? tile<tile_rows, 2> : tile<4, 2>)(part, l > 0, next);
             } else {
@@ -346,7 +350,7 @@ JT_NOINLINE void multiply(const Product<T>& p) {
                                  p.b.column_step, p.c.row_step)) {
     // A BLAS whose threads cannot be turned off gets the whole product instead.
     if (!blas::SingleThreaded::is_possible() || !blas::has_openmp) return by_blas(p);
-    const blas::SingleThreaded guard(true);
+    const blas::SingleThreaded guard;
     share(p, by_blas<T>);
   } else if constexpr (has_kernels) {
     Kernels<T>::multiply(p);
