@@ -10,7 +10,7 @@
 namespace jt {
 namespace detail {
 
-inline constexpr Index insertion_limit = 40;
+inline constexpr Index insertion_limit = 80;
 inline constexpr int widest_digit = 11;
 
 // The type in which a stored element is compared: float for the 16-bit floats.
@@ -78,30 +78,51 @@ JT_INLINE void insertion_sort(Item* items, Index n) {
   }
 }
 
-// Least significant digit first, skipping digits that all keys share. Returns the buffer that holds the result.
-template <int DigitBits, class Item>
-JT_NOINLINE Item* radix_sort(Item* items, Item* spare, Index n, uint32_t* JT_RESTRICT places) {
+// A stable counting sort by the digit that `mask` picks from key >> shift.
+template <class Item>
+JT_INLINE void sort_by_digit(const Item* from, Item* to, Index n, int shift, uint32_t mask,
+                             uint32_t* JT_RESTRICT places) {
+  for (uint32_t digit = 0; digit <= mask; ++digit) places[digit] = 0;
+  for (Index i = 0; i < n; ++i) ++places[from[i].key >> shift & mask];
+  for (uint32_t digit = 0, total = 0; digit <= mask; ++digit) {
+    const uint32_t count = places[digit];
+    places[digit] = total;
+    total += count;
+  }
+  for (Index i = 0; i < n; ++i) {
+    const Item item = from[i];
+    to[places[item.key >> shift & mask]++] = item;
+  }
+}
+
+// Radix sort by the top 32 of the bits in which keys differ, which leaves few ties for the lower bits to settle.
+// Returns the buffer that holds the result.
+template <class Item>
+JT_NOINLINE Item* sort_items(Item* items, Item* spare, Index n, uint32_t* places) {
   using K = decltype(items->key);
-  constexpr K mask = (K(1) << DigitBits) - 1;
+  if (n <= insertion_limit) {
+    insertion_sort(items, n);
+    return items;
+  }
   K varying = 0;
   for (Index i = 0; i < n; ++i) varying |= items[i].key ^ items[0].key;
-  for (unsigned shift = 0; shift < width<K>; shift += DigitBits) {
+  const int end = int(width<K> - clz(varying)), start = max(end - 32, 0), step = n < 2048 ? 8 : widest_digit;
+  const uint32_t mask = (uint32_t(1) << step) - 1;
+  for (int shift = start; shift < end; shift += step) {
     if ((varying >> shift & mask) == 0) continue;
     Item* const from = items;
-    for (K digit = 0; digit <= mask; ++digit) places[digit] = 0;
-    for (Index i = 0; i < n; ++i) ++places[from[i].key >> shift & mask];
-    uint32_t total = 0;
-    for (K digit = 0; digit <= mask; ++digit) {
-      const uint32_t count = places[digit];
-      places[digit] = total;
-      total += count;
-    }
-    for (Index i = 0; i < n; ++i) {
-      const Item item = from[i];
-      spare[places[item.key >> shift & mask]++] = item;
-    }
+    sort_by_digit(from, spare, n, shift, mask, places);
     items = spare;
     spare = from;
+  }
+  if constexpr (sizeof(K) == 8) {
+    for (Index first = 0, last = 0; start > 0 && first < n; first = last) {
+      while (last < n && items[last].key >> start == items[first].key >> start) ++last;
+      const Index ties = last - first;
+      if (ties > 1 && sort_items(items + first, spare + first, ties, places) != items + first) {
+        __builtin_memcpy(items + first, spare + first, size_t(ties) * sizeof(Item));
+      }
+    }
   }
   return items;
 }
@@ -121,9 +142,7 @@ struct Sorter {
   JT_INLINE ~Sorter() { __asm__ volatile("" ::: "memory"); }
 
   void sort(Index count) {
-    if (count <= insertion_limit) return insertion_sort(items, count);
-    Item* const sorted = count < 2048 ? radix_sort<8>(items, spare, count, places)
-                                      : radix_sort<widest_digit>(items, spare, count, places);
+    Item* const sorted = sort_items(items, spare, count, places);
     if (sorted != items) spare = items;
     items = sorted;
   }
@@ -180,7 +199,7 @@ void restore_ties(const T* in, T* out, Index n, Sorter<Bare<SortKey<T>>>& sorter
 
 }  // namespace detail
 
-// Enough for every function here: 16 bytes an element (32 for 8-byte types), and 8 KiB more for rows longer than 40.
+// Enough for every function here: 16 bytes an element (32 for 8-byte types), and 8 KiB more for rows longer than 80.
 template <class T>
 constexpr size_t sort_scratch_bytes(Index n) {
   const size_t counts = n > detail::insertion_limit ? sizeof(uint32_t) << detail::widest_digit : 0;

@@ -1,0 +1,28 @@
+include(CheckCXXCompilerFlag)
+
+# The tests run as kernels do: tuned for this machine.
+option(JAXTRANS_TEST_NATIVE "Build the tests for this machine's instruction set" ON)
+option(JAXTRANS_TEST_QUICK "Optimize less where that saves more build time than it costs run time" OFF)
+set(options -Wall -Wextra -Werror)
+if(JAXTRANS_TEST_NATIVE AND NOT CMAKE_CROSSCOMPILING)
+  foreach(flag -march=native -mprefer-vector-width=512)
+    string(MAKE_C_IDENTIFIER "JAXTRANS_HAS${flag}" supported)
+    check_cxx_compiler_flag(${flag} ${supported})
+    if(${supported})
+      list(APPEND options ${flag})
+    endif()
+  endforeach()
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+foreach(source IN LISTS sources)
+  get_filename_component(name "${source}" NAME_WE)
+  add_executable(${name} "${source}")
+  target_link_libraries(${name} PRIVATE jaxtrans::runtime)
+  target_compile_options(${name} PRIVATE ${options})
+  # The accuracy of the math functions depends on how they are compiled, so their test always is optimized.
+  if(JAXTRANS_TEST_QUICK AND NOT name STREQUAL "test_math")
+    target_compile_options(${name} PRIVATE -Og)
+  endif()
+  add_test(NAME ${name} COMMAND ${name})
+endforeach()
