@@ -19,7 +19,11 @@ def erf_inv_over_x(w):
 
 
 def scaled_bessel(order):
-    return lambda u: mp.besseli(order, 1 / u) * mp.exp(-1 / u) / mp.sqrt(u)
+    def function(v):
+        x = 1 / (0.125 - v)
+        return mp.besseli(order, x) * mp.exp(-x) * mp.sqrt(x)
+
+    return function
 
 
 def both(low, high):
@@ -42,8 +46,8 @@ FITS = {
     "ERF_INV_TAIL": ("erf_inv(x) / x, in sqrt(w) - 2", lambda r: erf_inv_over_x((r + 2) ** 2), {"float64": (0, 4.1)}),
     "I0_NEAR": ("I0(x), in x**2", lambda s: mp.besseli(0, mp.sqrt(s)), both(0, 64)),
     "I1_NEAR": ("I1(x) / x, in x**2", lambda s: mp.besseli(1, mp.sqrt(s)) / mp.sqrt(s), both(0, 64)),
-    "I0_FAR": ("I0(x) * exp(-x) * sqrt(x), in 1 / x", scaled_bessel(0), both(0, 0.125)),
-    "I1_FAR": ("I1(x) * exp(-x) * sqrt(x), in 1 / x", scaled_bessel(1), both(0, 0.125)),
+    "I0_FAR": ("I0(x) * exp(-x) * sqrt(x), in 1/8 - 1/x", scaled_bessel(0), both(0, 0.125)),
+    "I1_FAR": ("I1(x) * exp(-x) * sqrt(x), in 1/8 - 1/x", scaled_bessel(1), both(0, 0.125)),
     "LGAMMA": ("lgamma(x) / ((x - 1) * (x - 2)), in x", lambda x: mp.loggamma(x) / ((x - 1) * (x - 2)), both(0.5, 8)),
     "DIGAMMA": ("digamma(x) / (x - its root), in x", lambda x: mp.digamma(x) / (x - DIGAMMA_ROOT), both(0.5, 8)),
 }

@@ -65,7 +65,7 @@ def zeta(x: Array, q: Array) -> Array:
 
     is_pole = (q <= 0) & (q == lax.floor(q))
     total = jnp.where(is_pole, jnp.where(lax.rem(x, jnp.full_like(x, 2)) == 0, math.inf, total * math.nan), total)
-    is_undefined = (x < 1) | (x == math.inf) | ((q <= 0) & (x != lax.floor(x)))
+    is_undefined = (x < 1) | ~jnp.isfinite(x) | ((q <= 0) & (x != lax.floor(x)))
     return jnp.where(x == 1, math.inf, jnp.where(is_undefined, math.nan, total))
 
 
@@ -106,10 +106,12 @@ def _incomplete_gamma(a: Array, x: Array, lower: bool) -> Array:
     share, is_lower = _gamma_tail(a.astype(jnp.float64), x.astype(jnp.float64), x.dtype)
     value = jnp.where(is_lower == lower, share, 1 - share).astype(x.dtype)
     function = lax.igamma if lower else lax.igammac
-    value = jnp.where(a == math.inf, value_in_jax(function, math.inf, 1), value)
+    value = jnp.where((a == math.inf) & (x >= 1), value_in_jax(function, math.inf, 1), value)
     value = jnp.where((x == math.inf) | (a == 0), float(lower), jnp.where(x == 0, float(not lower), value))
     value = jnp.where((a == math.inf) & (x == math.inf), value_in_jax(function, math.inf, math.inf), value)
-    return jnp.where((a >= 0) & (x >= 0) & (a + x > 0), value, math.nan)
+    # At a = 0, JAX's lower function has a value only from x = 1 on.
+    is_defined = ((a > 0) & (x >= 0)) | ((a == 0) & (x >= 1 if lower else x > 0))
+    return jnp.where(is_defined, value, math.nan)
 
 
 def igamma(a: Array, x: Array) -> Array:
@@ -124,7 +126,7 @@ def igamma_grad_a(a: Array, x: Array) -> Array:
     wide_a, wide_x = a.astype(jnp.float64), x.astype(jnp.float64)
     _, slope, is_lower = jax.jvp(lambda a: _gamma_tail(a, wide_x, x.dtype), [wide_a], [jnp.ones_like(wide_a)], True)
     slope = jnp.where(x == 0, 0, jnp.where(is_lower, slope, -slope)).astype(x.dtype)
-    return jnp.where((a > 0) & (x >= 0), slope, math.nan)
+    return jnp.where((a > 0) & ((x == 0) | ((x > 0) & (a < math.inf))), slope, math.nan)
 
 
 def betainc(a: Array, b: Array, x: Array) -> Array:

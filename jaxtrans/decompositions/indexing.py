@@ -39,9 +39,7 @@ def gather(
         reachable = [operand.shape[axis] if axis in places else slice_sizes[axis] for axis in range(operand.ndim)]
         source = lax.slice(operand, [0] * operand.ndim, reachable).transpose(order)
         windows = source.at[tuple(places.values())].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        if not places:
-            windows = lax.broadcast(windows, batch_shape)
-        windows = windows.reshape((*batch_shape, *(slice_sizes[axis] for axis in order)))
+        windows = jnp.broadcast_to(windows, (*batch_shape, *(slice_sizes[axis] for axis in order)))
         windows = jnp.moveaxis(windows, range(len(batch_shape), windows.ndim), [len(batch_shape) + a for a in order])
         windows = windows.reshape(shape)
         if bounds == "drop" and inside is not None:

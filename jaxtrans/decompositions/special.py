@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxtrans.decompositions import coefficients
-from jaxtrans.decompositions.common import Table, with_sign_of
+from jaxtrans.decompositions.common import Table, value_in_jax, with_sign_of
 
 # Giles, "Approximating the erfinv function" (2010). XLA has the same polynomials, so normal samples agree.
 _GILES_CENTRE = (
@@ -71,14 +71,14 @@ def erf_inv(x: Array) -> Array:
 def bessel_i0e(x: Array) -> Array:
     size = jnp.abs(x)
     near = rational(coefficients.I0_NEAR, x * x) * lax.exp(-size)
-    far = rational(coefficients.I0_FAR, 1 / size) / lax.sqrt(size)
+    far = rational(coefficients.I0_FAR, 0.125 - 1 / size) / lax.sqrt(size)
     return jnp.where(size < 8, near, far)
 
 
 def bessel_i1e(x: Array) -> Array:
     size = jnp.abs(x)
     near = x * rational(coefficients.I1_NEAR, x * x) * lax.exp(-size)
-    far = lax.sign(x) * rational(coefficients.I1_FAR, 1 / size) / lax.sqrt(size)
+    far = lax.sign(x) * rational(coefficients.I1_FAR, 0.125 - 1 / size) / lax.sqrt(size)
     return jnp.where(size < 8, near, far)
 
 
