@@ -6,7 +6,6 @@ from typing import Any
 import jax
 
 from jaxtrans.frontend.tracing import trace
-from jaxtrans.naming import program_name
 from jaxtrans.pipeline import Pass, emit, transform
 from jaxtrans.program import Program
 from jaxtrans.registry import backend_class
@@ -47,8 +46,7 @@ def transpile(
         TranspileError: `f` cannot be traced, or another argument is not valid.
     """
     backend = backend_class(target)(options)
-    traced = trace(f, example_args, kwargs, static_argnums, static_argnames)
-    chosen = traced.name if name is None else program_name(name)
+    traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
     with jax.enable_x64(traced.x64):
-        program = transform(traced, backend, chosen, stabilize=stabilize, passes=tuple(passes), mpi=mpi)
+        program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi)
         return Program(emit(program, backend))

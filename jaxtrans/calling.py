@@ -7,7 +7,7 @@ import jax
 
 from jaxtrans.frontend.tracing import x64_enabled
 from jaxtrans.ir import leaf_paths, map_tree
-from jaxtrans.leaves import Converter, typed
+from jaxtrans.leaves import Converter, is_key, typed
 from jaxtrans.pipeline import Emitted
 
 
@@ -19,7 +19,8 @@ class Caller:
         self.loaded = loaded
         self._trace = program.trace
         self._is_jax = emitted.backend.traces_jax
-        self._convert = Converter(program.argument_types, self._trace.arguments.labels, for_jax=self._is_jax)
+        labels, constraints = self._trace.arguments.labels, self._trace.constraints
+        self._convert = Converter(program.argument_types, labels, constraints, for_jax=self._is_jax)
         self._argument_tree = signature.arguments
         self._takes_only_arrays = signature.arguments == tuple(range(len(signature.parameters)))
         self._result_paths = [path for _, path in sorted(leaf_paths(signature.result), key=lambda pair: pair[0])]
@@ -30,6 +31,7 @@ class Caller:
         self.is_transparent = (
             self._has_plain_result
             and self._trace.arguments.is_plain
+            and not constraints
             and signature.arguments == self._trace.signature.arguments
             and not any(type_.dtype.kind == "key" for type_ in program.argument_types)
         )
@@ -61,3 +63,19 @@ class Caller:
                 node = node[key]
             leaves.append(node)
         return leaves
+
+
+def jax_function(emitted: Emitted, flat_function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function like the original, made from one on flat JAX arrays in which keys are their data."""
+    program, trace = emitted.program, emitted.program.trace
+    convert = Converter(program.argument_types, trace.arguments.labels, trace.constraints, for_jax=True)
+    dtypes = [type_.dtype for type_ in program.result_types]
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        arrays = convert(trace.arguments.flatten(args, kwargs))
+        with jax.enable_x64(trace.x64):
+            results = flat_function(*(jax.random.key_data(x) if is_key(x) else jax.numpy.asarray(x) for x in arrays))
+        return trace.result.unflatten(map(typed, results, dtypes))
+
+    function.__name__ = function.__qualname__ = emitted.name
+    return function

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,18 +13,25 @@ from jaxtrans.errors import ArgumentError
 from jaxtrans.frontend.tracing import x64_enabled
 from jaxtrans.ir import DType, Type, dtype_of
 
+# Setting NumPy's error state takes longer than the rest of a scalar call.
+_NEVER_OVERFLOWS = 6e4
 # A value converts to its own kind or a later one.
 _KIND_ORDER = {"float0": 0, "bool": 0, "uint": 1, "int": 1, "float": 2, "complex": 3}
 
 
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is an array of typed PRNG keys."""
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def as_numpy(leaf: Any) -> NDArray[Any]:
     """A NumPy array; of its data, for a key."""
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
+
+
+def integer_range(dtype: DType) -> range:
+    """All values of an integer dtype."""
+    return range(2**dtype.bits) if dtype.kind == "uint" else range(-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1))
 
 
 def typed(leaf: Any, dtype: DType) -> Any:
@@ -34,8 +42,15 @@ def typed(leaf: Any, dtype: DType) -> Any:
 class Converter:
     """Checks and converts the flat arguments of calls: for JAX code if `for_jax`, and else to NumPy arrays."""
 
-    def __init__(self, types: Sequence[Type], labels: Sequence[str], *, for_jax: bool) -> None:
-        self._types, self._labels, self._for_jax = types, labels, for_jax
+    def __init__(
+        self,
+        types: Sequence[Type],
+        labels: Sequence[str],
+        constraints: Sequence[sizes.Constraint] = (),
+        *,
+        for_jax: bool,
+    ) -> None:
+        self._types, self._labels, self._constraints, self._for_jax = types, labels, constraints, for_jax
         self._dtypes = [None if type_.dtype.kind == "key" else type_.dtype.numpy for type_ in types]
         self._fitting_shapes: list[Any] | None = [t.shape for t in types] if all(t.is_static for t in types) else None
 
@@ -55,7 +70,7 @@ class Converter:
             # Under jax.export, sizes are symbolic on both sides, and JAX checks them.
             if self._fitting_shapes is None and any(jax.export.is_symbolic_dim(n) for shape in shapes for n in shape):
                 return arrays
-            sizes.solve(self._types, shapes, self._labels)
+            sizes.solve(self._types, shapes, self._labels, self._constraints)
             self._fitting_shapes = shapes
         return arrays
 
@@ -77,14 +92,13 @@ class Converter:
         if isinstance(given, jax.core.Tracer):
             if wanted.is_inexact and wanted.name in ("float64", "complex128") and not x64_enabled():
                 raise self._error(index, "was narrowed by a JAX transformation outside jax.enable_x64(True)")
-            return given.astype(wanted.numpy)  # type: ignore[attr-defined]
+            return given.astype(wanted.numpy)
         given = np.asarray(given)
         if wanted.is_integer and given.size:
-            limits = jax.dtypes.iinfo(wanted.numpy)
             for extreme in (int(given.min()), int(given.max())):
-                if not limits.min <= extreme <= limits.max:
+                if extreme not in integer_range(wanted):
                     raise self._error(index, f"holds {extreme}, which is out of range")
-        if given.dtype.itemsize <= wanted.numpy.itemsize or (type(leaf) is float and -400 < leaf < 400):
+        if type(leaf) is float and abs(leaf) < _NEVER_OVERFLOWS:
             return given.astype(wanted.numpy)
         with np.errstate(over="ignore"):
             return given.astype(wanted.numpy)

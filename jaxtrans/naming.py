@@ -34,19 +34,19 @@ _C_MATH = """
     copysign cos cosh cpow cproj creal csin csqrt ctan dadd ddiv dmul drem dsub erf erfc exp exp10 exp2 expm1 fabs fadd
     fdim fdiv finite floor fma fmax fmin fmod fmul frexp fsqrt fsub gamma hypot ilogb isinf isnan j0 j1 jn ldexp lgamma
     llogb llrint llround log log10 log1p log2 logb lrint lround modf nan nearbyint nextafter nextdown nexttoward nextup
-    pow remainder remquo rint round roundeven scalb scalbln scalbn significand sin sincos sinh sqrt tan tanh tgamma trunc
-    y0 y1 yn
+    pow remainder remquo rint round roundeven scalb scalbln scalbn significand sin sincos sinh sqrt tan tanh tgamma
+    trunc y0 y1 yn
 """
 _C_LIBRARY = """
     abort accept access acct alarm alloca atexit atof atoi atol basename bcmp bcopy bind brk bsearch bzero calloc chdir
-    chmod clock clone close connect crypt ctime daemon difftime div drand48 dup ecvt encrypt errno error fclose fcvt feof
-    ferror fflush ffs fgetc fgets fopen fork fpclassify fprintf fputc fputs fread free fseek ftell fwrite gcvt getc
+    chmod clock clone close connect crypt ctime daemon difftime div drand48 dup ecvt encrypt errno error fclose fcvt
+    feof ferror fflush ffs fgetc fgets fopen fork fpclassify fprintf fputc fputs fread free fseek ftell fwrite gcvt getc
     getchar getenv getline gets getw index initstate isalnum isalpha isdigit isfinite isgreater isless islower isnormal
-    isspace isupper kill labs ldiv link linux listen llabs longjmp malloc memchr memcmp memcpy memmove memset mktime mmap
-    nice offsetof pause perror pipe poll printf putc putchar puts putw qsort rand read realloc recv remove rename revoke
-    rewind rindex scanf send setjmp setstate shutdown signbit signgam sleep snprintf sprintf srand stderr stdin stdout
-    strcat strchr strcmp strcpy strlen strtod strtol swab sync syscall system timezone tm tolower toupper truncate uint
-    ulong unix unlink ushort valloc wait write I EOF FILE INFINITY NAN NULL
+    isspace isupper kill labs ldiv link linux listen llabs longjmp malloc memchr memcmp memcpy memmove memset mktime
+    mmap nice offsetof pause perror pipe poll printf putc putchar puts putw qsort rand read realloc recv remove rename
+    revoke rewind rindex scanf send setjmp setstate shutdown signbit signgam sleep snprintf sprintf srand stderr stdin
+    stdout strcat strchr strcmp strcpy strlen strtod strtol swab sync syscall system timezone tm tolower toupper
+    truncate uint ulong unix unlink ushort valloc wait write I EOF FILE INFINITY NAN NULL
 """
 _C_HEADERS = """
     cblas cpuid ctype endian features fenv inttypes limits malloc memory mpi omp pthread sched stdarg stdbool stddef

@@ -26,10 +26,10 @@ class Transformed:
     module: Module
     rewrites: tuple[str, ...]
     """What `stabilize` changed."""
-    user_module: Module | None
-    """The program after the user's passes, if there were any. It then is the reference in place of the original."""
-    whole_module: Module
-    """`module` before it is split among MPI ranks."""
+    reference_module: Module
+    """The program after the user's passes, but before it is stabilized or split among MPI ranks."""
+    has_user_passes: bool
+    """If so, `reference_module` takes the original's place in checks."""
 
     @property
     def argument_types(self) -> list[Type]:
@@ -67,7 +67,6 @@ class Emitted:
 def transform(
     trace: Trace,
     backend: Backend,
-    name: str,
     *,
     stabilize: bool = False,
     passes: Sequence[Pass] = (),
@@ -76,23 +75,22 @@ def transform(
     """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
     # Passes have to see inside the library functions that a backend would rather keep whole.
     idioms = frozenset[str]() if (stabilize or passes) and not backend.traces_jax else backend.idioms
-    module = translate(trace.jaxpr, name, trace.signature, traces_jax=backend.traces_jax, idioms=idioms)
+    module = translate(trace.jaxpr, trace.name, trace.signature, traces_jax=backend.traces_jax, idioms=idioms)
     sizes.definitions([value.type for value in module.main.body.params])
     for user_pass in passes:
         module = _apply(user_pass, module)
-    user_module = module if passes else None
+    reference_module = module
     rewrites: tuple[str, ...] = ()
     if stabilize:
         from jaxtrans.passes.stabilize import stabilize as apply_rewrites
 
         module, made = apply_rewrites(module)
         rewrites = tuple(map(str, made))
-    whole_module = module
     if mpi:
         from jaxtrans.passes.mpi import distribute
 
         module = distribute(module)
-    return Transformed(trace, module, rewrites, user_module, whole_module)
+    return Transformed(trace, module, rewrites, reference_module, bool(passes))
 
 
 def emit(program: Transformed, backend: Backend) -> Emitted:

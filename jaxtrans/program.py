@@ -3,11 +3,15 @@
 import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxtrans.calling import Caller
+from jaxtrans.backend import Backend
+from jaxtrans.calling import Caller, jax_function
+from jaxtrans.check import Report, checker
+from jaxtrans.check.comparison import Tolerance
+from jaxtrans.errors import TranspileError
 from jaxtrans.pipeline import Emitted
 from jaxtrans.saving import save_files
 
@@ -45,6 +49,40 @@ class Program:
     def __signature__(self) -> inspect.Signature:
         return self._emitted.program.trace.arguments.signature
 
+    def check(
+        self, /, *args: Any, rtol: float | None = None, atol: float | None = None, seed: int = 0, **kwargs: Any
+    ) -> Report:
+        """Compares the program with JAX: on the given arguments, or else on the examples and on generated inputs.
+
+        By default a value may be off by a small multiple of its dtype's precision, or by as much as rounding moves it.
+        """
+        return checker.check(self._emitted, self._load(), args, kwargs, Tolerance(rtol, atol), seed)
+
+    def verify(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *args: Any,
+        rtol: float | None = None,
+        atol: float | None = None,
+        seed: int = 0,
+        **kwargs: Any,
+    ) -> Report:
+        """Like `check`, for a saved file, or its folder, after an edit. Finite values where JAX has NaN or inf pass."""
+        emitted = self._emitted
+        file = Path(path, emitted.file_name) if Path(path).is_dir() else Path(path)
+        if not file.is_file():
+            raise TranspileError(f"no such file: {file}")
+        caller = Caller(emitted, emitted.backend.load(emitted.lowered, file.absolute()))
+        return checker.check(emitted, caller, args, kwargs, Tolerance(rtol, atol), seed, edited=True)
+
+    def as_jax(self) -> Callable[..., Any]:
+        """The compiled code as a function that `jax.jit` and `jax.vmap` accept. It needs the cpp target."""
+        emitted = self._emitted
+        if emitted.backend.traces_jax:
+            return self
+        return jax_function(emitted, emitted.backend.as_jax(emitted.lowered, self._load().loaded))
+
     def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Writes the program into a folder, and returns the path of the main file.
 
@@ -55,7 +93,7 @@ class Program:
         files = dict(emitted.output.side_files)
         if path.suffix != emitted.backend.suffix or path.is_dir():
             path /= emitted.file_name
-            files |= emitted.output.project_files
+            files |= {**emitted.output.project_files, **self._example_files()}
         save_files(path.parent, path.name, {**files, path.name: self.source}, overwrite=overwrite)
         return path
 
@@ -63,6 +101,12 @@ class Program:
         program = self._emitted.program
         arguments, results = (", ".join(map(str, types)) for types in (program.argument_types, program.result_types))
         return f"<jaxtrans.Program {self._emitted.file_name}: ({arguments}) -> ({results})>"
+
+    def _example_files(self) -> Mapping[str, str | bytes]:
+        emitted = self._emitted
+        wants_example = type(emitted.backend).example_files is not Backend.example_files
+        example = checker.sample(emitted.program) if wants_example else None
+        return emitted.backend.example_files(emitted.lowered, *example) if example else {}
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         self._load()

@@ -41,6 +41,11 @@ def save_files(folder: Path, main: str, files: Files, *, overwrite: bool) -> Non
         raise TranspileError(f"cannot save in {folder}: {error.strerror or error} ({error.filename})") from error
 
 
+def was_emitted(path: Path) -> bool:
+    """Whether `path` was saved as a main file, even if it has been edited since."""
+    return path.with_name(f".{path.name}{_RECORD_SUFFIX}").is_file()
+
+
 def write_files(folder: Path, files: Files) -> None:
     """Writes all files under temporary names and then renames them, so that none is ever seen half written."""
     staged: dict[Path, Path] = {}

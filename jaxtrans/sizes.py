@@ -22,6 +22,20 @@ class Definition:
         return (extent - self.offset) // self.scale
 
 
+@dataclass(frozen=True)
+class Constraint:
+    """What the user promised about the sizes, as `text`: `difference` is zero, or else at least zero."""
+
+    text: str
+    difference: Dim
+    is_equality: bool
+
+    def is_broken_by(self, sizes: Mapping[str, int]) -> bool:
+        """False if it is about other variables."""
+        value = dims.substitute(self.difference, sizes)
+        return isinstance(value, int) and (value != 0 if self.is_equality else value < 0)
+
+
 def definitions(types: Sequence[Type]) -> list[Definition]:
     """Where each variable in the parameters' `types` comes from, in an order in which they can be computed."""
     axes = [
@@ -46,7 +60,12 @@ def definitions(types: Sequence[Type]) -> list[Definition]:
     return list(found.values())
 
 
-def solve(types: Sequence[Type], shapes: Sequence[Sequence[int]], labels: Sequence[str] = ()) -> dict[str, int]:
+def solve(
+    types: Sequence[Type],
+    shapes: Sequence[Sequence[int]],
+    labels: Sequence[str] = (),
+    constraints: Sequence[Constraint] = (),
+) -> dict[str, int]:
     """The variables' values for which `types` have `shapes`. Errors call the arguments by their `labels`."""
     labels = labels or [f"argument {position}" for position in range(len(types))]
 
@@ -69,6 +88,10 @@ def solve(types: Sequence[Type], shapes: Sequence[Sequence[int]], labels: Sequen
             if concrete(dim, sizes) != extent:
                 reasons = " and ".join(origins[name] for name in dims.variables(dim))
                 raise ArgumentError(mismatch(leaf) + (f", and {reasons}" if reasons else ""))
+    for constraint in constraints:
+        if constraint.is_broken_by(sizes):
+            reasons = " and ".join(origins[name] for name in dims.variables(constraint.difference))
+            raise ArgumentError(f"the program was made for {constraint.text}, but {reasons}")
     return sizes
 
 

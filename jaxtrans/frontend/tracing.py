@@ -1,6 +1,7 @@
 """Traces a callable, or takes a jaxpr, to a jaxpr over flat arrays and the structure around them."""
 
 import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,11 +12,13 @@ import jax.extend.core as jax_core
 import numpy as np
 
 from jaxtrans.errors import TranspileError
+from jaxtrans.frontend import version
 from jaxtrans.frontend.arguments import Arguments, describe_arguments, identifiers, signature_of
 from jaxtrans.frontend.pytrees import Layout, describe
 from jaxtrans.frontend.user_errors import explain
-from jaxtrans.ir import Signature
+from jaxtrans.ir import Signature, dims
 from jaxtrans.naming import function_name, program_name
+from jaxtrans.sizes import Constraint
 
 _WIDE_DTYPES = ("float64", "complex128", "int64", "uint64")
 
@@ -25,7 +28,7 @@ class Trace:
     """A traced function."""
 
     name: str
-    """A valid program name made from the function's."""
+    """A valid program name made from the one asked for, or else from the function's."""
     jaxpr: Any
     """A closed jaxpr from the arguments' arrays to the result's."""
     arguments: Arguments
@@ -42,6 +45,13 @@ class Trace:
         """The emitted function's parameters and result."""
         return Signature(self.arguments.parameters, self.result.tree)
 
+    @property
+    def constraints(self) -> list[Constraint]:
+        """What the examples promise about their symbolic dimensions."""
+        sizes = (size for aval in self.jaxpr.in_avals for size in aval.shape if jax.export.is_symbolic_dim(size))
+        found = next(map(version.size_constraints, sizes), [])
+        return [Constraint(text, dims.parse(difference), is_equality) for text, difference, is_equality in found]
+
 
 def trace(
     function: Any,
@@ -49,21 +59,26 @@ def trace(
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    name: str | None = None,
 ) -> Trace:
     """Traces `function` at the types of the example arguments. A jaxpr needs no examples."""
     if isinstance(function, (jax_core.ClosedJaxpr, jax_core.Jaxpr)):
         if kwargs or static_argnums != () or static_argnames:
             raise TranspileError("a jaxpr has no keyword or static arguments")
-        return _from_jaxpr(function, args)
+        return _from_jaxpr(function, args, name)
     if not callable(function):
         raise TranspileError(f"expected a function or a jaxpr, not a value of type {type(function).__name__}")
     numbers = [static_argnums] if isinstance(static_argnums, int) else static_argnums or ()
     names = [static_argnames] if isinstance(static_argnames, str) else static_argnames or ()
+    signature = signature_of(function)
+    jit_numbers, jit_names = version.jit_static_arguments(function)
+    numbers = [*numbers, *(number for number in jit_numbers if number < len(args))]
+    names = [*names, *(name for name in jit_names if name in (kwargs or {}))]
     try:
-        arguments, examples = describe_arguments(signature_of(function), args, kwargs or {}, numbers, names)
+        arguments, examples = describe_arguments(signature, args, kwargs or {}, numbers, names)
     except (TypeError, ValueError) as error:
         raise TranspileError(f"the example arguments are not a valid pytree: {explain(error)}") from error
-    name = program_name(function_name(function))
+    name = program_name(function_name(function) if name is None else name)
     layouts: list[Layout] = []
 
     def flat_function(*arrays: Any) -> list[Any]:
@@ -90,7 +105,7 @@ def x64_enabled() -> bool:
     return bool(jax.enable_x64.value)
 
 
-def _from_jaxpr(jaxpr: Any, args: Sequence[Any]) -> Trace:
+def _from_jaxpr(jaxpr: Any, args: Sequence[Any], name: str | None) -> Trace:
     """The program returns the jaxpr's only output, or else a tuple of them."""
     if not isinstance(jaxpr, jax_core.ClosedJaxpr):
         if jaxpr.constvars:
@@ -98,7 +113,7 @@ def _from_jaxpr(jaxpr: Any, args: Sequence[Any]) -> Trace:
         jaxpr = jax_core.ClosedJaxpr(jaxpr, ())
     inner, avals = jaxpr.jaxpr, jaxpr.in_avals
     names = list(inner.debug_info.arg_names or ())
-    is_flat = not args or jax.tree.structure(list(args)) == jax.tree.structure([0] * len(avals))
+    is_flat = not args or (len(args) == len(avals) and jax.tree_util.all_leaves(args))
     signature = _signature(names) if is_flat and len(names) == len(avals) else None
     arguments, examples = describe_arguments(signature, args or avals, {})
     if len(examples) != len(avals):
@@ -108,7 +123,7 @@ def _from_jaxpr(jaxpr: Any, args: Sequence[Any]) -> Trace:
             raise TranspileError(f"the example {label} has the shape {shape}, but the jaxpr takes {aval.str_short()}")
     count = len(jaxpr.out_avals)
     result, _ = describe(0 if count == 1 else (0,) * count, "result")
-    name = program_name(inner.debug_info.func_name.replace("<lambda>", "").replace("<unknown>", ""))
+    name = program_name(re.sub("<.*>", "", inner.debug_info.func_name) if name is None else name)
     _require_no_tracers(name, jaxpr, result)
     x64 = x64_enabled() or _holds_wide_types(inner)
     return Trace(name, jaxpr, arguments, result, jax_core.jaxpr_as_fun(jaxpr), _concrete(examples), x64)

@@ -1,0 +1,307 @@
+"""Runs emitted code and the original on the same inputs, and reports."""
+
+import contextlib
+import io
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxtrans.calling import Caller
+from jaxtrans.check.comparison import Comparison, Tolerance
+from jaxtrans.check.inputs import Input, generate
+from jaxtrans.check.reference import Arrays, Reference
+from jaxtrans.check.report import Report
+from jaxtrans.check.results import WrongResultError, result_array, result_leaves
+from jaxtrans.check.rounding import has_free_signs
+from jaxtrans.errors import ArgumentError, BuildError, TranspileError
+from jaxtrans.frontend.user_errors import explain
+from jaxtrans.leaves import Converter, as_numpy, typed
+from jaxtrans.pipeline import Emitted, Transformed
+
+# A slow program gets fewer inputs: once this many have proven something, the check stops after so many seconds.
+_ENOUGH_INPUTS = 3
+_ENOUGH_SECONDS = 10.0
+_MOST_ENDLESS_SECONDS = 5.0
+
+
+def check(
+    emitted: Emitted,
+    caller: Caller,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    tolerance: Tolerance,
+    seed: int,
+    *,
+    edited: bool = False,
+) -> Report:
+    """Compares what `caller` runs with the reference: on the given arguments, or else on generated ones."""
+    if not all(value is None or value >= 0 for value in (tolerance.rtol, tolerance.atol)):
+        raise TranspileError("rtol and atol must not be negative")
+    program = emitted.program
+    with jax.enable_x64(program.trace.x64), quietly():
+        checker = _Checker(emitted, caller, tolerance, allows_repairs=edited or bool(program.rewrites))
+        if args or kwargs:
+            arrays = _reference_form(program, program.trace.arguments.flatten(args, kwargs))
+            return checker.run([Input("the given arguments", arrays, is_generated=False)], are_trusted=True)
+        return checker.run(_inputs(program, seed), are_trusted=False)
+
+
+def sample(program: Transformed) -> tuple[Arrays, Arrays] | None:
+    """Some flat arguments and JAX's results for them, finite if possible. Keys are given as their data."""
+    fallback = None
+    with jax.enable_x64(program.trace.x64), quietly():
+        reference = Reference(program)
+        for given, results in _runs(reference, _inputs(program, 0)):
+            arguments = list(map(as_numpy, given.arrays))
+            # All zeros, the usual example, would let much wrong code pass.
+            is_telling = not arguments or any(x.tobytes().strip(b"\0") for x in arguments)
+            if is_telling and _are_finite(results):
+                return arguments, results
+            fallback = fallback or (arguments, results)
+    return fallback
+
+
+def non_finite_input(program: Transformed) -> Input | None:
+    """The first generated input for which the original gives NaN or inf."""
+    with jax.enable_x64(program.trace.x64), quietly():
+        runs = _runs(Reference(program), _inputs(program, 0))
+        return next((given for given, results in runs if not _are_finite(results)), None)
+
+
+def _are_finite(results: Arrays) -> bool:
+    return all(x.dtype == jax.dtypes.float0 or np.isfinite(x).all() for x in results)
+
+
+def _ends(reference: Reference, given: Input) -> bool:
+    return reference.loops.iterations(given.arrays, patient=not given.is_generated) is not None
+
+
+def _runs(reference: Reference, inputs: Iterable[Input]) -> Iterator[tuple[Input, Arrays]]:
+    for given in inputs:
+        if _ends(reference, given):
+            try:
+                results = reference.jitted(given.arrays)
+            except Exception:
+                continue
+            yield given, results
+
+
+def _inputs(program: Transformed, seed: int) -> Iterator[Input]:
+    trace = program.trace
+    examples = []
+    for example, value in zip(trace.examples, program.reference_module.main.body.params):
+        try:
+            (array,) = Converter([value.type], [""], for_jax=False)([example])
+        except (ArgumentError, RuntimeError):  # There is none, a pass changed its type, or it has been donated.
+            array = None
+        examples.append(None if array is None else typed(array, value.dtype))
+    return generate(program.reference_module, examples, trace.constraints, seed)
+
+
+def _reference_form(program: Transformed, leaves: Sequence[Any]) -> list[Any]:
+    types, trace = program.argument_types, program.trace
+    arrays = Converter(types, trace.arguments.labels, trace.constraints, for_jax=False)(leaves)
+    return [typed(array, type_.dtype) for array, type_ in zip(arrays, types)]
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Hides what the program prints, and JAX's log of each run-time check that fails."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return False
+
+    logger = logging.getLogger("jax._src.callback")
+    logger.addFilter(drop)
+    try:
+        with np.errstate(all="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            yield
+            with contextlib.suppress(Exception):
+                jax.effects_barrier()
+    finally:
+        logger.removeFilter(drop)
+
+
+class _Checker:
+    def __init__(self, emitted: Emitted, caller: Caller, tolerance: Tolerance, *, allows_repairs: bool) -> None:
+        self._program, self._caller, self._tolerance = emitted.program, caller, tolerance
+        self._result_tree = emitted.lowered.signature.result
+        self._is_jax = emitted.backend.traces_jax
+        self._allows_repairs = allows_repairs
+        self._reference = Reference(emitted.program)
+        self._subject = "the program as your passes rewrote it" if self._program.has_user_passes else "JAX"
+        self._compared = self._proving = self._repairs = self._undetermined = 0
+        self._worst: tuple[float, str | None] = (0.0, None)
+        self._unproven = dict.fromkeys(self._program.trace.result.labels)
+        self._skipped: Counter[str] = Counter()
+        self._remarks: dict[str, str] = {}
+
+    def run(self, inputs: Iterable[Input], *, are_trusted: bool) -> Report:
+        """Stops at the first input that shows a difference. A trusted input is known to end and to be valid."""
+        start, endless_seconds = None, 0.0
+        for given in inputs:
+            before = time.perf_counter()
+            if not are_trusted and not _ends(self._reference, given):
+                self._skipped["a while loop did not end in time"] += 1
+                endless_seconds += 0 if start is None else time.perf_counter() - before
+            elif difference := self._difference(given, are_trusted):
+                lines = [f"differs from {self._subject}: {difference}", f"on {self._describe(given)}"]
+                return self._report("differs", lines)
+            start = start or time.perf_counter()  # The first input pays for compiling.
+            is_slow = time.perf_counter() - start > _ENOUGH_SECONDS or endless_seconds > _MOST_ENDLESS_SECONDS
+            if is_slow and self._proving >= _ENOUGH_INPUTS:
+                break
+        return self._summary()
+
+    def _difference(self, given: Input, is_trusted: bool) -> str | None:
+        try:
+            want = self._reference.jitted(given.arrays)
+        except Exception as error:
+            if self._reference.can_raise:
+                return self._expect_error(given)
+            if is_trusted:
+                raise TranspileError(f"the original fails on these arguments: {explain(error)}") from error
+            self._skipped[f"the original fails ({explain(error).splitlines()[0]})"] += 1
+            return None
+        self._compared += 1
+        try:
+            leaves = result_leaves(self._run_emitted(given), self._result_tree)
+            labels = self._program.trace.result.labels
+            got = [result_array(leaves[position], want[position], label) for position, label in enumerate(labels)]
+        except WrongResultError as error:
+            return str(error)
+        except BuildError:
+            raise
+        except Exception as error:
+            return f"it raises {explain(error)}"
+        outputs = [Comparison(*entry, self._tolerance) for entry in zip(labels, got, want)]
+        self._explain(outputs, given)
+        return self._record(outputs, given)
+
+    def _run_emitted(self, given: Input) -> Any:
+        arrays = [x.copy() if self._is_jax else as_numpy(x).copy() for x in given.arrays]
+        result = self._caller.run(arrays)
+        if self._is_jax:
+            jax.block_until_ready(result)
+        for label, before, after in zip(self._program.trace.arguments.labels, given.arrays, arrays):
+            if as_numpy(before).tobytes() != as_numpy(after).tobytes():
+                raise WrongResultError(f"it changes its argument {label}")
+        return result
+
+    def _expect_error(self, given: Input) -> str | None:
+        try:
+            self._run_emitted(given)
+        except Exception:
+            self._skipped["both raise an error"] += 1
+            return None
+        return "it returns a result where the original raises an error"
+
+    def _explain(self, outputs: list[Comparison], given: Input) -> None:
+        """Tries ever more costly runs of the reference, for as long as some difference is unexplained."""
+        reference, arrays = self._reference, given.arrays
+
+        def is_open() -> bool:
+            return any(output.unexplained.any() for output in outputs)
+
+        def while_open(runs: Iterator[Arrays]) -> Iterator[Arrays]:
+            while is_open() and (results := next(runs, None)) is not None:
+                yield results
+
+        if is_open() and self._allows_repairs:
+            self._accept_repairs(outputs, given)
+        if is_open() and has_free_signs(reference.module):
+            for output, positive, negative in zip(outputs, *reference.with_both_signs(arrays)):
+                output.ignore_free_signs(positive, negative)
+        if any(output.allows_for_rounding and output.unexplained.any() for output in outputs):
+            for results in while_open(reference.nearby(arrays)):
+                for output, moved in zip(outputs, results):
+                    output.accept_spread(output.want, moved)
+            base = None
+            for results in while_open(reference.disturbed(arrays)):
+                base = base or results
+                for output, first, moved in zip(outputs, base, results):
+                    output.accept_spread(first, moved)
+        for results in while_open(reference.eager(arrays)):
+            for output, other in zip(outputs, results):
+                output.accept_equal(other)
+
+    def _accept_repairs(self, outputs: list[Comparison], given: Input) -> None:
+        precise = self._reference.in_double_precision(given.arrays)
+        for position, output in enumerate(outputs):
+            output.accept_repairs(precise[position] if precise else None)
+            is_finite = np.isfinite(output.want) if output.repaired.any() else output.repaired
+            for kind, among in (
+                ("finite where JAX gives NaN or inf", output.repaired & ~is_finite),
+                ("more accurate than JAX, judging by float64", output.repaired & is_finite),
+            ):
+                if among.any() and kind not in self._remarks:
+                    example = _element(output, tuple(np.argwhere(among)[0]))
+                    self._remarks[kind] = f"repaired: {kind}, as in {example} on {self._describe(given)}"
+            if precise and (doubtful := output.doubtful_repairs(precise[position])).any():
+                index = tuple(np.argwhere(doubtful)[0])
+                self._remarks.setdefault(
+                    "doubt",
+                    f"warning: {_path(output, index)} is repaired to {output.got[index]!s}, but the original gives "
+                    f"{precise[position][index]!s} in float64, on {self._describe(given)}",
+                )
+
+    def _record(self, outputs: list[Comparison], given: Input) -> str | None:
+        wrong = [output for output in outputs if output.unexplained.any()]
+        worst = [(*found, output) for output in wrong or outputs if (found := output.worst())]
+        if worst:
+            error, index, output = max(worst, key=lambda entry: entry[0])
+            if wrong or error > self._worst[0]:
+                self._worst = (error, _path(output, index))
+            if wrong:
+                count = f"{output.unexplained.sum()} of {output.want.size} values of {output.label} differ"
+                return f"{_element(output, index)} (error {error:.2g})" + (f"; {count}" if index else "")
+        self._repairs += sum(int(output.repaired.sum()) for output in outputs)
+        self._undetermined += sum(int(output.undetermined.sum()) for output in outputs)
+        filled = [output for output in outputs if output.want.size]
+        self._proving += not filled or any(output.proven.any() for output in filled)
+        for output in outputs:
+            if not output.want.size or output.proven.any():
+                self._unproven.pop(output.label, None)
+        return None
+
+    def _summary(self) -> Report:
+        notes = list(self._remarks.values())
+        notes += [f"{_count(count, 'input')} left out: {reason}" for reason, count in self._skipped.items()]
+        if self._undetermined:
+            notes.append(f"{_count(self._undetermined, 'value')} left out: rounding alone changes them altogether")
+        vague = "only NaN" + (", or values that rounding decides" if self._undetermined else "")
+        if not self._proving:
+            reason = f"{self._subject} gives {vague}, which proves nothing" if self._compared else "no input was usable"
+            return self._report("inconclusive", [f"inconclusive: {reason}; check with other arguments", *notes])
+        if idle := self._compared - self._proving:
+            notes.append(f"{_count(idle, 'more input')} gave {vague}, which proves nothing")
+        if self._unproven:
+            notes.append(f"nothing is proven about {', '.join(self._unproven)}: every input gave {vague}")
+        error, path = self._worst
+        accuracy = f"the worst error is {error:.2g}, at {path}" if path else "the worst error is 0"
+        return self._report(
+            "agrees", [f"agrees with {self._subject} on {_count(self._proving, 'input')}; {accuracy}", *notes]
+        )
+
+    def _report(self, status: Literal["agrees", "differs", "inconclusive"], lines: list[str]) -> Report:
+        return Report(status, "\n  ".join(lines), self._compared, *self._worst, self._repairs)
+
+    def _describe(self, given: Input) -> str:
+        return given.describe(self._program.trace.arguments.labels)
+
+
+def _path(output: Comparison, index: tuple[int, ...]) -> str:
+    return output.label + (f"[{', '.join(map(str, index))}]" if index else "")
+
+
+def _element(output: Comparison, index: tuple[int, ...]) -> str:
+    return f"{_path(output, index)} is {output.got[index]!s}, not {output.want[index]!s}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,138 @@
+"""Compares one output with JAX's, element by element."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxtrans.check.rounding import float_limits
+from jaxtrans.ir import DType, dtype_of
+
+_RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
+_SPREAD_FACTOR = 4
+# An allowance above this share of a value's size leaves nothing of the value to check.
+_UNDETERMINED = 0.25
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The user's tolerances; None stands for the default."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def relative(self, dtype: DType) -> float:
+        return _default_rtol(dtype) if self.rtol is None else self.rtol
+
+    def allows_for_rounding(self, dtype: DType) -> bool:
+        """The allowance takes the place of an `atol`, and would defeat an `rtol` that is stricter than usual."""
+        return self.atol is None and self.relative(dtype) >= _default_rtol(dtype)
+
+
+class Comparison:
+    """The elements of one output. Each is `unexplained` until some run of the reference accounts for it."""
+
+    def __init__(self, label: str, got: NDArray[Any], want: NDArray[Any], tolerance: Tolerance) -> None:
+        self.label, self.got, self.want = label, got, want
+        self._dtype = dtype = dtype_of(want.dtype)
+        self._got, self._want = _widen(got), _widen(want)
+        self._rtol = tolerance.relative(dtype)
+        self.allows_for_rounding = tolerance.allows_for_rounding(dtype)
+        sizes = np.abs(self._want[np.isfinite(self._want) & (self._want != 0)])
+        self._typical = float(np.median(sizes)) if sizes.size else 0.0
+        self._atol = tolerance.atol or 0.0
+        if dtype.is_inexact and tolerance.atol is None:
+            limits = float_limits(dtype.numpy)
+            last_bits = float(limits.eps) * self._typical * (1 if dtype.is_narrow_float else 8)
+            self._atol = float(limits.tiny) + last_bits * self.allows_for_rounding
+        self._is_direct = self._matches(want)
+        self.unexplained: Mask = ~self._is_direct
+        self.repaired = np.zeros(want.shape, bool)
+        self.undetermined = np.zeros(want.shape, bool)
+        """The elements that passed only because rounding decides them altogether."""
+
+    @property
+    def proven(self) -> Mask:
+        """The elements that could have differed, and did not."""
+        return np.asarray((~self.unexplained & ~self.undetermined & ~np.isnan(self._want)) | self.repaired)
+
+    def accept_equal(self, other: NDArray[Any]) -> None:
+        """Accepts the elements that agree with another run."""
+        if other.shape == self.want.shape:
+            self.unexplained = self.unexplained & ~self._matches(other)
+
+    def accept_spread(self, base: NDArray[Any], moved: NDArray[Any]) -> None:
+        """Accepts errors comparable to the distance between two runs that differ only in their rounding."""
+        if not self.allows_for_rounding:
+            return
+        first, second = _widen(base), _widen(moved)
+        allowance = np.abs(second - first) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
+        is_near = np.isfinite(allowance) & (np.abs(self._got - self._want) <= allowance)
+        # Integers too large for float64 to tell apart must not pass as equal.
+        is_near &= allowance > 0
+        tips_over = (_class(first) != _class(second)) & (_class(self._got) != _class(self._want))
+        is_vague = tips_over | (allowance > _UNDETERMINED * np.maximum(np.abs(self._want), self._typical))
+        accepted = self.unexplained & (is_near | tips_over)
+        self.undetermined = self.undetermined | (accepted & is_vague)
+        self.unexplained = self.unexplained & ~accepted
+
+    def ignore_free_signs(self, positive: NDArray[Any], negative: NDArray[Any]) -> None:
+        """From now on compares only the size of the elements that change with the sign of eigenvectors."""
+        is_free = (_widen(positive) == -_widen(negative)) & (_widen(positive) != 0)
+        if self._dtype.is_inexact and is_free.any():
+            self._got, self._want = (np.where(is_free, np.abs(x), x) for x in (self._got, self._want))
+            self.accept_equal(self._want)
+
+    def accept_repairs(self, precise: NDArray[Any] | None) -> None:
+        """Accepts finite values in place of NaN or inf, and values that agree with the `precise` result."""
+        is_repair = np.isfinite(self._got) & ~np.isfinite(self._want)
+        if precise is not None and precise.shape == self.want.shape:
+            is_repair |= self._matches(precise) & np.isfinite(self._got)
+        is_repair &= self.unexplained | self.undetermined
+        self.repaired = self.repaired | is_repair
+        self.unexplained, self.undetermined = self.unexplained & ~is_repair, self.undetermined & ~is_repair
+
+    def doubtful_repairs(self, precise: NDArray[Any]) -> Mask:
+        """The repairs that a finite `precise` result contradicts."""
+        if precise.shape != self.want.shape:
+            return np.zeros(self.want.shape, bool)
+        return np.asarray(self.repaired & np.isfinite(_widen(precise)) & ~self._matches(precise))
+
+    def worst(self) -> tuple[float, tuple[int, ...]] | None:
+        """The largest error and its index: among the unexplained elements if there are any, else the direct matches."""
+        among = self.unexplained if self.unexplained.any() else self._is_direct & np.isfinite(self._want)
+        if not among.any():
+            return None
+        distance = np.abs(self._got - self._want)
+        scale = np.maximum(np.abs(self._want), self._typical)
+        errors = np.nan_to_num(distance / np.where(scale > self._atol, scale, 1), nan=np.inf, posinf=np.inf)
+        index = np.unravel_index(np.argmax(np.where(among, errors, -1)), among.shape)
+        return float(errors[index]), tuple(map(int, index))
+
+    def _matches(self, other: NDArray[Any]) -> Mask:
+        if self._dtype.kind == "float0":
+            return np.ones(other.shape, bool)
+        if not self._dtype.is_inexact:
+            return np.asarray(np.equal(self.got, other))
+        other = _widen(other)
+        is_close = np.abs(self._got - other) <= self._atol + self._rtol * np.abs(other)
+        return np.asarray(np.where(np.isfinite(other), is_close, _class(self._got) == _class(other)))
+
+
+def _default_rtol(dtype: DType) -> float:
+    return _RTOL.get(dtype.name, float(float_limits(dtype.numpy).eps)) if dtype.is_inexact else 0.0
+
+
+def _widen(array: NDArray[Any]) -> NDArray[Any]:
+    kind = dtype_of(array.dtype).kind
+    return np.zeros(array.shape) if kind == "float0" else array.astype(complex if kind == "complex" else float)
+
+
+def _class(array: NDArray[Any]) -> NDArray[Any]:
+    """0 if finite, 2 for NaN, and the sign of an infinity. Complex infinities and NaNs are one class, as in C."""
+    if np.iscomplexobj(array):
+        return np.where(np.isfinite(array), 0, 2)
+    return np.where(np.isnan(array), 2, np.where(np.isinf(array), np.sign(array), 0))

@@ -1,0 +1,104 @@
+"""The ways of running the original with JAX. Each compiles on first use."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxtrans.check import rounding
+from jaxtrans.check.bounded import LoopProbe
+from jaxtrans.evaluate import evaluate
+from jaxtrans.leaves import as_numpy
+from jaxtrans.pipeline import Transformed
+
+Arrays: TypeAlias = list[NDArray[Any]]
+
+_SEEDS = [np.uint32(0x9E3779B9 * n % 2**32) for n in range(1, 13)]
+_WIDER = {"float": np.float64, "complex": np.complex128}
+
+
+class Reference:
+    """What a program is compared with: the original, or its IR after the user's passes."""
+
+    def __init__(self, program: Transformed) -> None:
+        self.module = module = program.reference_module
+        self.loops = LoopProbe(module)
+        self.ops = frozenset(op.name for op in module.walk())
+        self.can_raise = bool(self.ops & {"check", "guard"})
+        self._program = program
+        self._dtypes = [value.dtype for value in module.main.body.params]
+        is_original = not program.has_user_passes
+        self._function = program.trace.flat_function if is_original else functools.partial(evaluate, module)
+        self._jitted = jax.jit(self._function)
+        self._disturbed = jax.jit(functools.partial(rounding.disturbed_results, module))
+        self._nudged = jax.jit(lambda arrays, seed: rounding.disturbed_arguments(arrays, self._dtypes, seed))
+
+    def jitted(self, arrays: Sequence[Any]) -> Arrays:
+        """The results under `jax.jit`."""
+        return _on_host(self._jitted(*self._as_traced(arrays)))
+
+    def eager(self, arrays: Sequence[Any]) -> Iterator[Arrays]:
+        """The results without `jax.jit`; then, where it is quick, without that of the functions called as well."""
+        for disable in (False, True)[: 1 if self.ops & {"scan", "while", "for"} else 2]:
+            results = None
+            # Not everything that can be jitted also runs eagerly.
+            with contextlib.suppress(Exception), jax.disable_jit(disable):
+                results = _on_host(self._function(*self._as_traced(arrays)))
+            if results is not None:
+                yield results
+
+    def in_double_precision(self, arrays: Sequence[Any]) -> Arrays | None:
+        """The results for float64 arguments, if the function takes those."""
+        if self._program.has_user_passes or "while" in self.ops:
+            return None
+        wide = [x.astype(_WIDER[dtype.kind]) if dtype.is_inexact else x for x, dtype in zip(arrays, self._dtypes)]
+        with contextlib.suppress(Exception), jax.enable_x64(True):
+            return _on_host(self._jitted(*wide))
+        return None
+
+    def nearby(self, arrays: Sequence[Any]) -> Iterator[Arrays]:
+        """The results for arguments that are off by a rounding error. This needs no new compilation."""
+        if "while" not in self.ops and not self.can_raise:
+            for seed in _SEEDS[:4]:
+                yield self.jitted(self._nudged(list(arrays), seed))
+
+    def disturbed(self, arrays: Sequence[Any]) -> Iterator[Arrays]:
+        """The results of the IR: first as it is, and then with its roundings disturbed in several ways."""
+        limit = self._loop_limit(arrays)
+        for seed in [np.uint32(0), *_SEEDS]:
+            yield _on_host(self._disturbed(list(arrays), seed, np.int8(1), limit))
+
+    def with_both_signs(self, arrays: Sequence[Any]) -> list[Arrays]:
+        """The results of the IR with each sign of its eigenvectors and singular vectors."""
+        limit = self._loop_limit(arrays)
+        return [_on_host(self._disturbed(list(arrays), np.uint32(0), np.int8(sign), limit)) for sign in (1, -1)]
+
+    def _loop_limit(self, arrays: Sequence[Any]) -> np.int32:
+        """A disturbed loop may never converge."""
+        return np.int32(2 * (self.loops.iterations(arrays, patient=True) or 0))
+
+    def _as_traced(self, arrays: Sequence[Any]) -> list[Any]:
+        """Fresh JAX arrays, with the weak types and shardings of the examples."""
+        if self._program.has_user_passes:
+            return list(arrays)
+        trace = self._program.trace
+        return list(map(_like, arrays, trace.jaxpr.in_avals, trace.examples))
+
+
+def _like(array: Any, aval: Any, example: Any) -> Any:
+    if aval.dtype == jax.dtypes.float0:
+        return array
+    if aval.weak_type:
+        # Filling with a Python scalar gives a weak type, which an update keeps.
+        return jnp.full(array.shape, np.zeros((), aval.dtype).item()).at[...].set(array)
+    is_sharded = isinstance(example, jax.Array) and isinstance(example.sharding, jax.sharding.NamedSharding)
+    return jax.device_put(array.copy(), example.sharding if is_sharded else None)
+
+
+def _on_host(results: Sequence[Any]) -> Arrays:
+    return [as_numpy(jnp.asarray(x) if type(x) in (bool, int, float, complex) else x) for x in results]

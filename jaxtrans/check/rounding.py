@@ -1,0 +1,150 @@
+"""Measures how far rounding can move each result, by running the program with its last bits disturbed.
+
+A disturbance is a hash of the value and a seed. Equal values stay equal, so `x - x` is still zero and a symmetric
+matrix is still symmetric. Arithmetic on short numbers, such as 3 or 0.25, is exact and is left alone.
+"""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxtrans.check.bounded import BoundedEvaluator
+from jaxtrans.ir import OPS, Constant, DType, Module, Op, Value
+
+_ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
+_SUMS = "reduce_sum reduce_prod cumsum cumprod dot conv window_sum"
+_ELEMENTARY = """rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan atan2 sinh cosh tanh
+    asinh acosh atanh erf erfc cumlogsumexp"""
+_SPECIAL = "erf_inv lgamma digamma bessel_i0e bessel_i1e igamma igammac igamma_grad_a polygamma zeta betainc"
+# The error of these is relative to the largest element, not to each.
+_NORMWISE = """fft cholesky lu geqrf geqp3 hessenberg householder_product cholesky_update triangular_solve
+    tridiagonal_solve ormqr qr svd eigh eig tridiagonal schur"""
+
+_EXACT_ON_SHORT = frozenset(f"{_ARITHMETIC} {_SUMS}".split())
+_NORMWISE_OPS = frozenset(_NORMWISE.split())
+_ULPS = {
+    **dict.fromkeys(_EXACT_ON_SHORT, 2),
+    **dict.fromkeys([*_ELEMENTARY.split(), *_NORMWISE_OPS, "library"], 4),
+    **dict.fromkeys(_SPECIAL.split(), 64),
+}
+# XLA flushes subnormal results to zero, and other targets keep them.
+_UNDERFLOWING = frozenset(["exp", "exp2", "logistic", "erfc", "pow", "integer_pow", "square", "mul", "div"])
+# These are sums of terms of about 1 where they cross zero.
+_CANCELLING = frozenset(["lgamma", "digamma"])
+# The outputs that are unique only up to the sign of each vector.
+_VECTORS = {"eigh": slice(0, 1), "svd": slice(1, 3), "eig": slice(1, 3)}
+
+float_limits: Callable[[Any], Any] = jnp.finfo
+
+
+def has_free_signs(module: Module) -> bool:
+    """Whether the module computes eigenvectors or singular vectors."""
+    return any(op.name in _VECTORS for op in module.walk())
+
+
+def disturbed_results(module: Module, arrays: Sequence[Any], seed: Any, sign: Any, limit: Any) -> list[Any]:
+    """The results with each rounding disturbed, unless `seed` is 0, and with eigenvectors multiplied by `sign`."""
+    return _Disturbed(module, arrays, seed, sign, limit).results()
+
+
+def disturbed_arguments(arrays: Sequence[Any], dtypes: Sequence[DType], seed: Any) -> list[Any]:
+    """The arguments, moved by a rounding error or two."""
+    return [_nudge_unless_short(x, seed) if _rounds(dtype) else x for x, dtype in zip(arrays, dtypes)]
+
+
+class _Disturbed(BoundedEvaluator):
+    def __init__(self, module: Module, arrays: Sequence[Any], seed: Any, sign: Any, limit: Any) -> None:
+        super().__init__(module, arrays, limit, None)
+        self._seed, self._sign = seed, sign
+
+    def op(self, op: Op[Any], inputs: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
+        if op.name not in _ULPS and not _adds_in_place(op) and not _is_complex_function(op):
+            return super().op(op, inputs, outer)
+        # The order of a sum's terms is free, and a constant may have been folded with other rounding.
+        inputs = [
+            _nudge_unless_short(x, self._seed)
+            if _rounds(value.dtype) and (not OPS[op.name].elementwise or (isinstance(value, Constant) and value.shape))
+            else x
+            for value, x in zip(op.inputs, inputs)
+        ]
+        operands = [jnp.asarray(x) for value, x in zip(op.inputs, inputs) if _rounds(value.dtype)]
+        outputs = super().op(op, inputs, outer)
+        outputs = [self._round(op, x, operands) if _rounds(v.dtype) else x for v, x in zip(op.outputs, outputs)]
+        vectors = _VECTORS.get(op.name, slice(0))
+        outputs[vectors] = [x * self._sign.astype(x.dtype) for x in outputs[vectors]]
+        return outputs
+
+    def _round(self, op: Op[Any], exact: Any, operands: list[Any]) -> Any:
+        exact = jnp.asarray(exact)
+        is_on = self._seed != 0
+        seed = jnp.where(is_on, self._seed ^ np.uint32(zlib.crc32(op.name.encode())), 0)
+        ulps = _ULPS.get(op.name, 2)
+        result = _nudge(exact, seed, ulps)
+        if op.name in _EXACT_ON_SHORT:
+            is_exact = _is_short(exact)
+            for operand in operands:
+                is_exact &= _is_short(operand) if OPS[op.name].elementwise else _is_short(operand).all()
+            result = jnp.where(is_exact, exact, result)
+        if op.name in _NORMWISE_OPS or op.name in _CANCELLING or _is_complex_function(op):
+            size = jnp.where(jnp.isfinite(exact), abs(exact), 0)
+            scale = size.max(initial=0) if op.name in _NORMWISE_OPS else 1 if op.name in _CANCELLING else size
+            steps = _steps(_bits(exact.real), seed, ulps).astype(size.dtype)
+            result += steps * scale * float_limits(exact.dtype).eps * (1 + 1j if jnp.iscomplexobj(exact) else 1)
+        if op.name in _UNDERFLOWING:
+            underflows = is_on & (exact == 0)
+            for operand in operands:
+                underflows &= (operand != 0) & jnp.isfinite(operand)
+            result = jnp.where(underflows, float_limits(exact.dtype).tiny, result)
+        return result.astype(exact.dtype)
+
+
+def _rounds(dtype: DType) -> bool:
+    return dtype.is_inexact and dtype.bits >= 16
+
+
+def _adds_in_place(op: Op[Any]) -> bool:
+    return getattr(op.attrs, "combine", None) in ("add", "sub", "mul")
+
+
+def _is_complex_function(op: Op[Any]) -> bool:
+    """Its real and imaginary parts are sums of products, which may cancel."""
+    computes = op.name in ("abs", "sign") or (op.name in _ULPS and op.name not in ("add", "sub", "convert"))
+    return computes and OPS[op.name].elementwise and op.inputs[0].dtype.kind == "complex"
+
+
+def _bits(x: Any) -> Any:
+    return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
+
+
+def _is_short(x: Any) -> Any:
+    """Whether the lower half of the mantissa is zero."""
+    if jnp.iscomplexobj(x):
+        return _is_short(x.real) & _is_short(x.imag)
+    return _bits(x) & (2 ** (float_limits(x.dtype).nmant // 2 + 1) - 1) == 0
+
+
+def _steps(bits: Any, seed: Any, ulps: int) -> Any:
+    """Pseudo-random integers from -ulps to ulps; zeros if `seed` is 0."""
+    mixed = (bits ^ (bits >> 32) if bits.dtype.itemsize == 8 else bits).astype(np.uint32) ^ seed
+    mixed *= np.uint32(0x9E3779B1)
+    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
+    return jnp.where(seed == 0, 0, (((mixed >> 16) * (2 * ulps + 1)) >> 16).astype(np.int32) - ulps)
+
+
+def _nudge(x: Any, seed: Any, ulps: int) -> Any:
+    if jnp.iscomplexobj(x):
+        return lax.complex(_nudge(x.real, seed, ulps), _nudge(x.imag, seed, ulps))
+    bits = _bits(x)
+    # Narrow floats are computed in float32 and rounded once.
+    steps = _steps(bits, seed, ulps if x.dtype.itemsize > 2 else 1)
+    moved = lax.bitcast_convert_type(bits + steps.astype(f"int{8 * x.dtype.itemsize}").astype(bits.dtype), x.dtype)
+    return jnp.where(jnp.isfinite(x) & jnp.isfinite(moved) & (x != 0), moved, x)
+
+
+def _nudge_unless_short(x: Any, seed: Any) -> Any:
+    x = jnp.asarray(x)
+    return jnp.where(_is_short(x), x, _nudge(x, seed, 2))

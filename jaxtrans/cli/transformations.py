@@ -1,0 +1,91 @@
+"""Applies `--grad` and its kin, and `--vmap`."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxtrans.cli.examples import Examples
+from jaxtrans.errors import TranspileError
+from jaxtrans.frontend import version
+from jaxtrans.frontend.arguments import describe_arguments, signature_of
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A function, or a jaxpr, with example arguments that are all given by position."""
+
+    function: Any
+    name: str
+    args: Sequence[Any] = ()
+    parameters: Sequence[str] = ()
+    static_argnums: Sequence[int] = ()
+
+
+def by_position(function: Callable[..., Any], name: str, examples: Examples) -> Subject:
+    """JAX's transformations address arguments by position only."""
+    numbers, names = version.jit_static_arguments(function)
+    arguments, _ = describe_arguments(signature_of(function), examples.args, examples.kwargs)
+    count, places = len(examples.args), arguments.places
+    keywords = [str(place.keyword) for place in places[count:]]
+    parameters = [place.name for place in places]
+
+    def positional(*args: Any) -> Any:
+        return function(*args[:count], **dict(zip(keywords, args[count:])))
+
+    statics = [index for index, place in enumerate(places) if place.position in numbers or place.keyword in names]
+    args = [*examples.args, *(examples.kwargs[keyword] for keyword in keywords)]
+    return Subject(_with_parameters(positional, parameters) if keywords else function, name, args, parameters, statics)
+
+
+def differentiated(subject: Subject, derivative: str, wrt: Sequence[str]) -> Subject:
+    """`derivative` names a function of JAX. With several `wrt`, the result is a tuple."""
+    positions = tuple(_position(word.strip(), subject.parameters) for text in wrt or ["0"] for word in text.split(","))
+    if len(set(positions)) < len(positions):
+        raise TranspileError("--wrt names an argument twice")
+    function = getattr(jax, derivative)(subject.function, positions if len(positions) > 1 else positions[0])
+    return replace(subject, function=function, name=f"{derivative}_{subject.name}")
+
+
+def batched(subject: Subject, size: Any) -> Subject:
+    """Maps over a new leading axis of every array."""
+    signature = signature_of(subject.function)
+    arguments, arrays = describe_arguments(signature, subject.args, {}, subject.static_argnums)
+    if not arrays:
+        raise TranspileError(f"--vmap needs an argument to map over, and {subject.name} has none")
+
+    def function(*args: Any) -> Any:
+        mapped = jax.vmap(lambda *rows: subject.function(*arguments.unflatten(rows)[0]))
+        return mapped(*arguments.flatten(args, {}))
+
+    args, _ = arguments.unflatten(_stacked(array, size) for array in arrays)
+    return replace(
+        subject, function=_with_parameters(function, subject.parameters), name=f"vmap_{subject.name}", args=args
+    )
+
+
+def _position(word: str, parameters: Sequence[str]) -> int:
+    if word in parameters:
+        return parameters.index(word)
+    if word.isdecimal() and int(word) < len(parameters):
+        return int(word)
+    known = ", ".join(f"{name} ({index})" for index, name in enumerate(parameters)) or "none"
+    raise TranspileError(f"--wrt {word} is not one of the traced arguments, which are: {known}")
+
+
+def _stacked(example: Any, size: Any) -> Any:
+    if not isinstance(example, (jax.ShapeDtypeStruct, jax.Array)):
+        example = np.asarray(example)
+    if isinstance(example, jax.ShapeDtypeStruct) or not isinstance(size, int):
+        dtype = jax.dtypes.canonicalize_dtype(example.dtype, allow_extended_dtype=True)
+        return jax.ShapeDtypeStruct((size, *example.shape), dtype)
+    library: Any = np if isinstance(example, np.ndarray) else jax.numpy
+    return library.broadcast_to(example, (size, *example.shape))
+
+
+def _with_parameters(function: Any, names: Sequence[str]) -> Any:
+    function.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names])
+    return function
