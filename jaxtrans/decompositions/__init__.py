@@ -10,6 +10,7 @@ from typing import Any
 from jaxtrans.decompositions import (
     bits,
     complex_math,
+    complex_math,
     convolution,
     elementary,
     fft,
@@ -24,6 +25,7 @@ from jaxtrans.decompositions import (
 
 _MODULES = (
     bits,
+    complex_math,
     complex_math,
     convolution,
     elementary,

@@ -78,6 +78,10 @@ def _transpose(b: FactBuilder, op: Op[a.Axes]) -> Value | None:
     moved = [axis for axis in axes if x.shape[axis] != 1]
     if moved == sorted(moved):
         return b.reshape(x, op.output.shape)
+    if (product := b.match(x, "dot")) and axes == (1, 0) and all(len(each.shape) == 2 for each in product.inputs):
+        dims = product.attrs
+        if not (dims.lhs_batch or dims.precision):
+            return b.op("dot", product.inputs[::-1], op.output.type, a.Dot(dims.rhs_contracting, dims.lhs_contracting))
     source = _spread_source(b, x)
     return source and b.transpose(source, axes)
 

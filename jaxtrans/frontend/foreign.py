@@ -1,0 +1,96 @@
+"""Primitives without a rule, JAX's or another library's, are traced down to ones that have a rule."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jax.extend.core import Primitive, jaxprs_in_params
+
+from jaxtrans.errors import TranspileError
+from jaxtrans.frontend import derivatives, version
+from jaxtrans.frontend.rules import CannotTranslateError, Step
+from jaxtrans.frontend.stacks import Owner, owner_of
+from jaxtrans.frontend.values import type_of
+from jaxtrans.ir import Value
+
+_REGISTERED: dict[str, Callable[..., Any]] = {}
+
+# JAX's own primitives whose derivative is not that of their definition.
+_OWN_DERIVATIVE = ("random_gamma", "call_hi_primitive", "linear_call", "remat_opt")
+# Equinox's bookkeeping, whose derivative is that of its definition wherever it has one.
+_PLAIN_DERIVATIVE = ("select_if_vmap", "maybe_set", "nonbatchable", "nondifferentiable", "nondifferentiable_backward")
+
+
+def register_decomposition(primitive: Any, function: Callable[..., Any]) -> None:
+    """Says how to translate a primitive, given as itself or by name, in all later programs.
+
+    `function(*inputs, **params)` is written in jax.numpy, and returns what the primitive returns.
+    """
+    name = primitive.name if isinstance(primitive, Primitive) else primitive
+    if not isinstance(name, str) or not callable(function):
+        raise TranspileError("register_decomposition takes a primitive or its name, and a function")
+    _REGISTERED[name] = function
+
+
+def is_registered(name: str) -> bool:
+    """Whether the user has given a decomposition for the primitive."""
+    return name in _REGISTERED
+
+
+def translate(step: Step) -> Sequence[Value]:
+    """Adds the ops of the first definition of the equation's primitive that traces to the right types."""
+    primitive = step.eqn.primitive
+    name = primitive.name
+    if step.eqn.effects and name not in _REGISTERED and name != "call_hi_primitive":
+        raise CannotTranslateError(f"the primitive {name}, which has side effects")
+    for definition in [_REGISTERED[name]] if name in _REGISTERED else version.definitions(primitive):
+        jaxpr = _traced(step, definition)
+        if jaxpr is None:
+            continue
+        if _has_own_derivative(primitive, definition):
+            kept = derivatives.call_with_rule(step, name, jaxpr, derivatives.has_while(jaxpr) or _is_reverse_only(step))
+            if kept is not None:
+                return kept
+        return step.translator.inline(jaxpr, step.inputs, fixed_span=True)
+    raise CannotTranslateError(f"the primitive {name}; jaxtrans.register_decomposition can define it")
+
+
+def _traced(step: Step, definition: Callable[..., Any]) -> version.Jaxpr | None:
+    name = step.eqn.primitive.name
+    try:
+        jaxpr = step.translator.retrace(functools.partial(_apply, definition, step.eqn.params), step)
+    except Exception as error:  # A definition that needs concrete values may raise anything.
+        if name in _REGISTERED:
+            raise TranspileError(f"{step.builder.span}: the decomposition of {name} failed: {error}") from error
+        return None
+    types = [type_of(aval) for aval in jaxpr.out_avals]
+    if types != step.types and name in _REGISTERED:
+        raise TranspileError(f"{step.builder.span}: the decomposition of {name} gives {types}, not {step.types}")
+    return jaxpr if types == step.types and not _repeats(step.eqn, jaxpr) else None
+
+
+def _apply(definition: Callable[..., Any], params: dict[str, Any], *inputs: Any) -> Any:
+    return definition(*inputs, **params)
+
+
+def _repeats(original: version.Equation, jaxpr: version.Jaxpr) -> bool:
+    """Whether the definition only binds the primitive again. Real nesting, such as a solve inside a solve, is more."""
+    eqns = version.opened(jaxpr).eqns
+    if len(eqns) != 1:
+        return False
+    if eqns[0].primitive is original.primitive:
+        return bool(str(eqns[0].params) == str(original.params))
+    return any(_repeats(original, inner) for inner in jaxprs_in_params(eqns[0].params))
+
+
+def _has_own_derivative(primitive: Any, definition: Callable[..., Any]) -> bool:
+    if primitive.name in _PLAIN_DERIVATIVE or not version.has_derivative_rule(primitive):
+        return False
+    while isinstance(definition, functools.partial):
+        definition = definition.func
+    code = getattr(definition, "__code__", None)
+    return primitive.name in _OWN_DERIVATIVE or code is None or owner_of(code.co_filename) is not Owner.MACHINERY
+
+
+def _is_reverse_only(step: Step) -> bool:
+    return step.eqn.primitive.name in ("call_hi_primitive", "remat_opt")
