@@ -11,6 +11,8 @@ from typing import Any
 Size = Any
 
 _LAPACK_BLOCK = 32
+_INSERTION_LIMIT = 40
+_SORT_COUNT_BYTES = 8192
 _FFT_ROWS = 32
 _FFT_PRIMES = math.prod((2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31))
 
@@ -41,3 +43,8 @@ def fft(rows: Size, n: Size) -> Size:
     has_small_factors = isinstance(n, int) and (n == 0 or pow(_FFT_PRIMES, n.bit_length(), n) == 0)
     length = n if has_small_factors else 4 * n
     return n + (2 + 2 * (min(rows, _FFT_ROWS) if isinstance(rows, int) else _FFT_ROWS)) * length
+
+
+def sort_bytes(n: Size, itemsize: int) -> Size:
+    """For every routine of sort.h on a row of n elements. Unlike the others it is in bytes, as `jt::sort_scratch_bytes`."""
+    return 4 * max(itemsize, 4) * n + (0 if isinstance(n, int) and n <= _INSERTION_LIMIT else _SORT_COUNT_BYTES)

@@ -104,7 +104,7 @@ void check_key_reduction() {
     std::vector<float> row(1003, -1.0f);
     row[place] = -jt::nan<float>;
     jt::Key<float> top = jt::max_key(-jt::inf<float>);
-    JT_SIMD_REDUCE(max, top)
+    JT_SIMD_WITH(reduction(max : top))
     for (int i = 0; i < 1003; ++i) top = jt::max(top, jt::max_key(row[i]));
     EXPECT(std::isnan(jt::from_key(top)));
   }

@@ -18,20 +18,22 @@
 // Clang accepts `omp simd` silently in every mode, which serves -fopenmp-simd, where _OPENMP is not defined.
 #if defined(_OPENMP) || defined(__clang__)
 #define JT_SIMD JT_PRAGMA(omp simd)
-#define JT_SIMD_REDUCE(op, ...) JT_PRAGMA(omp simd reduction(op : __VA_ARGS__))
+#define JT_SIMD_WITH(...) JT_PRAGMA(omp simd __VA_ARGS__)
 #else
 #define JT_SIMD JT_PRAGMA(GCC ivdep)
-#define JT_SIMD_REDUCE(op, ...)
+#define JT_SIMD_WITH(...)
 #endif
 
 #ifdef _OPENMP
 #define JT_PARALLEL_FOR JT_PRAGMA(omp parallel for schedule(static))
 #define JT_PARALLEL_FOR_IF(...) JT_PRAGMA(omp parallel for schedule(static) if (__VA_ARGS__))
 #define JT_PARALLEL_SIMD JT_PRAGMA(omp parallel for simd schedule(static))
+#define JT_PARALLEL_SIMD_IF(...) JT_PRAGMA(omp parallel for simd schedule(static) if (parallel : __VA_ARGS__))
 #else
 #define JT_PARALLEL_FOR
 #define JT_PARALLEL_FOR_IF(...)
 #define JT_PARALLEL_SIMD JT_SIMD
+#define JT_PARALLEL_SIMD_IF(...) JT_SIMD
 #endif
 
 #ifdef __clang__

@@ -6,6 +6,12 @@
 #include "jaxtrans/scalar.h"
 
 namespace jt {
+
+// The bits of a narrow float, from which a table of them is made at compile time.
+struct Code {
+  uint16_t bits;
+};
+
 namespace detail {
 
 // Rounds an inexact value to the neighbour with an odd last bit, so that rounding it again to fewer bits gives what
@@ -50,6 +56,7 @@ struct Float16 {
   uint16_t code;
 
   Float16() = default;
+  constexpr Float16(Code given) : code(given.bits) {}
   JT_INLINE explicit Float16(float x) : code(uint16_t(Format::encode(x))) {}
   JT_INLINE explicit Float16(double x) : Float16(round_to_odd(x)) {}
   JT_INLINE explicit operator float() const { return Format::decode(code); }

@@ -1,0 +1,62 @@
+"""The backend's entry points."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from jaxtrans import loops
+from jaxtrans.backend import Backend, Output
+from jaxtrans.errors import TranspileError
+from jaxtrans.ir import OPS, Module, Op
+from jaxtrans_cpp import runtime
+from jaxtrans_cpp.expressions import can_print
+from jaxtrans_cpp.loading import Loaded
+from jaxtrans_cpp.source import Source, write
+from jaxtrans_cpp.spelling import TYPES
+
+# In simple operations. A shorter call is over before another thread could make use of the GIL.
+_LONGEST_CALL_WITH_GIL = 20_000
+
+
+class CppBackend(Backend):
+    """Emits C++17, and runs it through the system's compiler."""
+
+    interface_version = 1
+    suffix = ".cpp"
+    language = "cpp"
+    default_options: ClassVar[Mapping[str, object]] = {"drop_zeros": False, "threads": True, "stack_bytes": 1 << 16}
+
+    def __init__(self, options: Mapping[str, object] | None = None) -> None:
+        super().__init__(options)
+        settings: dict[str, Any] = self.options
+        for key, value in settings.items():
+            if type(value) is not type(self.default_options[key]) or value < 0:  # type: ignore[operator]
+                wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
+                raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
+        self._target = loops.Target(runtime.ROUTINES, **settings)
+        self._source = functools.cache(self._write)
+
+    def supports(self, op: Op[Any]) -> bool:
+        has_types = all(value.dtype.name in TYPES for value in (*op.inputs, *op.outputs))
+        return has_types and loops.supports(op, self._target) and (not OPS[op.name].elementwise or can_print(op))
+
+    def _write(self, module: Module) -> tuple[Source, bool]:
+        """The files, and whether a call is short."""
+        program = loops.lower(module, self._target)
+        is_unbounded = any(
+            isinstance(s, loops.While) for p in (program.main, *program.procedures) for s in loops.walk(p.body)
+        )
+        is_short = isinstance(program.main.work, int) and program.main.work <= _LONGEST_CALL_WITH_GIL
+        return write(module, program), is_short and not is_unbounded
+
+    def emit(self, module: Module) -> Output:
+        return self._source(module)[0].output
+
+    def load(self, module: Module, path: Path) -> Callable[..., Any]:
+        source, is_short = self._source(module)
+        weights = source.output.side_files.get(source.interface.weights_file or "", b"")
+        return Loaded(module, path, len(weights), release_gil=not is_short)
+
+    def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
+        return loaded.bind(fallback) if isinstance(loaded, Loaded) else fallback

@@ -1,0 +1,91 @@
+"""Builds a saved program, which may have been edited, and calls it with pytrees."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrans import loops, sizes
+from jaxtrans.errors import BuildError
+from jaxtrans.ir import Module, leaf_paths, map_tree
+from jaxtrans_cpp import toolchain
+from jaxtrans_cpp.interface import weights_name
+from jaxtrans_cpp.native import load_kernel
+from jaxtrans_cpp.spelling import global_name
+from jaxtrans_cpp.threads import function_address, open_library
+
+_FLAGS = ("-DJAXTRANS_CONNECT_BLAS",)
+
+
+def _build(module: Module, path: Path) -> Path:
+    own_header = path.with_name(f"{module.main.name}.h")
+    paths = [path, *([own_header] if own_header.is_file() else []), *sorted(path.parent.glob("jaxtrans/*.h"))]
+    try:
+        files = {file.relative_to(path.parent).as_posix(): file.read_text(encoding="utf-8-sig") for file in paths}
+    except (OSError, UnicodeDecodeError) as error:
+        raise BuildError(f"cannot read the source of {path}: {error}") from None
+    return toolchain.build_library(files, [path.name], _FLAGS)
+
+
+class Loaded:
+    """A compiled program. It takes and returns the trees of the module's signature."""
+
+    def __init__(self, module: Module, path: Path, weights_bytes: int, release_gil: bool) -> None:
+        self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
+        self._inputs = [value.type for value in module.main.body.params]
+        self._outputs = [value.type for value in module.main.body.results]
+        self._paths = dict(leaf_paths(module.signature.arguments))
+        self.weights = [_read_weights(path.with_name(weights_name(module)), weights_bytes)] if weights_bytes else []
+        self.library = _build(module, path)
+        handle, function = open_library(self.library), global_name(module.main.name)
+        size_types = [ctypes.c_int64] * len(self._size_names)
+        self.workspace_bytes = ctypes.CFUNCTYPE(ctypes.c_size_t, *size_types)(
+            function_address(handle, f"{function}_workspace_bytes")
+        )
+        message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(function_address(handle, f"{function}_message"))
+        self.messages = list(_messages(message))
+        self._kernel = load_kernel(
+            self.library,
+            f"{function}_entry",
+            [(type_.shape, type_.dtype.numpy) for type_ in self._inputs],
+            [(type_.shape, type_.dtype.numpy) for type_ in self._outputs],
+            self.weights,
+            0 if self._size_names else self.workspace_bytes(),
+            self.messages,
+            release_gil,
+        )
+
+    def __call__(self, *arguments: Any) -> Any:
+        leaves = [
+            functools.reduce(lambda tree, key: tree[key], self._paths[k], arguments) for k in range(len(self._inputs))
+        ]
+        results = self._call_sized(leaves) if self._size_names else self._kernel(*leaves)
+        return map_tree(results.__getitem__, self._signature.result)
+
+    def _call_sized(self, leaves: list[Any]) -> tuple[Any, ...]:
+        known = sizes.solve(self._inputs, [np.shape(leaf) for leaf in leaves])
+        values = [known[name] for name in self._size_names]
+        shapes = [[sizes.concrete(dim, known) for dim in type_.shape] for type_ in self._outputs]
+        return self._kernel.call_sized(leaves, values, shapes, self.workspace_bytes(*values))
+
+    def bind(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
+        """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""
+        if self._size_names:
+            return fallback
+        return self._kernel.bind(self._signature.arguments, self._signature.result, fallback)
+
+
+def _messages(message: Callable[[int], bytes | None]) -> Iterator[str]:
+    status = 1
+    while (text := message(status)) is not None:
+        yield text.decode(errors="replace")
+        status += 1
+
+
+def _read_weights(path: Path, size: int) -> np.ndarray[Any, Any]:
+    if not path.is_file() or path.stat().st_size != size:
+        raise BuildError(f"the program needs its weights, {size} bytes in {path}")
+    return np.fromfile(path, np.uint8)

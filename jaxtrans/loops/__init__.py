@@ -1,0 +1,84 @@
+"""The loop layer: an IR module as fused loop nests over flat buffers, in no particular language.
+
+A backend for a language without arrays answers `Backend.supports` with `supports`, calls `lower`, and prints the
+`Program` that it gets. Everything in a program is read-only. docs/loops.md is the guide.
+
+An index is a `jaxtrans.ir.Dim` whose factors are `Variable`s and the names in `Program.sizes`; print it with
+`jaxtrans.ir.dims.render`. The names below are the whole interface; the submodules are free to change.
+"""
+
+from jaxtrans.loops.compiler import lower, supports, symbolic_sizes
+from jaxtrans.loops.nodes import (
+    INDEX,
+    SCRATCH,
+    Accumulate,
+    Allocate,
+    Apply,
+    Assign,
+    Block,
+    Buffer,
+    Call,
+    Comment,
+    Copy,
+    Declare,
+    Expression,
+    Fail,
+    For,
+    If,
+    Let,
+    Literal,
+    Load,
+    Pointer,
+    Position,
+    Print,
+    Procedure,
+    Program,
+    Statement,
+    Store,
+    Swap,
+    Variable,
+    While,
+)
+from jaxtrans.loops.target import Target
+from jaxtrans.loops.traverse import accumulations, can_fail, reads, walk, writes
+
+__all__ = [
+    "INDEX",
+    "SCRATCH",
+    "Accumulate",
+    "Allocate",
+    "Apply",
+    "Assign",
+    "Block",
+    "Buffer",
+    "Call",
+    "Comment",
+    "Copy",
+    "Declare",
+    "Expression",
+    "Fail",
+    "For",
+    "If",
+    "Let",
+    "Literal",
+    "Load",
+    "Pointer",
+    "Position",
+    "Print",
+    "Procedure",
+    "Program",
+    "Statement",
+    "Store",
+    "Swap",
+    "Target",
+    "Variable",
+    "While",
+    "accumulations",
+    "can_fail",
+    "lower",
+    "reads",
+    "supports",
+    "symbolic_sizes",
+    "walk",
+    "writes",
+]

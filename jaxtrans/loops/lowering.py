@@ -1,0 +1,151 @@
+"""Turns a region's ops into statements, one rule for each op, and decides which results are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from jaxtrans.emit.names import role_name
+from jaxtrans.ir import OPS, Constant, Op, Region, Value
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
+from jaxtrans.loops.costs import FUNCTION_COST, op_cost
+from jaxtrans.loops.indices import typical
+from jaxtrans.loops.target import Target
+from jaxtrans.loops.usage import Usage
+from jaxtrans.loops.writer import Writer
+
+# A value that is wanted in several places is worked out in each, up to this price.
+_RECOMPUTE_COST = 4
+# Beyond these, a value is stored whatever its uses; fusing loops may still do away with the buffer.
+_MOST_COST = 400
+_MOST_DEPTH = 40
+# An elementary function of this many elements goes in a loop, for the sake of vector lanes.
+_FEWEST_LANES = 4
+
+
+@dataclass
+class Context:
+    """What the procedures of one program share."""
+
+    target: Target
+    rules: Mapping[str, Rule]
+    writer: Writer
+    procedures: dict[str, n.Procedure] = field(default_factory=dict)
+    messages: list[str] = field(default_factory=list)
+
+
+class Lowering:
+    """Lowers one region."""
+
+    def __init__(self, context: Context, region: Region, arrays: dict[Value, Array]) -> None:
+        self.context, self.writer = context, context.writer
+        self.usage = Usage(region)
+        # For the buffers that the current op makes.
+        self.name = "value"
+        self._region = region
+        self._arrays = arrays
+        self._pending: list[Value] = []
+        self._step = 0
+
+    def run(self, arguments: Sequence[Array], marks_backward_pass: bool = False) -> list[Array]:
+        """Writes the region's statements, and gives its results."""
+        self._arrays.update(zip(self._region.params, arguments, strict=True))
+        for self._step, op in enumerate(self._region.ops):
+            if marks_backward_pass and self._step and op.span and op.span.backward:
+                self.writer.add(n.Comment("Backward pass"))
+                marks_backward_pass = False
+            self._lower(op)
+        return [self.array(value) for value in self._region.results]
+
+    def inner(self, region: Region, arguments: Sequence[Array]) -> list[Array]:
+        """Lowers a region of the current op into the open block."""
+        return Lowering(self.context, region, self._arrays).run(arguments)
+
+    def array(self, value: Value) -> Array:
+        if isinstance(value, Constant) and value not in self._arrays:
+            self._arrays[value] = self._constant(value)
+        return self._arrays[value]
+
+    def nothing(self, value: Value) -> Array:
+        """Stands in for an array whose elements are never read."""
+        return Uniform(self.writer, value.shape, n.Literal(bytes(value.dtype.numpy.itemsize), value.dtype))
+
+    def release(self, array: Array) -> None:
+        """Stores the smaller values that would later read `array`, so that it can be changed in place."""
+        if not isinstance(array, Stored):
+            return
+        self._pending = [value for value in self._pending if self.usage.last_use.get(value, -1) >= self._step]
+        for value in self._pending:
+            reader = self._arrays[value]
+            if array.buffer in reader.reads and typical(reader.size) < typical(array.size):
+                self._arrays[value] = self.evaluated(reader, value.name or "part")
+
+    def evaluated(self, array: Array, name: str) -> Array:
+        """`array` with every element worked out here and now."""
+        if is_small(array.shape):
+            return from_elements(self.writer, array.shape, array.elements(), name)
+        return array.stored(name)
+
+    def _lower(self, op: Op[Any]) -> None:
+        is_empty = all(0 in value.shape for value in op.outputs)
+        if is_empty and not (op.regions or op.name == "call" or OPS[op.name].has_effect):
+            self._arrays.update((value, self.nothing(value)) for value in op.outputs)
+            return
+        self.writer.role = role_name(op)
+        self.name = next((value.name for value in op.outputs if value.name), self.writer.role)
+        results = self.context.rules[op.name].lower(self, op, *map(self.array, op.inputs))
+        for value, array in zip(op.outputs, [results] if isinstance(results, Array) else results, strict=True):
+            self._arrays[value] = self._settle(op, value, array)
+            if self._arrays[value].reads:
+                self._pending.append(value)
+
+    def _settle(self, op: Op[Any], value: Value, array: Array) -> Array:
+        name = value.name or role_name(op)
+        if 0 in value.shape:
+            return self.nothing(value)
+        if isinstance(array, Stored):
+            is_part = is_small(array.shape) and typical(array.size) < typical(array.buffer.size)
+            return self.evaluated(array, name) if is_part or not array.shape else array
+        if not isinstance(array, Computed):
+            return array
+        array.name = array.name or value.name
+        if is_small(array.shape):
+            if op_cost(op.name) < FUNCTION_COST or typical(array.size) < _FEWEST_LANES:
+                return self.evaluated(array, name)
+            result = Stored.allocate(self.writer, name, array.shape, array.dtype)
+            self.writer.nest(array.shape, lambda index: result.set(index, array.at(index)))
+            return result
+        return array.stored(name) if self._is_worth_storing(value, array) else array
+
+    def _is_worth_storing(self, value: Value, array: Computed) -> bool:
+        if array.cost > _MOST_COST or array.depth > _MOST_DEPTH:
+            return True
+        if value in self.usage.repeated and array.cost > (0 if array.reads else _RECOMPUTE_COST):
+            return True
+        is_result = None in self.usage.users[value]
+        is_cheap = array.cost <= _RECOMPUTE_COST and len(array.reads) <= 2
+        return value in self.usage.shared and (is_result or not is_cheap)
+
+    def _constant(self, value: Constant) -> Array:
+        data = np.ascontiguousarray(value.array).reshape(-1)
+        if data.nbytes == 0:
+            return self.nothing(value)
+        rows = data.view(np.uint8).reshape(data.size, -1)
+        if (rows[:64] == rows[0]).all() and (rows == rows[0]).all():
+            return Uniform(self.writer, value.shape, n.Literal(rows[0].tobytes(), value.dtype))
+        return Stored(self.writer, value.shape, self.writer.constant(value.name or "table", value.dtype, data))
+
+
+Lower: TypeAlias = Callable[..., "Array | Sequence[Array]"]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`lower(lowering, op, *inputs)` gives the outputs of the ops for which `accepts(op, target)` holds."""
+
+    lower: Lower
+    accepts: Callable[[Op[Any], Target], bool] = lambda op, target: True

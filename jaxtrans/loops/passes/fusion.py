@@ -1,0 +1,162 @@
+"""Merges loops over the same range, and shrinks each buffer that then lives for one iteration only."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.costs import FUNCTION_COST, trips, work
+from jaxtrans.loops.indices import at_most, limits, linear_form, typical
+from jaxtrans.loops.nodes import Block, Buffer, Statement
+from jaxtrans.loops.passes.nests import SHORT_LOOP
+from jaxtrans.loops.traverse import Effects, Rewriter, Substitution, buffers_of, map_bodies, operands, parts, walk
+
+# How many statements back a partner is looked for, and how many a merged loop may hold.
+_WINDOW = 48
+_MOST_STATEMENTS = 600
+# A row up to this size stays in the first-level cache, and on the stack.
+_MOST_ROW_BYTES = 1 << 14
+
+
+def fuse(block: Block) -> Block:
+    """`block` with its loops merged, at every depth."""
+    merged = _merge_all(block)
+    return tuple(map_bodies(statement, fuse) for statement in _contract_all(merged))
+
+
+@dataclass(frozen=True)
+class _Row:
+    """The part of a buffer that one iteration touches: `size` elements from `start`. No two iterations overlap."""
+
+    start: Dim
+    size: Dim
+
+
+def _offsets(loop: n.For) -> dict[Buffer, set[Dim | None]]:
+    """Where a loop touches each buffer. None stands for anywhere."""
+    found: dict[Buffer, set[Dim | None]] = defaultdict(set)
+    for statement in walk(loop.body):
+        for part in parts(operands(statement)):
+            if isinstance(part, n.Load | n.Pointer):
+                is_element = isinstance(part, n.Load) or isinstance(statement, n.Store)
+                found[part.buffer].add(part.offset if is_element else None)
+    return found
+
+
+def _row(offsets: Iterable[Dim | None], counter: n.Variable, inner: set[n.Variable | Buffer]) -> _Row | None:
+    bases, ranges, stride = set(), [], None
+    for offset in offsets:
+        if offset is None:
+            return None
+        coefficients, _ = linear_form(offset)
+        base = sum(k * dims.variable(v) for v, k in coefficients.items() if v == counter or v not in inner)
+        known, stride = limits(offset - base), coefficients.get(counter)
+        if known is None or stride is None:
+            return None
+        bases.add(base)
+        ranges.append(known)
+    low = next((a for a, _ in ranges if all(at_most(a, b) for b, _ in ranges)), None)
+    high = next((a for _, a in ranges if all(at_most(b, a) for _, b in ranges)), None)
+    if len(bases) != 1 or low is None or high is None or stride is None or not at_most(high - low + 1, stride):
+        return None
+    return _Row(bases.pop() + low, high - low + 1)
+
+
+def _merge_all(block: Block) -> list[Statement]:
+    if sum(isinstance(statement, n.For) for statement in block) < 2:
+        return list(block)
+    done: list[tuple[Statement, Effects]] = []
+    for statement in block:
+        effects = Effects.of([statement])
+        if isinstance(statement, n.Copy):
+            # The copy may take over its source's memory, so what reads the source must stay before it.
+            effects.writes.add(statement.source)
+        if not (isinstance(statement, n.For) and statement.independent and _merge_back(done, statement, effects)):
+            done.append((statement, effects))
+    return [statement for statement, _ in done]
+
+
+def _merge_back(done: list[tuple[Statement, Effects]], loop: n.For, effects: Effects) -> bool:
+    """Moves `loop` up into an earlier one. What it needs from in between moves up before them both."""
+    needed, moved = Effects(set(), set()), []
+    for place in range(len(done) - 1, max(len(done) - _WINDOW, 0) - 1, -1):
+        earlier, its_effects = done[place]
+        blocks_needed = bool(its_effects.conflicts(needed))
+        if isinstance(earlier, n.For) and not blocks_needed and (merged := _merge(earlier, its_effects, loop, effects)):
+            its_effects.include(effects)
+            later = [done[k] for k in range(place + 1, len(done)) if k not in moved]
+            done[place:] = [*(done[k] for k in reversed(moved)), (merged, its_effects), *later]
+            return True
+        if blocks_needed or its_effects.conflicts(effects):
+            needed.include(its_effects)
+            moved.append(place)
+    return False
+
+
+def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: Effects) -> n.For | None:
+    if not first.independent or (first.start, first.stop) != (second.start, second.stop):
+        return None
+    shared = (first_effects.reads | first_effects.writes) & second_effects.reads
+    if not any(isinstance(resource, Buffer) for resource in shared) or not _pays(first, second):
+        return None
+    body = Substitution({second.counter: dims.variable(first.counter)}).block(second.body)
+    merged = replace(first, body=first.body + body)
+    offsets, inner = _offsets(merged), first_effects.writes | second_effects.writes
+    conflicts = first_effects.conflicts(second_effects)
+    is_safe = all(isinstance(c, Buffer) and _row(offsets[c], first.counter, inner) for c in conflicts)
+    return merged if is_safe else None
+
+
+def _pays(first: n.For, second: n.For) -> bool:
+    statements = [*walk(first.body), *walk(second.body)]
+    if len(statements) > _MOST_STATEMENTS or any(isinstance(s, n.Call | n.While | n.If) for s in statements):
+        return False
+    # Beside a long inner loop, a dear scalar body would lose its vector lanes.
+    flat = [loop for loop in (first, second) if not any(map(_is_long_loop, walk(loop.body)))]
+    if len(flat) != 1:
+        return True
+    own, other = (typical(work(loop.body)) for loop in (flat[0], second if flat[0] is first else first))
+    return own < FUNCTION_COST // 3 or 32 * own <= other
+
+
+def _is_long_loop(statement: Statement) -> bool:
+    return isinstance(statement, n.For) and (not statement.independent or typical(trips(statement)) > SHORT_LOOP)
+
+
+class _Contraction(Rewriter):
+    def __init__(self, rows: dict[Buffer, _Row]) -> None:
+        self.smaller = {buffer: replace(buffer, size=row.size) for buffer, row in rows.items()}
+        self._rows = rows
+
+    def address(self, buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        return (self.smaller[buffer], offset - self._rows[buffer].start) if buffer in self._rows else (buffer, offset)
+
+
+def _contract_all(block: list[Statement]) -> list[Statement]:
+    own = {statement.buffer for statement in block if isinstance(statement, n.Allocate)}
+    if not own or not any(isinstance(statement, n.For) and statement.independent for statement in block):
+        return block
+    users = Counter(
+        b for s in block if not isinstance(s, n.Allocate) for b in {b for t in walk([s]) for b in buffers_of(t)}
+    )
+    contracted: set[Buffer] = set()
+
+    def contract(loop: Statement) -> Statement:
+        if not isinstance(loop, n.For) or not loop.independent:
+            return loop
+        inner, rows, room = Effects.of(loop.body).writes, {}, _MOST_ROW_BYTES
+        for buffer, offsets in _offsets(loop).items():
+            row = _row(offsets, loop.counter, inner) if buffer in own and users[buffer] == 1 else None
+            if row and isinstance(row.size, int) and row.size * buffer.dtype.numpy.itemsize <= room:
+                rows[buffer] = row
+                room -= row.size * buffer.dtype.numpy.itemsize
+        contracted.update(rows)
+        contraction = _Contraction(rows)
+        return (
+            replace(loop, body=(*map(n.Allocate, contraction.smaller.values()), *contraction.block(loop.body)))
+            if rows
+            else loop
+        )
+
+    return [s for s in [contract(s) for s in block] if not (isinstance(s, n.Allocate) and s.buffer in contracted)]

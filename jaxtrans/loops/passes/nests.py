@@ -1,0 +1,157 @@
+"""Reshapes loop nests so that the innermost loop is long and its body holds only scalars."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.costs import FUNCTION_COST, trips, work
+from jaxtrans.loops.folding import position
+from jaxtrans.loops.indices import linear_form, typical
+from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
+from jaxtrans.loops.traverse import Rewriter, Substitution, index_in, map_bodies, operands, parts, walk
+from jaxtrans.loops.writer import Writer
+
+# An inner loop of up to this many iterations is written out.
+SHORT_LOOP = 4
+_MOST_UNROLLED_STATEMENTS = 240
+# Nests that are this small are in the cache anyway, and gain more from vector lanes than from merging row by row.
+_SMALL_NEST = 1024
+_SHORT_ROW = 32
+
+
+def collapse(block: Block, writer: Writer, only_small: bool = False) -> Block:
+    """Turns a loop around a loop into one, where the two walk memory without a gap."""
+
+    def visit(statement: Statement) -> Statement:
+        outer = map_bodies(statement, lambda body: collapse(body, writer, only_small))
+        if not isinstance(outer, n.For) or len(outer.body) != 1 or not isinstance(inner := outer.body[0], n.For):
+            return outer
+        if not (outer.independent and inner.independent and inner.start == 0) or linear_form(inner.stop)[0]:
+            return outer
+        if only_small and typical(trips(outer) * inner.stop) > _SMALL_NEST:
+            is_dear = typical(inner.stop) < _SHORT_ROW and typical(work(inner.body)) >= FUNCTION_COST
+            if not is_dear:
+                return outer
+        for index in {index_in(part) for s in walk(inner.body) for part in parts(operands(s))}:
+            steps, _ = linear_form(index)
+            if steps.get(outer.counter, 0) != steps.get(inner.counter, 0) * inner.stop:
+                return outer
+        start, stop = outer.start * inner.stop, outer.stop * inner.stop
+        counter = writer.counter(start, stop)
+        body = Substitution({outer.counter: 0, inner.counter: dims.variable(counter)}).block(inner.body)
+        return n.For(counter, start, stop, body, independent=True)
+
+    return tuple(map(visit, block))
+
+
+class _Iteration(Substitution):
+    """A copy of a loop's body for one value of its counter, with variables of its own."""
+
+    def __init__(self, loop: n.For, count: int, writer: Writer) -> None:
+        super().__init__({loop.counter: count})
+        self._copies: dict[Variable, Variable] = {}
+        for old in (s.variable for s in loop.body if isinstance(s, n.Let | n.Declare)):
+            new = self._copies[old] = writer.variable(old.dtype, old.role, old.name and f"{old.name}_{count}")
+            new.limits, self.values[old] = old.limits, dims.variable(new)
+
+    def variable(self, variable: Variable) -> Variable:
+        return self._copies.get(variable, variable)
+
+    def expression(self, value: Expression) -> Expression:
+        return (
+            position(self.index(value.index), value.dtype)
+            if isinstance(value, n.Position)
+            else super().expression(value)
+        )
+
+
+def unroll(block: Block, writer: Writer, outer_trips: int = 0) -> Block:
+    """Writes out short inner loops, so that the loop around them can run in vector lanes."""
+    result: list[Statement] = []
+    for statement in block:
+        count = typical(trips(statement)) if isinstance(statement, n.For) and statement.independent else 0
+        loop = map_bodies(statement, lambda body: unroll(body, writer, count))  # noqa: B023
+        if isinstance(loop, n.For) and isinstance(loop.start, int) and isinstance(loop.stop, int):
+            is_short = 0 < count <= min(SHORT_LOOP, outer_trips) and count * len(loop.body) <= _MOST_UNROLLED_STATEMENTS
+            if is_short and is_straight(loop.body):
+                result += [
+                    s for i in range(loop.start, loop.stop) for s in _Iteration(loop, i, writer).block(loop.body)
+                ]
+                continue
+        result.append(loop)
+    return tuple(result)
+
+
+def is_straight(block: Block) -> bool:
+    """Whether a block is plain arithmetic, loads and stores."""
+    return all(isinstance(s, n.Let | n.Declare | n.Assign | n.Accumulate | n.Store) for s in block)
+
+
+class _Scalarization(Rewriter):
+    def __init__(self, offsets: dict[Buffer, set[Dim]], writer: Writer) -> None:
+        self._offsets, self._writer = offsets, writer
+        self._variables: dict[tuple[Buffer, Dim], Variable] = {}
+
+    def expression(self, value: Expression) -> Expression:
+        if isinstance(value, n.Load) and value.buffer in self._offsets:
+            return self._variables[value.buffer, value.offset]
+        return super().expression(value)
+
+    def block(self, block: Block) -> Block:
+        result: list[Statement] = []
+        for place, s in enumerate(block):
+            if isinstance(s, n.Allocate) and s.buffer in self._offsets:
+                result += self._declarations(s.buffer, block[place + 1 :])
+            elif isinstance(s, n.Store) and s.buffer in self._offsets:
+                result.append(self._store(s))
+            else:
+                result.append(self.statement(s))
+        return tuple(result)
+
+    def _declarations(self, buffer: Buffer, rest: Block) -> list[Statement]:
+        """A variable is declared early only if the first thing that happens to it is not a store in this block."""
+        first_is_store: dict[Dim, bool] = {}
+        for top in rest:
+            for s in walk([top]):
+                for part in sorted(parts(operands(s)), key=lambda part: isinstance(part, n.Pointer)):
+                    if isinstance(part, n.Load | n.Pointer) and part.buffer is buffer:
+                        first_is_store.setdefault(part.offset, s is top and isinstance(part, n.Pointer))
+            if len(first_is_store) == len(self._offsets[buffer]):
+                break
+        zero = n.Literal(bytes(buffer.dtype.numpy.itemsize), buffer.dtype)
+        return [
+            n.Declare(self._variable(buffer, offset), zero)
+            for offset, is_store in first_is_store.items()
+            if not is_store
+        ]
+
+    def _variable(self, buffer: Buffer, offset: Dim) -> Variable:
+        name = buffer.name if buffer.size == 1 else f"{buffer.name}_{offset}"
+        self._variables[buffer, offset] = self._writer.variable(buffer.dtype, name, name)
+        return self._variables[buffer, offset]
+
+    def _store(self, store: n.Store) -> Statement:
+        value = self.expression(store.value)
+        if (known := self._variables.get((store.buffer, store.offset))) is not None:
+            return n.Assign(known, value)
+        return n.Declare(self._variable(store.buffer, store.offset), value)
+
+
+def scalarize(block: Block, writer: Writer) -> Block:
+    """Replaces by variables the buffers that live inside independent loops and are only touched at fixed offsets."""
+    private = {
+        s.buffer
+        for loop in walk(block)
+        if isinstance(loop, n.For) and loop.independent
+        for s in loop.body
+        if isinstance(s, n.Allocate)
+    }
+    offsets: dict[Buffer, set[Dim]] = defaultdict(set)
+    for statement in walk(block) if private else ():
+        for part in parts(operands(statement)):
+            if isinstance(part, n.Load | n.Pointer):
+                offsets[part.buffer].add(part.offset)
+                if not isinstance(part.offset, int) or not (isinstance(part, n.Load) or isinstance(statement, n.Store)):
+                    private.discard(part.buffer)
+    return _Scalarization({buffer: offsets[buffer] for buffer in private}, writer).block(block) if private else block

@@ -1,0 +1,155 @@
+"""Gives each buffer a scope, and a place on the stack or in the workspace that others use before and after it."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from jaxtrans.ir import Dim, DType
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.nodes import Block, Buffer, Statement
+from jaxtrans.loops.traverse import bodies, buffers_of, map_bodies, walk
+
+_ALIGNMENT = 64
+_LARGEST_STACK_BUFFER = 1 << 12
+# Buffers whose distance is a multiple of a page compete for the same lines of the cache.
+_PAGE, _STAGGER = 1 << 12, 5 * _ALIGNMENT
+
+# The positions of a statement and of those around it, each with the number of the block that it is in.
+_Path = tuple[tuple[int, int], ...]
+
+
+@dataclass
+class _Life:
+    """The statements from `first` to `last` of one block, which run from time `start` to `end`."""
+
+    first: _Path
+    last: _Path
+    buffers: list[Buffer] = field(default_factory=list)
+    start: int = 0
+    end: int = 0
+
+
+@dataclass(frozen=True)
+class Placed:
+    body: Block
+    workspace_bytes: Dim
+    stack_bytes: int
+
+
+class _Placer:
+    def __init__(self, block: Block, outputs: Iterable[Buffer]) -> None:
+        self._outputs = set(outputs)
+        self._own = {s.buffer for s in walk(block) if isinstance(s, n.Allocate)} - self._outputs
+        self._lives: dict[Buffer, _Life] = {}
+        self._times: dict[tuple[int, int], tuple[int, int]] = {}
+        self._threaded: set[int] = set()
+        self._clock, self._blocks = itertools.count(), itertools.count()
+        self._record(block, (), False)
+        self._swapped: set[Buffer] = set()
+        for swap in (s for s in walk(block) if isinstance(s, n.Swap)):
+            self._join(swap.target, swap.source)
+        self._starting: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
+        for buffer, life in self._lives.items():
+            depth = sum(1 for _ in itertools.takewhile(lambda p: p[0][0] == p[1][0], zip(life.first, life.last))) - 1
+            life.start, life.end = self._times[life.first[depth]][0], self._times[life.last[depth]][1]
+            self._starting[life.first[depth]].append(buffer)
+        self.offsets: dict[Buffer, Dim] = {}
+        self._in_workspace: list[Buffer] = []
+
+    def _record(self, block: Block, path: _Path, is_threaded: bool) -> None:
+        number = next(self._blocks)
+        if is_threaded:
+            self._threaded.add(number)
+        for position, statement in enumerate(block):
+            here, start = (*path, (number, position)), next(self._clock)
+            for buffer in buffers_of(statement):
+                if buffer in self._own:
+                    self._lives.setdefault(buffer, _Life(here, here, [buffer])).last = here
+            for body in bodies(statement):
+                self._record(
+                    body, here, is_threaded or (isinstance(statement, n.For) and statement.threads is not None)
+                )
+            self._times[here[-1]] = start, next(self._clock)
+
+    def _join(self, a: Buffer, b: Buffer) -> None:
+        """Either may end up with the other's memory, so the two live equally long."""
+        one, other = self._lives[a], self._lives[b]
+        self._swapped |= {a, b}
+        if one is not other:
+            joint = _Life(min(one.first, other.first), max(one.last, other.last), one.buffers + other.buffers)
+            self._lives.update(dict.fromkeys(joint.buffers, joint))
+
+    def choose_stack(self, block: Block, room: int) -> int:
+        """Returns the most that the stack holds at once."""
+        number, used, peak = next(self._blocks), 0, 0
+        for position, statement in enumerate(block):
+            for buffer in self._starting.get((number, position), ()):
+                size = buffer.bytes
+                fits = isinstance(size, int) and size <= min(_LARGEST_STACK_BUFFER, room - used)
+                if isinstance(size, int) and (number in self._threaded or (fits and buffer not in self._swapped)):
+                    used += size
+                else:
+                    self._in_workspace.append(buffer)
+            peak = max(peak, used, *(used + self.choose_stack(body, room - used) for body in bodies(statement)))
+        return peak
+
+    def lay_out(self) -> Dim:
+        """Each element type has a part of its own: a compiler may reorder accesses of different types."""
+        classes: dict[tuple[DType, Dim | None], list[Buffer]] = defaultdict(list)
+        for buffer in self._in_workspace:
+            classes[buffer.dtype, None if isinstance(buffer.size, int) else buffer.size].append(buffer)
+        total: Dim = 0
+        for (_, size), buffers in sorted(classes.items(), key=lambda entry: entry[0][1] is not None):
+            # Buffers of one symbolic size are counted in units of that size.
+            unit = 1 if size is None else _rounded(buffers[0].bytes)
+            places, end = self._pack({b: _padded(b.bytes) if isinstance(b.bytes, int) else 1 for b in buffers})
+            self.offsets.update({buffer: total + place * unit for buffer, place in places.items()})
+            total += end * unit
+        return total
+
+    def _pack(self, sizes: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
+        """Largest first, each in the lowest gap that is free all its life."""
+        taken: list[tuple[int, int, _Life]] = []
+        places = {}
+        for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
+            life, place = self._lives[buffer], 0
+            for low, high in sorted(
+                (low, high) for low, high, o in taken if o.start <= life.end and life.start <= o.end
+            ):
+                if low >= place + sizes[buffer]:
+                    break
+                place = max(place, high)
+            places[buffer] = place
+            taken.append((place, place + sizes[buffer], life))
+        return places, max(high for _, high, _ in taken)
+
+    def restart(self) -> None:
+        self._blocks = itertools.count()
+
+    def rewrite(self, block: Block) -> Block:
+        number = next(self._blocks)
+        result: list[Statement] = []
+        for position, statement in enumerate(block):
+            result += [n.Allocate(b, self.offsets.get(b)) for b in self._starting.get((number, position), ())]
+            if not isinstance(statement, n.Allocate):
+                result.append(map_bodies(statement, self.rewrite))
+        return tuple(result)
+
+
+def _rounded(size: Dim) -> Dim:
+    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT + (_STAGGER if size > _PAGE and size % _PAGE == 0 else 0)
+
+
+def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int) -> Placed:
+    """`block` with exactly one `Allocate` for each of its own buffers."""
+    placer = _Placer(block, outputs)
+    placer.restart()
+    stack = placer.choose_stack(block, stack_bytes)
+    workspace = placer.lay_out()
+    placer.restart()
+    return Placed(placer.rewrite(block), workspace, stack)

@@ -1,0 +1,43 @@
+"""Marks the loops that run in vector lanes, and those that run on threads."""
+
+from dataclasses import replace
+
+from jaxtrans.ir import Dim
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.costs import trips, work
+from jaxtrans.loops.indices import typical
+from jaxtrans.loops.nodes import Block, Statement
+from jaxtrans.loops.passes.nests import is_straight
+from jaxtrans.loops.target import Target
+from jaxtrans.loops.traverse import accumulations, map_bodies, walk
+
+# About ten microseconds in vector lanes, which is several times what waking the threads takes.
+_LEAST_THREADED_WORK = 200_000
+_FEW_ITERATIONS = 8
+
+
+def schedule(block: Block, target: Target, may_thread: bool) -> Block:
+    """`block` with `simd` and `threads` set."""
+
+    def visit(statement: Statement) -> Statement:
+        if not isinstance(statement, n.For) or not statement.independent:
+            return map_bodies(statement, lambda body: schedule(body, target, may_thread))
+        threads = _surplus_work(statement, target) if may_thread else None
+        body = schedule(statement.body, target, may_thread and threads is None)
+        return replace(statement, body=body, simd=is_straight(body), threads=threads)
+
+    return tuple(map(visit, block))
+
+
+def _surplus_work(loop: n.For, target: Target) -> Dim | None:
+    surplus = work([loop]) - _LEAST_THREADED_WORK
+    if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
+        return None
+    # Each thread needs buffers of its own, and has them on its stack.
+    private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
+    if not isinstance(private, int) or private > target.stack_bytes // 2:
+        return None
+    inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
+    if typical(trips(loop)) < _FEW_ITERATIONS and any(typical(_surplus_work(s, target) or 0) > 0 for s in inner):
+        return None
+    return surplus

@@ -1,0 +1,151 @@
+"""Branches, loops, calls and effects."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtrans.ir import Op, Region, Value, attrs, dims
+from jaxtrans.ir.types import BOOL, I32
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.arrays import Array, Stored, Uniform, from_elements, is_small
+from jaxtrans.loops.folding import literal, position
+from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.traverse import OUTSIDE, Effects
+
+
+def _name(*values: Value) -> str | None:
+    return next((value.name for value in values if value.name), None)
+
+
+def _start(lowering: Lowering, op: Op[Any], body: Region) -> list[Array]:
+    """The homes of a loop's carries, which hold their first values: a variable for a scalar, else a buffer."""
+    count, homes = len(op.outputs), []
+    inputs, params = op.inputs[len(op.inputs) - count :], body.params[len(body.params) - count :]
+    for value in inputs:
+        lowering.release(lowering.array(value))
+    for value, param, output in zip(inputs, params, op.outputs):
+        first, name = lowering.array(value), _name(param, output, value)
+        if 0 in value.shape:
+            homes.append(first)
+        elif value.shape:
+            homes.append(first.copied(name or (first.buffer.name if isinstance(first, Stored) else "state")))
+        else:
+            homes.append(Uniform(lowering.writer, (), lowering.writer.declare(first.at(()), name, "state")))
+    return homes
+
+
+def _assign(home: Array, value: Array) -> None:
+    if 0 in home.shape:
+        return
+    if isinstance(home, Uniform):
+        assert isinstance(home.value, n.Variable)
+        home.writer.add(n.Assign(home.value, value.at(())))
+    elif isinstance(home, Stored) and isinstance(value, Stored) and value.is_whole:
+        home.writer.add(n.Copy(home.buffer, value.buffer))
+    else:
+        value.write_to(home)
+
+
+def _advance(lowering: Lowering, homes: Sequence[Array], results: Sequence[Array]) -> None:
+    """Gives the carries their next values. All of these are worked out first, as they may read any carry."""
+    writer = lowering.writer
+    variables = {home.value for home in homes if isinstance(home, Uniform) and not home.shape}
+    changed = [(home, result) for home, result in zip(homes, results) if result is not home and 0 not in home.shape]
+
+    def detached(home: Array, result: Array) -> Array:
+        name = f"next_{home.buffer.name}" if isinstance(home, Stored) else "next"
+        if not is_small(home.shape) or (isinstance(result, Stored) and result.is_whole and home.shape):
+            return result.copied(name)
+        values = [writer.let(value, name) if value in variables else value for value in result.elements()]
+        return from_elements(writer, home.shape, values, name)
+
+    for home, result in [(home, detached(home, result)) for home, result in changed]:
+        _assign(home, result)
+
+
+def _for(lowering: Lowering, op: Op[attrs.For], start: Array, stop: Array, *_: Array) -> list[Array]:
+    writer, (body,) = lowering.writer, op.regions
+    first, end = writer.index(start.at(())), writer.index(stop.at(()))
+    homes = _start(lowering, op, body)
+    counter = writer.counter(first, end, body.params[0].name)
+    count = Uniform(writer, (), position(dims.variable(counter), start.dtype))
+    statements = writer.block(lambda: _advance(lowering, homes, lowering.inner(body, [count, *homes])))
+    writer.add(n.For(counter, first, end, statements, op.attrs.reverse))
+    return homes
+
+
+def _while(lowering: Lowering, op: Op[None], *_: Array) -> list[Array]:
+    writer, (test, body) = lowering.writer, op.regions
+    homes = _start(lowering, op, body)
+    with writer.scope() as prelude:
+        condition = lowering.inner(test, homes)[0].at(())
+    statements = writer.block(lambda: _advance(lowering, homes, lowering.inner(body, homes)))
+    writer.add(n.While(tuple(prelude), condition, statements))
+    return homes
+
+
+def _cond(lowering: Lowering, op: Op[None], index: Array) -> list[Array]:
+    writer, choice = lowering.writer, index.at(())
+
+    def home(value: Value) -> Array:
+        if 0 in value.shape:
+            return lowering.nothing(value)
+        if value.shape:
+            return Stored.allocate(writer, value.name or "chosen", value.shape, value.dtype)
+        return Uniform(writer, (), writer.declare(lowering.nothing(value).at(()), value.name, "chosen"))
+
+    def branch(region: Region) -> n.Block:
+        with writer.scope() as statements:
+            for target, result in zip(homes, lowering.inner(region, [])):
+                _assign(target, result)
+        return tuple(statements)
+
+    homes = [home(value) for value in op.outputs]
+    chain, *later = map(branch, op.regions)
+    for number, block in enumerate(later, 1):
+        is_chosen = choice if choice.dtype is BOOL else n.Apply("ge", (choice, literal(number, choice.dtype)), BOOL)
+        chain = (n.If(is_chosen, block, chain),)
+    for statement in chain:
+        writer.add(statement)
+    return homes
+
+
+def _argument(array: Array) -> n.Expression | n.Pointer:
+    return array.contiguous("argument").pointer() if array.shape else array.at(())
+
+
+def _call(lowering: Lowering, op: Op[attrs.Call], *arrays: Array) -> list[Array]:
+    writer, callee = lowering.writer, lowering.context.procedures[op.attrs.function]
+    arguments = [_argument(array) for array in arrays]
+    outputs = [Stored.allocate(writer, v.name or b.name, v.shape, v.dtype) for v, b in zip(op.outputs, callee.outputs)]
+    scratch = writer.allocate("scratch", n.SCRATCH, callee.workspace_bytes) if callee.workspace_bytes != 0 else None
+    arguments += [output.pointer((), True) for output in outputs]
+    writer.add(n.Call(callee, tuple(arguments), scratch, callee.work, OUTSIDE in Effects.of(callee.body).writes))
+    return list(outputs)
+
+
+def _check(lowering: Lowering, op: Op[attrs.Messages], failed: Array, index: Array) -> list[Array]:
+    writer, messages, own = lowering.writer, lowering.context.messages, list(op.attrs.messages)
+    first = next((k for k in range(len(messages)) if messages[k : k + len(own)] == own), len(messages))
+    messages[first : first + len(own)] = own
+
+    def fail() -> None:
+        writer.add(n.Fail(position(first + 1 + writer.clamp(writer.index(index.at(())), len(own) - 1), I32)))
+
+    writer.when(failed.at(()), fail)
+    return []
+
+
+def _print(lowering: Lowering, op: Op[attrs.Print], *arrays: Array) -> list[Array]:
+    shapes = tuple(array.shape for array in arrays)
+    lowering.writer.add(n.Print(tuple(map(_argument, arrays)), shapes, op.attrs.texts, op.attrs.formats))
+    return []
+
+
+RULES = {
+    "for": Rule(_for),
+    "while": Rule(_while),
+    "cond": Rule(_cond),
+    "call": Rule(_call),
+    "check": Rule(_check),
+    "print": Rule(_print),
+}

@@ -1,0 +1,75 @@
+"""Ops that make each element from scalars."""
+
+import functools
+from typing import Any
+
+from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
+from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform
+from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.folding import fits, literal, position
+from jaxtrans.loops.indices import Index
+from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.nodes import INDEX, Expression
+
+
+def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: object = None) -> Array:
+    """A scalar op on arrays of one shape."""
+    writer, shape, result = operands[0].writer, operands[0].shape, dtype or operands[-1].dtype
+
+    def element(index: Index) -> Expression:
+        return writer.apply(name, *(operand.at(index) for operand in operands), dtype=result, attrs=attributes)
+
+    if shape and all(isinstance(operand, Uniform) for operand in operands):
+        return Uniform(writer, shape, element(()))
+    return Computed(writer, shape, result, element, operands, op_cost(name))
+
+
+def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
+    spread = [operand.broadcast(op.output.shape) for operand in operands]
+    return mapped(op.name, *spread, dtype=op.output.dtype, attributes=op.attrs)
+
+
+def _iota(lowering: Lowering, op: Op[None]) -> Array:
+    writer, (size,), dtype = lowering.writer, op.output.shape, op.output.dtype
+    exact = dtype if fits(size, dtype) else INDEX
+    return Computed(writer, (size,), dtype, lambda index: writer.convert(position(index[0], exact), dtype), [], 0)
+
+
+def _dimension(lowering: Lowering, op: Op[attrs.Size]) -> Array:
+    return Uniform(lowering.writer, (), lowering.writer.convert(position(op.attrs.size, INDEX), op.output.dtype))
+
+
+def _empty(lowering: Lowering, op: Op[None]) -> Array:
+    return Stored.allocate(lowering.writer, lowering.name, op.output.shape, op.output.dtype)
+
+
+def _bitcast(lowering: Lowering, op: Op[None], x: Array) -> Array:
+    writer, dtype = lowering.writer, op.output.dtype
+    if x.dtype.bits == dtype.bits:
+        return mapped("bitcast", x, dtype=dtype)
+    old, new = dtype_of(f"uint{x.dtype.bits}"), dtype_of(f"uint{dtype.bits}")
+
+    def piece(index: Index) -> Expression:
+        whole = writer.apply("bitcast", x.at(index[:-1]), dtype=old)
+        shifted = writer.apply("shift_right_logical", whole, position(index[-1] * new.bits, old))
+        return writer.apply("bitcast", writer.convert(shifted, new), dtype=dtype)
+
+    def joined(index: Index) -> Expression:
+        pieces = [writer.apply("bitcast", x.at((*index, k)), dtype=old) for k in range(new.bits // old.bits)]
+        shifted = [
+            writer.apply("shift_left", writer.convert(bits, new), literal(k * old.bits, new))
+            for k, bits in enumerate(pieces)
+        ]
+        return writer.apply("bitcast", functools.reduce(functools.partial(writer.apply, "or"), shifted), dtype=dtype)
+
+    return Computed(writer, op.output.shape, dtype, piece if old.bits > new.bits else joined, [x], 4)
+
+
+RULES = {
+    **{name: Rule(_elementwise, lambda op, _: len(op.outputs) == 1) for name, kind in OPS.items() if kind.elementwise},
+    "iota": Rule(_iota),
+    "dimension": Rule(_dimension),
+    "empty": Rule(_empty),
+    "bitcast": Rule(_bitcast),
+    "optimization_barrier": Rule(lambda lowering, op, *arrays: arrays),
+}

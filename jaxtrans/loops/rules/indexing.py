@@ -1,0 +1,171 @@
+"""Reads and writes at indices that are only known at run time.
+
+A write goes to a copy of its operand. `coalesce` later removes the copy wherever the operand is not needed again.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtrans.ir import Dim, Op, Shape, attrs, broadcast_shapes
+from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir.types import BOOL
+from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
+from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.folding import literal, position
+from jaxtrans.loops.indices import Index, is_below, limits, typical, variables_of
+from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.nodes import INDEX, Expression, Literal
+from jaxtrans.loops.rules.elementwise import mapped
+from jaxtrans.loops.rules.reductions import combiner
+from jaxtrans.loops.rules.views import patched
+from jaxtrans.loops.target import Target
+from jaxtrans.loops.writer import Writer
+
+_TRUE = literal(True, BOOL)
+_FALSE = literal(False, BOOL)
+
+
+def _locate(writer: Writer, value: Expression, size: Dim, last: Dim, rules: Any) -> tuple[Dim, Expression]:
+    """A place in [0, last] along an axis of `size`, and whether the index counts as valid."""
+    if rules.bounds == "inside" and not rules.wrap:
+        return writer.index(value, (0, last)), _TRUE
+    index = writer.index(value)
+    if rules.wrap and is_below(index, 0) is not False:
+        is_negative = writer.apply("lt", position(index, INDEX), position(0, INDEX))
+        known = limits(index)
+        wrapped = writer.apply("where", is_negative, position(index + size, INDEX), position(index, INDEX))
+        index = writer.index(wrapped, (0, last) if rules.bounds == "inside" else known and (known[0], known[1] + size))
+    if rules.bounds == "inside":
+        return index, _TRUE
+    place = writer.clamp(index, last)
+    return place, writer.apply(
+        "eq", position(place, INDEX), position(index, INDEX)
+    ) if rules.bounds == "drop" else _TRUE
+
+
+def _starts(writer: Writer, x: Array, shape: Shape, starts: Sequence[Array], rules: Any) -> tuple[Index, Expression]:
+    corner: list[Dim] = [0] * len(x.shape)
+    is_valid: Expression = _TRUE
+    for axis, start in zip(rules.axes, starts):
+        corner[axis], valid = _locate(writer, start.at(()), x.shape[axis], x.shape[axis] - shape[axis], rules)
+        is_valid = writer.apply("and", is_valid, valid)
+    return tuple(corner), is_valid
+
+
+def _places(x: Array, indices: Sequence[Array], at: Index, rules: Any) -> tuple[Index, Expression]:
+    sizes = x.shape[rules.axis :]
+    found = [_locate(x.writer, index.at(at), size, size - 1, rules) for index, size in zip(indices, sizes)]
+    is_valid = functools.reduce(functools.partial(x.writer.apply, "and"), [valid for _, valid in found], _TRUE)
+    return tuple(place for place, _ in found), is_valid
+
+
+def _dynamic_slice(lowering: Lowering, op: Op[attrs.DynamicSlice], x: Array, *starts: Array) -> Array:
+    corner, _ = _starts(lowering.writer, x, op.output.shape, starts, op.attrs)
+    return x.window(corner, op.output.shape)
+
+
+def _take(lowering: Lowering, op: Op[attrs.Take], x: Array, *arrays: Array) -> Array:
+    writer, axis, shape = lowering.writer, op.attrs.axis, op.output.shape
+    spread = broadcast_shapes(array.shape for array in arrays)
+    indices, end = [array.broadcast(spread) for array in arrays], axis + len(spread)
+    fill = literal(0 if op.attrs.fill is None else op.attrs.fill, x.dtype)
+    if 0 in x.shape:
+        return Uniform(writer, shape, fill)
+    if not spread:
+        places, is_valid = _places(x, indices, (), op.attrs)
+        if is_valid == _TRUE:
+            return x.view(shape, lambda index: (*index[:axis], *places, *index[axis:]))
+
+    def element(index: Index) -> Expression:
+        places, is_valid = _places(x, indices, index[axis:end], op.attrs)
+        return writer.apply("where", is_valid, x.at((*index[:axis], *places, *index[end:])), fill)
+
+    return Computed(writer, shape, x.dtype, element, [x, *indices], 2 + 3 * len(indices))
+
+
+def _combining_op(op: Op[attrs.Put] | Op[attrs.UpdateSlice]) -> str | None:
+    return None if op.attrs.combine == "set" else combiner(op.attrs.combine, op.output.dtype)
+
+
+def _writable_copy(lowering: Lowering, op: Op[Any], x: Array) -> Stored:
+    lowering.release(x)
+    name = op.output.name or op.inputs[0].name or (x.buffer.name if isinstance(x, Stored) else lowering.name)
+    return x.copied(name)
+
+
+def _update_slice(lowering: Lowering, op: Op[attrs.UpdateSlice], x: Array, update: Array, *starts: Array) -> Array:
+    if 0 in update.shape:
+        return x
+    writer, combine = lowering.writer, _combining_op(op)
+    corner, is_valid = _starts(writer, x, update.shape, starts, op.attrs)
+    is_fixed = is_valid == _TRUE and not any(map(variables_of, corner)) and op.inputs[1].type.is_static
+    # One pass that writes all of a new array beats a pass for the update and another to put it in place.
+    is_large = 2 * typical(update.size) >= typical(x.size) and bool(update.reads & x.reads or not isinstance(x, Stored))
+    if is_fixed and (is_small(x.shape) or is_large):
+        return patched(x, mapped(combine, x.window(corner, update.shape), update) if combine else update, corner)
+    result = _writable_copy(lowering, op, x)
+    update = lowering.array(op.inputs[1])
+
+    def write(index: Index) -> None:
+        result.set(tuple(i + start for i, start in zip(index, corner)), update.at(index), combine)
+
+    writer.when(is_valid, lambda: each(writer, update.shape, write))
+    return result
+
+
+def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *arrays: Array) -> Array:
+    writer, axis, combine = lowering.writer, op.attrs.axis, _combining_op(op)
+    shape = taken_shape(op.inputs[0], op.inputs[2:], axis)
+    if 0 in shape:
+        return x
+    spread = broadcast_shapes(array.shape for array in arrays)
+    if is_small(x.shape) and is_small(shape):
+        indices = [array.broadcast(spread) for array in arrays]
+        if all(isinstance(value, Literal) for index in indices for value in index.elements()):
+            return _put_scalars(lowering, op, x, updates.broadcast(shape), indices)
+    result = _writable_copy(lowering, op, x)
+    updates, *arrays_now = map(lowering.array, op.inputs[1:])
+    if spread and updates.cost >= op_cost("div") and typical(shape[-1] if len(shape) > axis + len(spread) else 1) < 8:
+        # The loop over the indices runs in order, so dear updates are worked out before it, in vector lanes.
+        updates = updates.stored("updates")
+    updates, indices = updates.broadcast(shape), [array.broadcast(spread) for array in arrays_now]
+
+    def write_at(before: Index, at: Index) -> None:
+        places, is_valid = _places(x, indices, at, op.attrs)
+
+        def write(after: Index) -> None:
+            result.set((*before, *places, *after), updates.at((*before, *at, *after)), combine)
+
+        writer.when(is_valid, lambda: visit(shape[axis + len(spread) :], write))
+
+    visit = functools.partial(each, writer) if is_small(shape) else writer.nest
+    visit(shape[:axis], lambda before: visit(spread, functools.partial(write_at, before), False))
+    return result
+
+
+def _put_scalars(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, indices: Sequence[Array]) -> Array:
+    axis, combine = op.attrs.axis, _combining_op(op)
+    end = axis + len(indices[0].shape)
+    values = dict(zip(every_index(x.shape), x.elements()))
+    for index in every_index(updates.shape):
+        places, is_valid = _places(x, indices, index[axis:end], op.attrs)
+        if is_valid != _FALSE:
+            place, new = (*index[:axis], *places, *index[end:]), updates.at(index)
+            values[place] = lowering.writer.apply(combine, values[place], new) if combine else new
+    return from_elements(lowering.writer, x.shape, list(values.values()), lowering.name)
+
+
+def _can_combine(op: Op[Any], target: Target) -> bool:
+    dtype = op.output.dtype
+    if op.attrs.combine == "set":
+        return True
+    return not dtype.is_narrow_float and not (dtype.kind == "complex" and op.attrs.combine in ("min", "max"))
+
+
+RULES = {
+    "dynamic_slice": Rule(_dynamic_slice),
+    "take": Rule(_take),
+    "update_slice": Rule(_update_slice, _can_combine),
+    "put": Rule(_put, _can_combine),
+}

@@ -1,0 +1,109 @@
+"""Factorizations and Fourier transforms, as calls of the target's library."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
+from jaxtrans.ir.types import BOOL
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.arrays import Array, Stored
+from jaxtrans.loops.folding import literal, position
+from jaxtrans.loops.indices import Index
+from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.target import Target
+
+Argument = Dim | bool | n.Pointer
+
+# Up to this size a decomposition into straight-line code beats the library.
+_LARGEST_INLINE_SIDE = 4
+
+
+def call_routine(
+    lowering: Lowering, name: str, dtype: DType, arguments: Sequence[Argument], sizes: Sequence[Dim] = (), work: Dim = 0
+) -> None:
+    """Adds a call, with the scratch that the routine wants for `sizes`."""
+
+    def operand(argument: Argument) -> n.Expression | n.Pointer:
+        if isinstance(argument, n.Pointer):
+            return argument
+        return literal(argument, BOOL) if isinstance(argument, bool) else position(argument, n.INDEX)
+
+    scratch_bytes = lowering.context.target.routines[name]
+    scratch = scratch_bytes and lowering.writer.allocate("scratch", n.SCRATCH, scratch_bytes(dtype, *sizes))
+    lowering.writer.add(n.Call(name, tuple(map(operand, arguments)), scratch, work))
+
+
+# From an op, the rows and columns of its first input, and pointers to its inputs and outputs:
+# the routine's name, its arguments, and the sizes that its scratch depends on.
+_Signature = Callable[..., tuple[str, list[Argument], list[Dim]]]
+
+
+def _triangular_solve(op: Op[attrs.TriangularSolve], *rest: Any) -> tuple[str, list[Argument], list[Dim]]:
+    spec = op.attrs
+    flags = [spec.left_side, spec.lower, spec.transpose_a, spec.conjugate_a, spec.unit_diagonal]
+    return op.name, [*op.output.shape[-2:], *rest[2:], *map(bool, flags)], []
+
+
+def _svd(op: Op[attrs.Svd], m: Dim, k: Dim, a: n.Pointer, *outputs: n.Pointer) -> tuple[str, list[Argument], list[Dim]]:
+    least = op.outputs[0].shape[-1]
+    if not op.attrs.compute_uv:
+        return "singular_values", [m, k, a, *outputs], [m, k, least]
+    sizes = [m, k, least, op.outputs[1].shape[-1], op.outputs[2].shape[-2]]
+    return "svd", [m, k, a, bool(op.attrs.full_matrices), *outputs], sizes
+
+
+_SIGNATURES: dict[str, _Signature] = {
+    "cholesky": lambda op, m, k, *pointers: (op.name, [m, *pointers], []),
+    "lu": lambda op, m, k, *pointers: (op.name, [m, k, *pointers], [m, k]),
+    "geqrf": lambda op, m, k, *pointers: (op.name, [m, k, *pointers], [m, k]),
+    "householder_product": lambda op, m, k, *pointers: (op.name, [m, k, op.inputs[1].shape[-1], *pointers], [m, k]),
+    "eigh": lambda op, m, k, a, *outputs: (op.name, [m, a, bool(op.attrs.lower), *outputs], [m]),
+    "triangular_solve": _triangular_solve,
+    "svd": _svd,
+}
+
+
+def _factorize(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
+    *batch, rows, columns = arrays[0].shape
+    inputs = [array.contiguous("matrix") for array in arrays]
+    outputs = [Stored.allocate(lowering.writer, v.name or op.name, v.shape, v.dtype) for v in op.outputs]
+
+    def one(index: Index) -> None:
+        pointers = [x.pointer(index) for x in inputs] + [y.pointer(index, True) for y in outputs]
+        name, arguments, sizes = _SIGNATURES[op.name](op, rows, columns, *pointers)
+        call_routine(lowering, name, inputs[0].dtype, arguments, sizes, work=4 * rows * rows * columns)
+
+    lowering.writer.nest(batch, one)
+    return list(outputs)
+
+
+def _has_routine(op: Op[Any], target: Target) -> bool:
+    x = op.inputs[0]
+    is_tiny = all(isinstance(size, int) and size <= _LARGEST_INLINE_SIDE for size in x.shape[-2:])
+    is_inline = is_tiny and op.name in ("cholesky", "lu", "triangular_solve")
+    return op.name in target.routines and x.dtype.is_inexact and not x.dtype.is_narrow_float and not is_inline
+
+
+def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
+    """One axis at a time. The real transform runs along the last axis: first when forward, last when inverse."""
+    kind, rank = op.attrs.kind, len(x.shape)
+    axes = list(range(rank - len(op.attrs.lengths), rank))
+    for axis in axes if kind == "irfft" else reversed(axes):
+        is_real = kind in ("rfft", "irfft") and axis == rank - 1
+        order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis] if axis < rank - 1 else list(range(rank))
+        rows = x.transpose(order).contiguous("signal")
+        shape: Shape = (*rows.shape[:-1], op.output.shape[-1]) if is_real else rows.shape
+        result = Stored.allocate(lowering.writer, lowering.name, shape, op.output.dtype if is_real else x.dtype)
+        sizes = [dims.product(shape[:-1]), op.attrs.lengths[axis - rank]]
+        arguments: list[Argument] = [*sizes, rows.pointer(), result.pointer((), True)]
+        flags = [] if is_real else [kind.startswith("i")]
+        dtype = x.dtype if x.dtype.kind == "complex" else result.dtype
+        call_routine(lowering, kind if is_real else "fft", dtype, arguments + flags, sizes, work=50 * rows.size)
+        x = result.transpose(order)
+    return x
+
+
+RULES = {
+    **dict.fromkeys(_SIGNATURES, Rule(_factorize, _has_routine)),
+    "fft": Rule(_fft, lambda op, target: "fft" in target.routines and 0 not in op.inputs[0].shape),
+}

@@ -1,0 +1,21 @@
+"""What a backend tells the loop layer about itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from jaxtrans.ir import Dim
+
+
+@dataclass(frozen=True)
+class Target:
+    """The defaults ask for plain loops: no library and no threads."""
+
+    routines: Mapping[str, Callable[..., Dim] | None] = field(default_factory=dict)
+    """The library's routines, which docs/loops.md lists. Each has None, or a function from the element type and the
+    routine's sizes to the bytes of scratch that it needs."""
+    threads: bool = False
+    """Whether loops may be marked for threads."""
+    stack_bytes: int = 1 << 16
+    """The most that buffers may take of the stack."""
+    drop_zeros: bool = False
+    """Whether a product with a constant zero is zero, although that is wrong for NaN and infinity."""
