@@ -230,7 +230,7 @@ template <class T>
 JT_INLINE T erfc(T x) {
   using namespace detail;
   const T size = abs(x), high = leading(size), gauss = exp_of_sum(-high * high, (high - size) * (high + size));
-  const T factor = (1 + polynomial((size - 3) / (size + 3), Coefficients<T>::erfc)) / (1 + 2 * size);
+  const T factor = (1 + polynomial(2 * (size / (size + 3)) - 1, Coefficients<T>::erfc)) / (1 + 2 * size);
   const T tail = size > by_type<T>(10.1, 27.3) ? T(0) : gauss * factor;
   return x < 0 ? 2 - tail : tail;
 }
