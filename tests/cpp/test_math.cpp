@@ -126,7 +126,7 @@ void check(const Subject<T>& f, double allowed) {
               }                                                            \
             },                                                             \
             [](T x, [[maybe_unused]] T y) { return ours; },                \
-            [](Exact<T> x, [[maybe_unused]] Exact<T> y) { return theirs; }}, \
+            [](Exact<T> x, [[maybe_unused]] Exact<T> y) { return Exact<T>(theirs); }}, \
            allowed)
 #define UNARY(name, allowed) CHECK(#name, 1, jt::name(x), std::name(x), allowed)
 #define BINARY(name, allowed) CHECK(#name, 2, jt::name(x, y), std::name(x, y), allowed)
