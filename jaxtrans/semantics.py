@@ -8,7 +8,6 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
@@ -157,7 +156,7 @@ def _window_extreme(window: a.Window, largest: bool, x: Any) -> Any:
     if x.dtype == np.bool_:
         return _reduce_window(window, x, not largest, lax.max if largest else lax.min)
     if jnp.issubdtype(x.dtype, jnp.integer):
-        initial: float = ml_dtypes.iinfo(x.dtype).min if largest else ml_dtypes.iinfo(x.dtype).max
+        initial: float = np.iinfo(x.dtype).min if largest else np.iinfo(x.dtype).max
     else:
         initial = -np.inf if largest else np.inf
     return _reduce_window(window, x, np.array(initial, x.dtype), lax.max if largest else lax.min)
@@ -199,13 +198,16 @@ def _geqp3(node: Node, x: Any, _free_columns: Any) -> tuple[Any, Any, Any]:
 
 
 def _svd(node: Node, x: Any) -> Any:
-    result = lax.linalg.svd(x, **asdict(node.attrs))
+    algorithm = node.attrs.algorithm and lax.linalg.SvdAlgorithm[node.attrs.algorithm]
+    result = lax.linalg.svd(x, **asdict(node.attrs) | {"algorithm": algorithm})
     return (result[1], result[0], result[2]) if node.attrs.compute_uv else result
 
 
 def _library(node: Node, *inputs: Any) -> Any:
     keywords = {key: value.numpy if isinstance(value, DType) else value for key, value in node.attrs.keywords}
-    return jax.tree.leaves(pkgutil.resolve_name(node.attrs.path)(*inputs, **keywords))
+    count = len(inputs) - len(node.attrs.input_keywords)
+    keywords |= dict(zip(node.attrs.input_keywords, inputs[count:]))
+    return jax.tree.leaves(pkgutil.resolve_name(node.attrs.path)(*inputs[:count], **keywords))
 
 
 def _on_host(action: Callable[..., None], *inputs: Any) -> None:
