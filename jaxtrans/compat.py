@@ -1,0 +1,69 @@
+"""The functions of JaxDecompiler and jax_sourceror, so that their users change nothing but an import."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jaxtrans.api import transpile
+from jaxtrans.errors import TranspileError
+from jaxtrans.frontend.tracing import trace
+
+__all__ = [
+    "Jaxpr2python",
+    "display_wrapped_jaxpr",
+    "from_jaxpr_object_to_python",
+    "jaxpr2python",
+    "python_jaxpr_python",
+    "sourcerize",
+]
+
+_Decompiled: TypeAlias = Callable[..., Any] | tuple[Callable[..., Any], str]
+
+
+def from_jaxpr_object_to_python(
+    jaxpr_obj: Any,
+    module_name: str | None = None,
+    dir_path: str | os.PathLike[str] | None = None,
+    is_python_returned: bool = False,
+    *,
+    is_python: bool = False,
+) -> _Decompiled:
+    """A function `f` that takes the jaxpr's inputs and returns its only output, or a tuple of them.
+
+    With `is_python` or `is_python_returned`, the result is `(function, source)`. If `module_name` or `dir_path` is
+    given, the source is saved as `dir_path/module_name.py`; the other defaults to `decompiled_module` or `out`.
+    """
+    if module_name is not None and not module_name.isidentifier():
+        raise TranspileError(f"module_name must be a Python identifier, not {module_name!r}")
+    program = transpile(jaxpr_obj, name="f")
+    if module_name is not None or dir_path is not None:
+        program.save(Path("out" if dir_path is None else dir_path, f"{module_name or 'decompiled_module'}.py"))
+    return (program, program.source) if is_python or is_python_returned else program
+
+
+def python_jaxpr_python(python_f: Callable[..., Any], moc_inputs: Sequence[Any], **options: Any) -> _Decompiled:
+    """`from_jaxpr_object_to_python` for a function, traced at a sequence of example arguments."""
+    return from_jaxpr_object_to_python(trace(python_f, tuple(moc_inputs)).jaxpr, **options)
+
+
+def jaxpr2python(python_f: Callable[..., Any], *args: Any, **options: Any) -> _Decompiled:
+    """`python_jaxpr_python`, with the example arguments spread out."""
+    return python_jaxpr_python(python_f, args, **options)
+
+
+Jaxpr2python = jaxpr2python
+
+
+def display_wrapped_jaxpr(python_f: Callable[..., Any], x: Sequence[Any]) -> None:
+    """Prints the function's jaxpr for a sequence of example arguments."""
+    print(trace(python_f, tuple(x)).jaxpr)
+
+
+def sourcerize(f: Callable[..., Any], *, use_jax_typing: bool = False) -> Callable[..., str]:
+    """A function that takes `f`'s arguments and returns its source. Types are always in the docstring."""
+
+    def source(*args: Any, **kwargs: Any) -> str:
+        return transpile(f, *args, kwargs=kwargs).source
+
+    return source
