@@ -1,0 +1,33 @@
+"""The numpy target: NumPy and the standard library, with no JAX."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from jaxtrans.backend import Backend, Output
+from jaxtrans.emit.python.file import PythonFile, load_function
+from jaxtrans.ir import Module, Op
+from jaxtrans.passes.hoist import hoist_invariants
+from jaxtrans.passes.inline import inline_calls
+from jaxtrans_numpy.buffers import updates_large_parameter
+from jaxtrans_numpy.printer import NumpyPrinter, supports
+
+
+class NumpyBackend(Backend):
+    """Emits NumPy."""
+
+    interface_version = 1
+    suffix = ".py"
+    language = "python"
+    default_options: ClassVar[Mapping[str, object]] = {"source_comments": False}
+
+    def supports(self, op: Op[Any]) -> bool:
+        return supports(op)
+
+    def emit(self, module: Module) -> Output:
+        # A function may not change its arguments, so it would copy the whole array for each update.
+        module = hoist_invariants(inline_calls(module, updates_large_parameter))
+        return PythonFile(module, NumpyPrinter, "numpy_helpers", bool(self.options["source_comments"])).emit()
+
+    def load(self, module: Module, path: Path) -> Callable[..., Any]:
+        return load_function(path, module.main.name)

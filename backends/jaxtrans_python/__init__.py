@@ -1,0 +1,31 @@
+"""The python target: jax.numpy that can be jitted, vmapped and differentiated again."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from jaxtrans.backend import Backend, Output
+from jaxtrans.emit.python.file import PythonFile, load_function
+from jaxtrans.frontend.idioms import PATHS
+from jaxtrans.ir import Module, Op
+from jaxtrans_python.printer import JaxPrinter
+
+
+class PythonBackend(Backend):
+    """Emits jax.numpy."""
+
+    interface_version = 1
+    suffix = ".py"
+    language = "python"
+    default_options: ClassVar[Mapping[str, object]] = {"source_comments": False}
+    traces_jax = True
+    idioms = PATHS
+
+    def supports(self, op: Op[Any]) -> bool:
+        return op.name in JaxPrinter.rules
+
+    def emit(self, module: Module) -> Output:
+        return PythonFile(module, JaxPrinter, "python_helpers", bool(self.options["source_comments"])).emit()
+
+    def load(self, module: Module, path: Path) -> Callable[..., Any]:
+        return load_function(path, module.main.name)

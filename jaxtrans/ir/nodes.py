@@ -174,6 +174,8 @@ class Module:
     signature: Signature
     functions: Mapping[str, Function] = field(default_factory=dict)
     """By a unique key. A function comes after those that it calls; derivative rules may come anywhere."""
+    notes: tuple[str, ...] = ()
+    """Lines for the documentation of the emitted function."""
 
     def walk(self) -> Iterator[Op[Any]]:
         """Every op of every function."""

@@ -1,0 +1,122 @@
+"""Reductions, products, sorting and padding in NumPy."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtrans.emit.python import rules as shared
+from jaxtrans.emit.python.expressions import Expr, binary, call, method, sequence
+from jaxtrans.emit.python.printer import Rule
+from jaxtrans.ir import Dim, Op, Value, dims
+from jaxtrans.ir import attrs as a
+from jaxtrans_numpy.base import Printer
+
+# Up to this many terms, adding one by one in float32 is as good as JAX's sum.
+_LONGEST_PLAIN_SUM = 1024
+# Up to this many multiplications, einsum's own loops beat the copies that BLAS would need.
+_LARGEST_EINSUM = 8192
+
+_REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "max", "min": "min", "and": "all", "or": "any"}
+_RUNNING = {"cumsum": "cumsum", "cumprod": "cumprod", "cummax": "maximum.accumulate", "cummin": "minimum.accumulate"}
+
+
+def _needs_wide_sum(x: Value, terms: Dim) -> bool:
+    return x.dtype.name in ("float32", "complex64") and terms not in range(_LONGEST_PLAIN_SUM + 1)
+
+
+def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
+    (x,), kind = op.inputs, op.name.removeprefix("reduce_")
+    axis = shared.axis_argument(op.attrs.axes, len(x.shape))
+    if kind == "sum" and _needs_wide_sum(x, dims.product(x.shape[axis] for axis in op.attrs.axes)):
+        return call("_long_sum", p.expr(x), axis=axis)
+    if kind == "xor" or (kind in ("and", "or") and x.dtype.is_integer):
+        return p.library(f"bitwise_{kind}.reduce", p.expr(x), axis=axis or "None")
+    dtype = p.dtype(x.dtype) if x.dtype.is_integer and kind in ("sum", "prod") else None
+    return p.library(_REDUCTIONS[kind], p.expr(x), axis=axis, dtype=dtype)
+
+
+def _position(p: Printer, op: Op[a.Axis]) -> Expr:
+    (x,) = op.inputs
+    position = p.library(op.name, p.expr(x), axis=shared.axis_argument([op.attrs.axis], len(x.shape)))
+    return method(position, "astype", p.dtype(op.output.dtype))
+
+
+def _cumulative(p: Printer, op: Op[a.Cumulative]) -> Expr:
+    (x,), axis = op.inputs, op.attrs.axis
+
+    def flipped(expr: Expr) -> Expr:
+        return p.library("flip", expr, axis) if op.attrs.reverse else expr
+
+    if op.name == "cumsum" and _needs_wide_sum(x, x.shape[axis]):
+        return flipped(call("_long_cumsum", flipped(p.expr(x)), axis=axis))
+    dtype = p.dtype(x.dtype) if x.dtype.is_integer else None
+    return flipped(p.library(_RUNNING[op.name], flipped(p.expr(x)), axis=axis, dtype=dtype))
+
+
+def _sort(p: Printer, op: Op[a.Sort]) -> Expr:
+    axis = op.attrs.axis
+    if len(op.inputs) > 1:
+        return call("_sort_together", sequence(p.exprs_of(op.inputs)), axis=axis, num_keys=op.attrs.num_keys)
+    (x,) = op.inputs
+    # Only -0.0 and 0.0 are equal and yet can be told apart.
+    stable = "True" if x.dtype.is_inexact else None
+    return p.library("sort", p.expr(x), axis=None if axis == len(x.shape) - 1 else axis, stable=stable)
+
+
+def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
+    if product := shared.matrix_product(p, op):
+        return product
+    (lhs, rhs), numbers = op.inputs, op.attrs
+    inner = dims.product(lhs.shape[axis] for axis in numbers.lhs_contracting)
+    if op.output.type.size * inner in range(_LARGEST_EINSUM):
+        return p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
+    if not numbers.lhs_batch:
+        return p.library("tensordot", *p.exprs_of(op.inputs), repr((numbers.lhs_contracting, numbers.rhs_contracting)))
+    left = _as_matrices(p, lhs, numbers.lhs_batch, numbers.lhs_contracting, inner_first=False)
+    right = _as_matrices(p, rhs, numbers.rhs_batch, numbers.rhs_contracting, inner_first=True)
+    return method(binary(left, "@", right), "reshape", p.shape(op.output.shape))
+
+
+def _as_matrices(p: Printer, x: Value, batch: a.Ints, contracting: a.Ints, inner_first: bool) -> Expr:
+    free = tuple(axis for axis in range(len(x.shape)) if axis not in batch + contracting)
+    groups = [*((axis,) for axis in batch), *((contracting, free) if inner_first else (free, contracting))]
+    matrices = shared.transposed(p.expr(x), [axis for group in groups for axis in group])
+    if all(len(group) == 1 for group in groups):
+        return matrices
+    return method(matrices, "reshape", *(p.dim(dims.product(x.shape[axis] for axis in group)) for group in groups))
+
+
+def _pad(p: Printer, op: Op[a.Pad]) -> Expr:
+    plain = not op.output.dtype.is_narrow_float and shared.plain_pad(p, op)
+    return plain or call("_pad", *p.exprs_of(op.inputs), shared.pad_config(p, op.attrs))
+
+
+def _bitcast(p: Printer, op: Op[None]) -> Expr:
+    (x,), dtype = op.inputs, p.dtype(op.output.dtype)
+    if x.shape == op.output.shape:
+        return method(p.expr(x), "view", dtype)
+    return call("_bitcast", p.expr(x), dtype, p.shape(op.output.shape))
+
+
+def _iota(p: Printer, op: Op[None]) -> Expr | None:
+    """NumPy's arange refuses to wrap around."""
+    (size,), dtype = op.output.shape, op.output.dtype
+    if dtype.bits >= 32 or size in range(128):
+        return shared.RULES["iota"](p, op)
+    return method(p.library("arange", p.dim(size)), "astype", p.dtype(dtype))
+
+
+RULES: dict[str, Rule] = {
+    **{f"reduce_{kind}": _reduction for kind in (*_REDUCTIONS, "xor")},
+    **dict.fromkeys(("argmax", "argmin"), _position),
+    **dict.fromkeys(_RUNNING, _cumulative),
+    "sort": _sort,
+    "dot": _dot,
+    "pad": _pad,
+    "bitcast": _bitcast,
+    "iota": _iota,
+    "empty": lambda p, op: p.library("empty", p.shape(op.output.shape, bare=True), p.dtype(op.output.dtype)),
+}
+
+CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
+    "bitcast": lambda op: min(op.inputs[0].dtype.bits, op.output.dtype.bits) >= 8,
+}

@@ -1,0 +1,75 @@
+"""What NumPy's rules need from their printer."""
+
+from jaxtrans.emit.python.constants import is_native
+from jaxtrans.emit.python.expressions import Expr, method
+from jaxtrans.emit.python.file import PythonFile, names_in
+from jaxtrans.emit.python.printer import Block, FunctionPrinter
+from jaxtrans.ir import Constant, DType, Function, Region, Value
+from jaxtrans_numpy.buffers import plan_buffers
+
+# A variable of this many bytes is deleted after its last use.
+_LARGE = 1 << 20
+
+
+class Printer(FunctionPrinter):
+    module_name = "np"
+
+    def __init__(self, file: PythonFile, function: Function) -> None:
+        super().__init__(file, function)
+        self.plan = plan_buffers(function, returns_copies=function is file.module.main)
+        self.loop_depth = 0
+
+    def dtype(self, dtype: DType) -> str:
+        if dtype.kind == "float0":
+            return '[("float0", "V")]'
+        return f"{'np' if is_native(dtype) else 'ml_dtypes'}.{dtype.name}"
+
+    def takes_python_numbers(self, dtype: DType) -> bool:
+        return is_native(dtype)
+
+    def expr(self, value: Value) -> Expr:
+        if value.dtype.kind == "float0" and not value.shape:
+            return self.library("zeros", "()", self.dtype(value.dtype))
+        return super().expr(value)
+
+    def array_constant(self, constant: Constant) -> Expr:
+        known = self.file.global_constants
+        if constant not in known:
+            expr = self.file.constant(self, constant)
+            if expr.text.startswith("np."):
+                name = self.file.namer.reserve(self.block.namer.fresh((constant.name or "table").upper()))
+                self.file.globals.append(f"{name} = {expr}")
+                expr = Expr(name)
+            known[constant] = expr
+        return known[constant]
+
+    def results(self, region: Region) -> list[Expr]:
+        """A region's results, copied where they must not share memory."""
+        exprs = self.exprs_of(region.results)
+        copied = self.plan.copied_results
+        return [method(expr, "copy") if (region, place) in copied else expr for place, expr in enumerate(exprs)]
+
+    def main_decorators(self) -> list[str]:
+        return ['@np.errstate(all="ignore")']
+
+    def main_results(self) -> list[Expr]:
+        return self.results(self.function.body)
+
+    def finish(self, block: Block) -> list[str]:
+        """Deletes each large variable after the last statement that mentions it."""
+        large = {name for name, value in block.variables.items() if _is_large(value)}
+        if not large:
+            return block.statements
+        statements: list[str] = []
+        for count, statement in enumerate(reversed(block.statements)):
+            last = sorted(large & names_in(statement))
+            large.difference_update(last)
+            if last and count > 1:
+                statements.append(f"del {', '.join(last)}")
+            statements.append(statement)
+        return statements[::-1]
+
+
+def _is_large(value: Value) -> bool:
+    size = value.type.size
+    return isinstance(size, int) and size * value.dtype.numpy.itemsize >= _LARGE

@@ -1,0 +1,143 @@
+"""Branches, loops and effects, as Python's own statements."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxtrans.emit.python import rules as shared
+from jaxtrans.emit.python.expressions import Expr, Precedence, call, method
+from jaxtrans.emit.python.file import names_in
+from jaxtrans.emit.python.printer import Rule, indented
+from jaxtrans.ir import Constant, Op, Region, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans_numpy.base import Printer
+
+# Python allows 20 loops inside each other in one function.
+_DEEPEST_LOOP = 16
+
+
+def _assign_all(p: Printer, names: Sequence[str], exprs: Sequence[Expr]) -> None:
+    """Assigns as if all at once."""
+    pairs = [(name, expr.text) for name, expr in zip(names, exprs) if name != expr.text]
+    assigned: set[str] = set()
+    for name, text in pairs:
+        if assigned and not assigned.isdisjoint(names_in(text)):
+            p.write(f"{', '.join(name for name, _ in pairs)} = {', '.join(text for _, text in pairs)}")
+            return
+        assigned.add(name)
+    for name, text in pairs:
+        p.write(f"{name} = {text}")
+
+
+def _branch(p: Printer, region: Region, names: Sequence[str]) -> list[str]:
+    with p.inside(region) as block:
+        p.print_ops()
+        _assign_all(p, names, p.results(region))
+    return p.finish(block)
+
+
+def _cond(p: Printer, op: Op[None]) -> None:
+    (index,), regions = op.inputs, op.regions
+    if index.dtype.kind == "bool":
+        tests, regions = [p.expr(index).within(Precedence.COMPARISON)], regions[::-1]
+    else:
+        name = p.variable(index).within(Precedence.SUM)
+        tests = [f"{name} {'==' if number else '<='} {number}" for number in range(len(regions) - 1)]
+    p.flush()
+    names = [p.name(output, "chosen") if p.uses[output] else "_" for output in op.outputs]
+    headers = [f"{'elif' if number else 'if'} {test}:" for number, test in enumerate(tests)]
+    bodies = [_branch(p, region, names) for region in regions]
+    clauses = [indented(header, body) for header, body in zip(headers, bodies)]
+    if bodies[-1]:
+        clauses.append(indented("else:" if headers else "if True:", bodies[-1]))
+    p.write("\n".join(clauses))
+
+
+def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str]:
+    """Variables for the carries, which also hold the loop's results."""
+    first = len(op.inputs) - len(params)
+    names, statements = [], []
+    for place, (param, output) in enumerate(zip(params, op.outputs), first):
+        initial, is_copied = op.inputs[place], (op, place) in p.plan.copied_inputs
+        if not is_copied and p.is_last_use(initial):
+            names.append(p.expr(initial).text)
+            p.exprs[output] = p.expr(initial)
+            continue
+        expr = p.expr(initial)
+        names.append(
+            p.name(output, param.name or ("rows" if p.exprs[initial].text.startswith("np.empty") else "carry"))
+        )
+        statements.append(f"{names[-1]} = {method(expr, 'copy') if is_copied else expr}")
+    p.flush()
+    for statement in statements:
+        p.write(statement)
+    return names
+
+
+def _loop_body(p: Printer, region: Region, names: Sequence[str]) -> None:
+    p.exprs.update(zip(region.params[len(region.params) - len(names) :], map(Expr, names)))
+    p.print_ops()
+    _assign_all(p, names, p.results(region))
+
+
+def _write_loop(p: Printer, names: Sequence[str], build: Callable[[], str]) -> None:
+    outer = p.loop_depth
+    p.loop_depth = 1 if outer == _DEEPEST_LOOP else outer + 1
+    loop, p.loop_depth = build(), outer
+    if outer < _DEEPEST_LOOP:
+        p.write(loop)
+        return
+    function, carries = p.block.namer.fresh("inner_loop"), ", ".join(names)
+    p.write(indented(f"def {function}({carries}):", [loop, f"return {carries}"]))
+    p.write(f"{carries}{' = ' * bool(names)}{function}({carries})")
+
+
+def _for(p: Printer, op: Op[a.For]) -> None:
+    (start, stop), (body,) = op.inputs[:2], op.regions
+    bounds = [p.weak(start), p.weak(stop)]
+    names = _start_carries(p, op, body.params[1:])
+    steps = call("range", *bounds[bounds[0].text == "0" :])
+    is_fixed = isinstance(start, Constant) and isinstance(stop, Constant)
+    limits = (bounds[0].limits[0], bounds[1].limits[0]) if is_fixed and bounds[0].limits and bounds[1].limits else None
+
+    def build() -> str:
+        with p.inside(body) as block:
+            counter = p.name(body.params[0], "i") if p.uses[body.params[0]] else "_"
+            p.exprs[body.params[0]] = Expr(counter, is_weak=True, limits=limits)
+            _loop_body(p, body, names)
+        return indented(f"for {counter} in {call('reversed', steps) if op.attrs.reverse else steps}:", p.finish(block))
+
+    _write_loop(p, names, build)
+
+
+def _while(p: Printer, op: Op[None]) -> None:
+    test, body = op.regions
+    names = _start_carries(p, op, body.params)
+
+    def build() -> str:
+        with p.inside(test) as before:
+            p.exprs.update(zip(test.params, map(Expr, names)))
+            p.print_ops()
+            goes_on = p.expr(test.results[0]).within(Precedence.COMPARISON)
+        with p.inside(body) as block:
+            _loop_body(p, body, names)
+        if not before.statements:
+            return indented(f"while {goes_on}:", p.finish(block))
+        return indented(
+            "while True:", [*before.statements, indented(f"if not {goes_on}:", ["break"]), *p.finish(block)]
+        )
+
+    _write_loop(p, names, build)
+
+
+def _check(p: Printer, op: Op[a.Messages]) -> None:
+    failed = p.expr(op.inputs[0]).within(Precedence.COMPARISON)
+    p.write(indented(f"if {failed}:", [f"raise RuntimeError({shared.message(p, op)})"]))
+
+
+def _print(p: Printer, op: Op[a.Print]) -> Expr:
+    if not op.inputs:
+        return call("print", repr(op.attrs.texts[0]))
+    return call("print", call(f"{shared.format_string(op)}.format", *p.exprs_of(op.inputs)))
+
+
+RULES: dict[str, Rule] = {"cond": _cond, "while": _while, "for": _for, "check": _check, "print": _print}

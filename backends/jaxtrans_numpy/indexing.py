@@ -1,0 +1,119 @@
+"""Reading and writing parts of arrays in NumPy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jaxtrans.emit.python import rules as shared
+from jaxtrans.emit.python.constants import number_text
+from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript
+from jaxtrans.emit.python.printer import Rule
+from jaxtrans.ir import Op, Shape, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans_numpy.base import Printer
+
+_UFUNCS = {"add": "np.add", "sub": "np.subtract", "mul": "np.multiply", "min": "np.minimum", "max": "np.maximum"}
+_AUGMENTED = {"set": "=", "add": "+=", "sub": "-=", "mul": "*="}
+
+
+def _no_wrap(attrs: Any) -> str | None:
+    return None if attrs.wrap else "False"
+
+
+def _places(p: Printer, op: Op[Any], indices: Sequence[Value]) -> list[str]:
+    x, attrs = op.inputs[0], op.attrs
+    exprs = [
+        p.weak(index) if attrs.bounds == "inside" else call("_clip", p.weak(index), p.dim(size), wrap=_no_wrap(attrs))
+        for index, size in zip(indices, x.shape[attrs.axis :])
+    ]
+    return shared.at_axis(attrs.axis, exprs, len(x.shape))
+
+
+def _windows(p: Printer, op: Op[Any], starts: Sequence[Value], shape: Shape) -> list[str]:
+    x, attrs = op.inputs[0], op.attrs
+    indices = [":"] * len(shape)
+    for axis, start in zip(attrs.axes, starts):
+        length = p.dim(shape[axis])
+        if attrs.bounds == "inside" and start.dtype.bits >= 32:
+            if not p.exprs.get(start, Expr("")).is_weak:
+                p.variable(start)
+            indices[axis] = f"{p.weak(start).within(Precedence.SUM)}:{binary(p.weak(start), '+', length)}"
+        else:
+            indices[axis] = call("_window", p.weak(start), length, p.dim(x.shape[axis]), wrap=_no_wrap(attrs)).text
+    return indices
+
+
+def _view(rule: Rule) -> Rule:
+    def copying(p: Printer, op: Op[Any]) -> Expr | None:
+        expr = rule(p, op)
+        return method(expr, "copy") if expr and op.output in p.plan.copied_views else expr
+
+    return copying
+
+
+def _take(p: Printer, op: Op[a.Take]) -> Expr:
+    (x, *indices), take = op.inputs, op.attrs
+    if take.bounds != "drop":
+        return shared.indexed(p.expr(x), _places(p, op, indices), len(x.shape))
+    fill = call(p.dtype(x.dtype), number_text(x.dtype.numpy.type(take.fill), x.dtype, "np"))
+    return call("_take_or_fill", p.expr(x), take.axis, sequence(list(map(p.weak, indices))), fill, wrap=_no_wrap(take))
+
+
+def _dynamic_slice(p: Printer, op: Op[a.DynamicSlice]) -> Expr:
+    x, *starts = op.inputs
+    return shared.indexed(p.expr(x), _windows(p, op, starts, op.output.shape), len(x.shape))
+
+
+def _writable(p: Printer, op: Op[Any]) -> str:
+    """The variable of the op's result, holding the operand's elements. Read all other inputs first."""
+    x = op.inputs[0]
+    is_in_place, is_variable = op in p.plan.in_place, x not in p.block.pending
+    expr = p.expr(x)
+    if is_in_place:
+        p.flush()
+    if is_in_place and is_variable:
+        p.exprs[op.output] = expr
+        return expr.text
+    name = p.name(op.output, x.name or "updated")
+    p.write(f"{name} = {expr if is_in_place else method(expr, 'copy')}")
+    return name
+
+
+def _assign(p: Printer, op: Op[Any], indices: list[str], update: Expr) -> None:
+    """Combines `update` into places, none of which is there twice."""
+    combine = op.attrs.combine
+    place = f"{_writable(p, op)}[{subscript(indices, len(op.output.shape))}]"
+    if combine in _AUGMENTED:
+        p.write(f"{place} {_AUGMENTED[combine]} {update}")
+    else:
+        p.write(f"{place} = {call(_UFUNCS[combine], place, update)}")
+
+
+def _put(p: Printer, op: Op[a.Put]) -> None:
+    (x, updates, *indices), put = op.inputs, op.attrs
+    new = p.expr(updates) if put.combine != "set" or x.dtype.is_narrow_float else p.weak(updates)
+    if put.bounds == "drop":
+        arguments = put.axis, sequence(list(map(p.weak, indices))), new
+        options = {"combine": _UFUNCS.get(put.combine), "wrap": _no_wrap(put)}
+        p.write(call("_put_or_drop", _writable(p, op), *arguments, **options).text)
+        return
+    places = _places(p, op, indices)
+    if put.combine == "set" or not any(index.shape for index in indices):
+        _assign(p, op, places, new)
+        return
+    index = subscript(places, len(x.shape))
+    index = f"np.s_[{index}]" if put.axis else f"({index})" if len(indices) > 1 else index
+    p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), index, new).text)
+
+
+def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> None:
+    _, update, *starts = op.inputs
+    _assign(p, op, shared.constant_windows(p, op) or _windows(p, op, starts, update.shape), p.expr(update))
+
+
+RULES: dict[str, Rule] = {
+    "slice": _view(shared.RULES["slice"]),
+    "take": _view(_take),
+    "dynamic_slice": _view(_dynamic_slice),
+    "put": _put,
+    "update_slice": _update_slice,
+}

@@ -1,0 +1,73 @@
+"""Linear algebra and Fourier transforms in NumPy. What `np.linalg` lacks is a helper, or is left to be decomposed."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jaxtrans.emit.python.expressions import Expr, call, method
+from jaxtrans.emit.python.fourier import fft
+from jaxtrans.emit.python.printer import Rule
+from jaxtrans.ir import Op
+from jaxtrans.ir import attrs as a
+from jaxtrans_numpy.base import Printer
+
+IDIOMS = frozenset(["jax.numpy.linalg.solve", "jax.numpy.linalg.inv"])
+
+
+def _helper(p: Printer, op: Op[None]) -> Expr:
+    return call(f"_{op.name}", *p.exprs_of(op.inputs))
+
+
+def _library(p: Printer, op: Op[a.Library]) -> Expr:
+    """JAX first brings the operands to the result's dtype, where NumPy would take integers to float64."""
+    dtype = op.output.dtype
+    inputs = [p.expr(x) if x.dtype is dtype else method(p.expr(x), "astype", p.dtype(dtype)) for x in op.inputs]
+    return call(f"_{op.attrs.path.rpartition('.')[2]}", *inputs)
+
+
+def _triangular_solve(p: Printer, op: Op[a.TriangularSolve]) -> Expr:
+    """x @ a = b is a.T @ x.T = b.T."""
+    (matrix, right), solve = p.exprs_of(op.inputs), op.attrs
+
+    def transposed(x: Expr, is_needed: bool) -> Expr:
+        return Expr(f"{x.atom}.{'T' if len(op.output.shape) == 2 else 'mT'}") if is_needed else x
+
+    is_transposed = solve.transpose_a == solve.left_side
+    solution = call(
+        "_solve_lower" if solve.lower != is_transposed else "_solve_upper",
+        transposed(method(matrix, "conj") if solve.conjugate_a else matrix, is_transposed),
+        transposed(right, not solve.left_side),
+        unit_diagonal="True" if solve.unit_diagonal else None,
+    )
+    return transposed(solution, not solve.left_side)
+
+
+def _qr(p: Printer, op: Op[a.Qr]) -> Expr:
+    (x,) = op.inputs
+    return p.library(
+        "linalg.qr",
+        p.expr(x),
+        mode=None if op.outputs[0].shape == x.shape or not op.attrs.full_matrices else '"complete"',
+    )
+
+
+def _svd(p: Printer, op: Op[a.Svd]) -> Expr:
+    x = p.expr(op.inputs[0])
+    return call("_svd", x, full_matrices=repr(op.attrs.full_matrices)) if op.attrs.compute_uv else call("_svdvals", x)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(("cholesky", "lu", "geqrf"), _helper),
+    "eig": lambda p, op: call("_eig" if op.attrs.compute_right_eigenvectors else "_eigvals", p.expr(op.inputs[0])),
+    "eigh": lambda p, op: call("_eigh", p.expr(op.inputs[0]), triangle=None if op.attrs.lower else '"U"'),
+    "fft": fft,
+    "library": _library,
+    "qr": _qr,
+    "svd": _svd,
+    "triangular_solve": _triangular_solve,
+}
+
+CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
+    "eig": lambda op: not op.attrs.compute_left_eigenvectors,
+    "fft": lambda op: 0 not in op.attrs.lengths,
+    "qr": lambda op: not op.attrs.pivoting,
+}

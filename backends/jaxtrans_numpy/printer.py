@@ -1,0 +1,38 @@
+"""The table of all that NumPy prints directly."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from jaxtrans.emit.python import rules as shared
+from jaxtrans.emit.python.printer import Rule
+from jaxtrans.ir import Op
+from jaxtrans_numpy import arrays, control, elementwise, indexing
+from jaxtrans_numpy.base import Printer
+
+_MODULES = (elementwise, arrays, indexing, control)
+
+_CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {**elementwise.CONDITIONS, **arrays.CONDITIONS}
+
+# NumPy and ml_dtypes round these as JAX does; all else is done in float32.
+_ON_NARROW_FLOATS = {
+    *("add", "sub", "mul", "div", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "where", "convert", "bitcast"),
+    *("reshape", "transpose", "rev", "broadcast", "slice", "concatenate", "stack", "pad", "empty", "call"),
+    *indexing.RULES,
+    *control.RULES,
+}
+
+
+class NumpyPrinter(Printer):
+    rules: ClassVar[Mapping[str, Rule]] = {
+        **shared.RULES,
+        **{name: rule for module in _MODULES for name, rule in module.RULES.items()},
+    }
+
+
+def supports(op: Op[Any]) -> bool:
+    """Whether there is a rule that is right for `op`'s types."""
+    if op.name not in NumpyPrinter.rules:
+        return False
+    if op.name not in _ON_NARROW_FLOATS and any(value.dtype.is_narrow_float for value in op.inputs + op.outputs):
+        return False
+    return op.name not in _CONDITIONS or _CONDITIONS[op.name](op)

@@ -1,0 +1,130 @@
+"""Prints functions as jax.numpy, with their derivative rules."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from jaxtrans.emit.python import rules as shared
+from jaxtrans.emit.python.constants import LARGEST_LITERAL
+from jaxtrans.emit.python.expressions import Expr, call, sequence
+from jaxtrans.emit.python.printer import FunctionPrinter, Rule, indented
+from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
+from jaxtrans_python import arrays, control, elementwise
+
+_LONGEST_INLINED_CONSTANT = 50
+
+
+class JaxPrinter(FunctionPrinter):
+    module_name = "jnp"
+    rules: ClassVar[Mapping[str, Rule]] = {**shared.RULES, **elementwise.RULES, **arrays.RULES, **control.RULES}
+
+    def dtype(self, dtype: DType) -> str:
+        if dtype.kind == "key":
+            return f'jax.random.key(0, impl="{dtype.name}").dtype'
+        return "jax.dtypes.float0" if dtype.kind == "float0" else f"jnp.{dtype.name}"
+
+    def expr(self, value: Value) -> Expr:
+        return (
+            Expr("np.zeros((), jax.dtypes.float0)")
+            if value.dtype.kind == "float0" and not value.shape
+            else super().expr(value)
+        )
+
+    def array_constant(self, constant: Constant) -> Expr:
+        """Arrays are made inside the function: at import, x64 may be off and the device not yet chosen."""
+        expr = self.file.constant(self, constant)
+        if constant.array.size > LARGEST_LITERAL:
+            expr = call("jnp.asarray", expr)
+        if self.uses[constant] == 1 and len(expr.text) <= _LONGEST_INLINED_CONSTANT and not constant.name:
+            return expr
+        # The open block may already use any name that its own namer would allow.
+        name = self.outermost.namer.reserve(self.block.namer.fresh(constant.name or "table"))
+        self.outermost.statements.append(f"{name} = {expr}")
+        return Expr(name)
+
+    def main_checks(self) -> list[str]:
+        module = self.file.module
+        values = {value for op in module.walk() for value in op.inputs + op.outputs}
+        values.update(module.main.body.params, module.main.body.results)
+        wide = ("int64", "uint64", "float64", "complex128")
+        return ["_require_x64()"] if any(value.dtype.name in wide for value in values) else []
+
+    def definition(self, name: str) -> str:
+        functions, names = self.file.module.functions, self.file.function_names
+        for key, owner in functions.items():
+            match owner.derivative:
+                case CustomJvp(rule) if functions[rule] is self.function:
+                    return f"@{names[key]}.defjvp\n{self._jvp_rule(name, owner)}"
+                case CustomVjp(forward, _) if functions[forward] is self.function:
+                    return self._forward_rule(name, owner)
+                case CustomVjp(forward, backward) if functions[backward] is self.function:
+                    return f"{self._backward_rule(name, owner)}\n\n\n{names[key]}.defvjp({names[forward]}, {name})"
+        return _decorator(self.function) + super().definition(name)
+
+    def _unpack(self, hint: str, values: Sequence[Value | None], value_hint: str, is_tuple: bool = True) -> str:
+        """A parameter that holds `values`; None stands for an entry that the rule has no use for."""
+        if not is_tuple and values[0] is not None:
+            return self.name(values[0], value_hint)
+        name = self.block.namer.fresh(hint)
+        targets = [self.name(value, value_hint) if value and self.uses[value] else "_" for value in values]
+        if set(targets) - {"_"}:
+            self.write(f"{', '.join(targets)}{',' * (len(targets) == 1)} = {name}")
+        return name
+
+    def _rule(self, name: str, parameters: Sequence[str], result: str) -> str:
+        self.write(f"return {result}")
+        return indented(f"def {name}({', '.join(parameters)}):", self.finish(self.block))
+
+    def _jvp_rule(self, name: str, owner: Function) -> str:
+        body, inputs, outputs = self.function.body, owner.body.params, owner.body.results
+        primals = self._unpack("primals", body.params[: len(inputs)], "x")
+        tangents = self._unpack("tangents", _spread(body.params[len(inputs) :], inputs), "x_dot")
+        self.print_ops()
+        results = [
+            self.expr(tangent) if tangent else call("np.zeros", self.shape(output.shape), "jax.dtypes.float0")
+            for tangent, output in zip(_spread(body.results[len(outputs) :], outputs), outputs)
+        ]
+        values = self.exprs_of(body.results[: len(outputs)])
+        return self._rule(name, [primals, tangents], f"{_packed(values)}, {_packed(results)}")
+
+    def _forward_rule(self, name: str, owner: Function) -> str:
+        body, count = self.function.body, len(owner.body.results)
+        parameters = [self.name(param, "x") for param in body.params]
+        self.print_ops()
+        results = self.exprs_of(body.results)
+        return self._rule(name, parameters, f"{_packed(results[:count])}, {sequence(results[count:])}")
+
+    def _backward_rule(self, name: str, owner: Function) -> str:
+        body, outputs = self.function.body, owner.body.results
+        count = len(body.params) - sum(output.dtype.is_inexact for output in outputs)
+        residuals = self._unpack("residuals", body.params[:count], "residual")
+        cotangents = self._unpack("cotangents", _spread(body.params[count:], outputs), "cotangent", len(outputs) > 1)
+        self.print_ops()
+        results = [value and self.expr(value) for value in _spread(body.results, owner.body.params)]
+        return self._rule(name, [residuals, cotangents], sequence(results))
+
+
+def _spread(derivatives: Sequence[Value], values: Sequence[Value]) -> list[Value | None]:
+    """One entry for each of `values`, of which only the inexact ones have derivatives."""
+    remaining = iter(derivatives)
+    return [next(remaining) if value.dtype.is_inexact else None for value in values]
+
+
+def _packed(exprs: list[Expr]) -> str:
+    return exprs[0].text if len(exprs) == 1 else sequence(exprs)
+
+
+def _decorator(function: Function) -> str:
+    match function.derivative:
+        case CustomJvp():
+            return "@jax.custom_jvp\n"
+        case CustomVjp():
+            return "@jax.custom_vjp\n"
+        case Checkpoint(None, True):
+            return "@jax.checkpoint\n"
+        case Checkpoint(policy, prevent_cse):
+            options = {
+                "policy": policy and f"jax.checkpoint_policies.{policy}",
+                "prevent_cse": None if prevent_cse else "False",
+            }
+            return f"@{call('functools.partial', 'jax.checkpoint', **options)}\n"
+    return ""

@@ -1,0 +1,1 @@
+"""A printer of array code in Python, which the python and numpy targets share."""

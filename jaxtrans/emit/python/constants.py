@@ -1,0 +1,66 @@
+"""Constants as literals that round-trip exactly, or as entries of a weights file."""
+
+import io
+import math
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxtrans.ir import DType
+
+LARGEST_LITERAL = 256
+"""A constant with more elements goes in the weights file."""
+
+
+def number_text(number: Any, dtype: DType, module: str) -> str:
+    """The shortest literal that gives this very number in `dtype`. `module` has `inf` and `nan`."""
+    if dtype.kind == "bool":
+        return str(bool(number))
+    if dtype.is_integer:
+        return str(int(number))
+    if dtype.kind == "complex":
+        return _complex_text(number, module)
+    return _float_text(np.asarray(number, dtype.numpy)[()], module)
+
+
+def _float_text(number: Any, module: str) -> str:
+    exact = float(number)
+    if not math.isfinite(exact):
+        return f"{'-' * (math.copysign(1, exact) < 0)}{module}.{'nan' if math.isnan(exact) else 'inf'}"
+    short = float(str(number))
+    with np.errstate(all="ignore"):
+        survives = all(float(type(number)(via(short))) == exact for via in (float, np.float32))
+    return repr(short if survives else exact)
+
+
+def _complex_text(number: Any, module: str) -> str:
+    real, imaginary = _float_text(number.real, module), _float_text(number.imag, module)
+    text = f"{real} - {imaginary[1:]}j" if imaginary.startswith("-") else f"{real} + {imaginary}j"
+    # The sum loses the sign of a zero, and has no spelling for inf.
+    return text if np.isfinite(number) and "-0.0" not in (real, imaginary) else f"complex({real}, {imaginary})"
+
+
+def array_text(array: NDArray[Any], dtype: DType, module: str) -> str:
+    """Nested lists of literals."""
+    if array.ndim == 1:
+        return f"[{', '.join(number_text(number, dtype, module) for number in array)}]"
+    return f"[{', '.join(array_text(row, dtype, module) for row in array)}]"
+
+
+def is_native(dtype: DType) -> bool:
+    """Whether NumPy has the dtype without ml_dtypes."""
+    return dtype.numpy.type.__module__ == "numpy"
+
+
+def weights_archive(arrays: Mapping[str, NDArray[Any]]) -> bytes:
+    """An .npz file without dates, so that it is the same on every run. Foreign dtypes are stored as their bits."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, array in arrays.items():
+            stored = array if array.dtype.type.__module__ == "numpy" else array.view(f"u{array.itemsize}")
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
+                np.save(entry, stored, allow_pickle=False)
+    return buffer.getvalue()

@@ -1,0 +1,270 @@
+"""Prints the ops of one function as statements, with the values that are used once written inline."""
+
+from __future__ import annotations
+
+import linecache
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+
+from jaxtrans.emit.names import Namer, role_name
+from jaxtrans.emit.python.constants import number_text
+from jaxtrans.emit.python.expressions import Expr, Precedence, call, dimension, sequence
+from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value
+
+if TYPE_CHECKING:
+    from jaxtrans.emit.python.file import PythonFile
+
+Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
+"""Given the printer: the op's value, a tuple if it has several; or None after writing statements and binding outputs."""
+
+_LONGEST_INLINED = 56
+
+
+@dataclass
+class Block:
+    """The statements of one region, each of which may span several lines."""
+
+    region: Region
+    namer: Namer
+    statements: list[str] = field(default_factory=list)
+    pending: dict[Value, Op[Any]] = field(default_factory=dict)
+    """Values that will be written where they are used."""
+    variables: dict[str, Value] = field(default_factory=dict)
+    last_comment: str = ""
+    is_backward: bool = False
+
+
+def indented(header: str, statements: Sequence[str]) -> str:
+    """A compound statement."""
+    return "\n".join([header, *(statements or ["pass"])]).replace("\n", "\n    ")
+
+
+class FunctionPrinter:
+    """A target's subclass has a table of rules, and says how dtypes and constants are written."""
+
+    module_name: ClassVar[str]
+    """What the array library is imported as."""
+    rules: ClassVar[Mapping[str, Rule]]
+
+    def __init__(self, file: PythonFile, function: Function) -> None:
+        self.file = file
+        self.function = function
+        self.block = Block(function.body, file.namer.child())
+        self.outermost = self.block
+        self.uses: Counter[Value] = Counter()
+        self.exprs: dict[Value, Expr] = {}
+        self._homes: dict[Value, Region] = {}
+        self._shared: set[Value] = set()
+        self._op: Op[Any] | None = None
+        self._count_uses(function.body)
+
+    def _count_uses(self, region: Region) -> None:
+        self._homes.update(dict.fromkeys(region.params, region))
+        self._shared.update(region.captures)
+        for op in region.ops:
+            self.uses.update(op.inputs)
+            self._homes.update(dict.fromkeys(op.outputs, region))
+            for inner in op.regions:
+                self._count_uses(inner)
+        self.uses.update(region.results)
+
+    # What a target decides
+
+    def dtype(self, dtype: DType) -> str:
+        """The expression for a dtype, which can also be called to make a scalar."""
+        raise NotImplementedError
+
+    def array_constant(self, constant: Constant) -> Expr:
+        """The expression for a constant that is not a scalar."""
+        raise NotImplementedError
+
+    def takes_python_numbers(self, dtype: DType) -> bool:
+        """Whether an array of `dtype` keeps it when it meets a Python number."""
+        return True
+
+    def finish(self, block: Block) -> list[str]:
+        """The statements of a block that is complete."""
+        return block.statements
+
+    # Reading values
+
+    def weak(self, value: Value) -> Expr:
+        """The expression for `value`, which may be a Python number."""
+        if value not in self.exprs:
+            assert isinstance(value, Constant)
+            self.exprs[value] = self.array_constant(value) if value.shape else self._number(value)
+        self.block.pending.pop(value, None)
+        return self.exprs[value]
+
+    def expr(self, value: Value) -> Expr:
+        """The expression for `value`, with its dtype."""
+        expr = self.weak(value)
+        return call(self.dtype(value.dtype), expr) if expr.is_weak else expr
+
+    def exprs_of(self, values: Iterable[Value]) -> list[Expr]:
+        """`expr` of each."""
+        return [self.expr(value) for value in values]
+
+    def operands(self, *values: Value) -> list[Expr]:
+        """Values of one dtype that meet in an operation, in which one typed operand is enough."""
+        exprs = [self.weak(value) for value in values]
+        if not self.takes_python_numbers(values[0].dtype):
+            return self.exprs_of(values)
+        if all(expr.is_weak for expr in exprs):
+            exprs[0] = self.expr(values[0])
+        return exprs
+
+    def variable(self, value: Value) -> Expr:
+        """`expr`, for a rule that writes it more than once."""
+        if value in self.block.pending:
+            self._store(value)
+        return self.expr(value)
+
+    def inlined(self, value: Value, *names: str) -> Op[Any] | None:
+        """The op that gives `value`, if it has one of these names and no statement, so that a rule can merge with it.
+
+        A rule that does so calls `weak(value)`, which marks the value as written.
+        """
+        op = self.block.pending.get(value)
+        return op if op is not None and op.name in names else None
+
+    def is_last_use(self, value: Value) -> bool:
+        """Whether `value` is a variable of this block that only the current op uses."""
+        is_local = self._homes.get(value) is self.block.region and value not in self.block.pending
+        return is_local and self.uses[value] == 1 and self.expr(value).text.isidentifier()
+
+    def dim(self, dim: Dim) -> Expr:
+        """A size."""
+        return dimension(dim, self.file.size_names)
+
+    def shape(self, shape: Iterable[Dim], bare: bool = False) -> str:
+        """A tuple of sizes; with `bare`, one size stands for itself."""
+        sizes = [self.dim(dim) for dim in shape]
+        return sizes[0].text if bare and len(sizes) == 1 else sequence(sizes)
+
+    def library(self, name: str, *arguments: Expr | str | int, **keywords: Expr | str | int | None) -> Expr:
+        """A call of the array library's function."""
+        return call(f"{self.module_name}.{name}", *arguments, **keywords)
+
+    def _number(self, constant: Constant) -> Expr:
+        text = number_text(constant.array[()], constant.dtype, self.module_name)
+        precedence = Precedence.SUM if text.endswith("j") else Precedence.UNARY if text[0] == "-" else Precedence.ATOM
+        if not constant.dtype.is_integer:
+            return Expr(text, precedence, is_weak=True)
+        number = int(text)
+        is_small = -(2**31) <= number < 2**31
+        return Expr(text, precedence, True, (number, number)) if is_small else call(self.dtype(constant.dtype), text)
+
+    # Writing statements
+
+    def write(self, statement: str) -> None:
+        """Adds a statement to the open block, after the comments that are due."""
+        block, span = self.block, self._op and self._op.span
+        if span and span.backward and not block.is_backward and block is self.outermost:
+            block.is_backward = True
+            statement = f"\n# Backward pass\n{self._source_comment()}{statement}"
+        elif self.file.source_comments:
+            statement = self._source_comment() + statement
+        block.statements.append(statement)
+
+    def _source_comment(self) -> str:
+        span = self._op and self._op.span
+        if not (span and self.file.source_comments):
+            return ""
+        text = f"{os.path.basename(span.file)}:{span.line}: {linecache.getline(span.file, span.line).strip()}"
+        comment = "# " + "".join(char if char.isprintable() else " " for char in text) + "\n"
+        is_new, self.block.last_comment = comment != self.block.last_comment, comment
+        return comment if is_new else ""
+
+    def name(self, value: Value, hint: str | None = None) -> str:
+        """Gives `value` a new variable."""
+        name = self.block.namer.fresh(value.name or hint)
+        self.exprs[value] = Expr(name)
+        self.block.variables[name] = value
+        return name
+
+    def targets(self, values: Sequence[Value], hint: str) -> str:
+        """New variables for `values`, as the left side of an assignment."""
+        return ", ".join(self.name(value, hint) if self.uses[value] else "_" for value in values)
+
+    def flush(self) -> None:
+        """Gives every pending value a statement, before something that they read may change."""
+        for value in list(self.block.pending):
+            self._store(value)
+
+    def _store(self, value: Value) -> None:
+        op, expr = self.block.pending.pop(value), self.exprs[value]
+        name = self.name(value, role_name(op))
+        self.exprs[value] = Expr(name, is_weak=expr.is_weak, limits=expr.limits)
+        self.write(f"{name} = {expr}")
+
+    @contextmanager
+    def inside(self, region: Region) -> Iterator[Block]:
+        """Opens a block for a nested region. Bind its parameters, then call `print_ops`."""
+        outer = self.block, self._op
+        self.block = Block(region, self.block.namer.child())
+        try:
+            yield self.block
+        finally:
+            self.block, self._op = outer
+
+    def print_ops(self) -> None:
+        """Prints the ops of the open block's region."""
+        region, was_backward = self.block.region, False
+        for op in region.ops:
+            if op.span and op.span.backward and not was_backward:
+                was_backward = True
+                self._store_forward_results()
+            self._op = op
+            expr = self.rules[op.name](self, op)
+            if expr is not None:
+                self._bind(op, expr)
+
+    def _store_forward_results(self) -> None:
+        for value in self.block.region.results if self.block is self.outermost else ():
+            if value in self.block.pending:
+                value_op, expr = self.block.pending.pop(value), self.exprs[value]
+                self.write(f"{self.name(value, role_name(value_op) if value.shape else 'value')} = {expr}")
+
+    def _bind(self, op: Op[Any], expr: Expr) -> None:
+        if len(op.outputs) != 1 or not self.uses[op.outputs[0]]:
+            is_used = any(self.uses[output] for output in op.outputs)
+            self.write(f"{self.targets(op.outputs, role_name(op))} = {expr}" if is_used else expr.text)
+            return
+        (value,) = op.outputs
+        self.exprs[value] = expr
+        if expr.text.isidentifier() and op.name == "dimension":
+            return
+        self.block.pending[value] = op
+        may_have_effects = bool(op.regions) or op.name == "call"
+        is_shared = self.uses[value] > 1 or value in self._shared
+        if value.name or is_shared or len(expr.text) > _LONGEST_INLINED or (may_have_effects and self.file.has_effects):
+            self._store(value)
+
+    def returned(self, values: Sequence[Value]) -> str:
+        """What follows `return`: one value, or a tuple."""
+        return ", ".join(map(str, self.exprs_of(values))) or "()"
+
+    def definition(self, name: str) -> str:
+        """The text of a function other than the main one."""
+        body = self.function.body
+        header = f"def {name}({', '.join(self.name(param, 'x') for param in body.params)}):"
+        self.print_ops()
+        self.write(f"return {self.returned(body.results)}")
+        return indented(header, self.finish(self.block))
+
+    def main_decorators(self) -> list[str]:
+        """The lines above the main function."""
+        return []
+
+    def main_checks(self) -> list[str]:
+        """The statements that start the main function."""
+        return []
+
+    def main_results(self) -> list[Expr]:
+        """The main function's flat results."""
+        return self.exprs_of(self.function.body.results)

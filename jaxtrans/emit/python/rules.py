@@ -1,0 +1,259 @@
+"""Rules for the ops that jax.numpy and NumPy spell alike."""
+
+import operator
+import string
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript, unary
+from jaxtrans.emit.python.printer import FunctionPrinter as Printer
+from jaxtrans.emit.python.printer import Rule
+from jaxtrans.ir import Constant, Dim, Op, Shape, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.passes.layout import without_units
+
+_OPERATORS = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"},
+    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
+}
+_ON_LIMITS: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+FUNCTIONS = {
+    **{name: name for name in "abs floor ceil square sqrt cbrt exp exp2 expm1 log log2 log1p".split()},
+    **{name: name for name in "sin cos tan sinh cosh tanh real imag conj nextafter".split()},
+    **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
+    "is_finite": "isfinite",
+    "round_even": "round",
+}
+"""The name of each elementwise op in both libraries."""
+
+_KEEPS_DIMS = ("reduce_sum", "reduce_prod", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+
+
+def infix(symbol: str) -> Rule:
+    """The rule for a binary operator."""
+
+    def rule(p: Printer, op: Op[None]) -> Expr:
+        left, right = map(p.weak, op.inputs)
+        if left.limits and right.limits and symbol in _ON_LIMITS and op.output.dtype.name in ("int32", "int64"):
+            # Arithmetic on a loop's counter needs no dtype while it cannot overflow.
+            corners = [_ON_LIMITS[symbol](x, y) for x in left.limits for y in right.limits]
+            if max(map(abs, corners)) < 2**31:
+                return replace(binary(left, symbol, right), is_weak=True, limits=(min(corners), max(corners)))
+        left, right = p.operands(*op.inputs)
+        return binary(left, symbol, right)
+
+    return rule
+
+
+def function(name: str) -> Rule:
+    """The rule for an elementwise function of the array library."""
+    return lambda p, op: p.library(name, *p.operands(*op.inputs))
+
+
+def axis_argument(axes: Sequence[int], rank: int) -> str | None:
+    """The `axis=` of a reduction."""
+    if len(axes) == rank:
+        return None
+    return str(axes[0]) if len(axes) == 1 else sequence(list(axes))
+
+
+def slice_text(p: Printer, start: Dim, stop: Dim, size: Dim, stride: int = 1) -> str:
+    """`start:stop:stride` without the parts that go without saying. An end near the last element counts from there."""
+    gap = size - stop
+    is_near_end = isinstance(gap, int) and (not isinstance(stop, int) or (gap <= 2 and gap < stop - 1))
+    end = "" if gap == 0 else str(-gap) if is_near_end else p.dim(stop).text
+    return f"{p.dim(start) if start != 0 else ''}:{end}{f':{stride}' if stride != 1 else ''}"
+
+
+def indexed(x: Expr, indices: list[str], rank: int) -> Expr:
+    """`x[indices]`."""
+    return Expr(f"{x.atom}[{subscript(indices, rank)}]")
+
+
+def _slice_indices(p: Printer, op: Op[a.Slice]) -> list[str]:
+    bounds = zip(op.attrs.starts, op.attrs.stops, op.inputs[0].shape, op.attrs.strides)
+    return [slice_text(p, *each) for each in bounds]
+
+
+def _reshape(p: Printer, op: Op[None]) -> Expr:
+    (x,), shape = op.inputs, op.output.shape
+    if without_units(x.shape) != without_units(shape):
+        return method(p.expr(x), "ravel") if len(shape) == 1 else method(p.expr(x), "reshape", *map(p.dim, shape))
+    reduction = p.inlined(x, *_KEEPS_DIMS)
+    if reduction and p.exprs[x].text.startswith(p.module_name) and _kept_shape(reduction) == shape:
+        return Expr(f"{p.expr(x).text[:-1]}, keepdims=True)")
+    window = p.inlined(x, "slice")
+    text = p.expr(x)
+    if window and text.text.endswith("]"):
+        starts, source = [p.dim(start).text for start in window.attrs.starts], p.expr(window.inputs[0])
+        return indexed(source, _unit_indices(x.shape, shape, _slice_indices(p, window), starts), len(x.shape))
+    return indexed(text, _unit_indices(x.shape, shape, [":"] * len(x.shape), ["0"] * len(x.shape)), len(x.shape))
+
+
+def _kept_shape(reduction: Op[a.Axes]) -> Shape:
+    return tuple(1 if axis in reduction.attrs.axes else dim for axis, dim in enumerate(reduction.inputs[0].shape))
+
+
+def _unit_indices(old: Shape, new: Shape, keep: list[str], drop: list[str]) -> list[str]:
+    """Indices that add and remove axes of size 1, given each old axis's index for keeping it and for dropping it."""
+    indices, axis = [], 0
+    for dim in new:
+        while axis < len(old) and old[axis] == 1 != dim:
+            indices.append(drop[axis])
+            axis += 1
+        is_kept = axis < len(old) and old[axis] == dim
+        indices.append(keep[axis] if is_kept else "None")
+        axis += is_kept
+    return indices + drop[axis:]
+
+
+def transposed(x: Expr, axes: Sequence[int]) -> Expr:
+    """`x` with its axes in another order."""
+    rank = len(axes)
+    if list(axes) == list(range(rank)):
+        return x
+    if list(axes) == [*range(rank - 2), rank - 1, rank - 2]:
+        return Expr(f"{x.atom}.{'T' if rank == 2 else 'mT'}")
+    return method(x, "transpose", *axes)
+
+
+def _transpose(p: Printer, op: Op[a.Axes]) -> Expr:
+    x, axes = p.expr(op.inputs[0]), op.attrs.axes
+    return method(x, "transpose", sequence(list(axes))) if op.output.dtype.kind == "key" else transposed(x, axes)
+
+
+def _rev(p: Printer, op: Op[a.Axes]) -> Expr:
+    rank = len(op.output.shape)
+    return indexed(p.expr(op.inputs[0]), ["::-1" if axis in op.attrs.axes else ":" for axis in range(rank)], rank)
+
+
+def _broadcast(p: Printer, op: Op[None]) -> Expr:
+    (x,), shape, dtype = op.inputs, p.shape(op.output.shape, bare=True), op.output.dtype
+    if x.shape or dtype.kind == "key":
+        return p.library("broadcast_to", p.expr(x), p.shape(op.output.shape))
+    if dtype.kind == "float0":
+        return call("np.zeros", shape, p.dtype(dtype))
+    if isinstance(x, Constant) and (x.array == 1 or not any(x.array.tobytes())):
+        return p.library("ones" if x.array == 1 else "zeros", shape, p.dtype(dtype))
+    fill = p.weak(x)
+    return p.library("full", shape, fill, p.dtype(dtype)) if fill.is_weak else p.library("full", shape, fill)
+
+
+def _join(p: Printer, op: Op[a.Axis]) -> Expr:
+    parts = op.inputs
+    if op.name == "stack" and not parts[0].shape and parts[0].dtype.kind != "key":
+        return p.library("array", f"[{', '.join(p.weak(part).text for part in parts)}]", p.dtype(op.output.dtype))
+    return p.library(op.name, f"[{', '.join(map(str, p.exprs_of(parts)))}]", axis=op.attrs.axis or None)
+
+
+def plain_pad(p: Printer, op: Op[a.Pad]) -> Expr | None:
+    """The library's `pad`, if it can do the job."""
+    (x, fill), pad = op.inputs, op.attrs
+    if any(pad.interior) or not all(isinstance(edge, int) and edge >= 0 for edge in pad.low + pad.high):
+        return None
+    edges = [sequence([low, high]) for low, high in zip(pad.low, pad.high)]
+    is_zero = isinstance(fill, Constant) and not any(fill.array.tobytes())
+    widths = edges[0] if len(edges) == 1 else f"[{', '.join(edges)}]"
+    return p.library("pad", p.expr(x), widths, constant_values=None if is_zero else p.expr(fill))
+
+
+def pad_config(p: Printer, pad: a.Pad) -> str:
+    """(low, high, interior) for each axis."""
+    triples = [sequence([p.dim(low), p.dim(high), gap]) for low, high, gap in zip(pad.low, pad.high, pad.interior)]
+    return f"[{', '.join(triples)}]"
+
+
+def matrix_product(p: Printer, op: Op[a.Dot]) -> Expr | None:
+    """The product with `@`, if at most its operands' last two axes have to be swapped."""
+    (lhs, rhs), dims = op.inputs, op.attrs
+    left, right, batch = len(lhs.shape), len(rhs.shape), tuple(range(len(dims.lhs_batch)))
+    if len(dims.lhs_contracting) != 1 or dims.lhs_batch != batch or dims.rhs_batch != batch:
+        return None
+    (inner_left,), (inner_right,) = dims.lhs_contracting, dims.rhs_contracting
+    fits = left == right == len(batch) + 2 if batch else right <= 2 and (left <= 2 or inner_left == left - 1)
+    if not fits:
+        return None
+    x, y = p.exprs_of(op.inputs)
+    if (left, right) == (1, 2) and inner_right == 1:
+        return binary(y, "@", x)
+    if (left, right) == (2, 1) and inner_left == 0:
+        return binary(y, "@", x)
+    x = x if inner_left == left - 1 else transposed(x, [*batch, left - 1, left - 2])
+    y = y if inner_right == len(batch) else transposed(y, [*batch, right - 1, right - 2])
+    return binary(x, "@", y)
+
+
+def einsum_formula(op: Op[a.Dot]) -> str:
+    """The product as a quoted formula for `einsum`."""
+    (lhs, rhs), dims, letters = op.inputs, op.attrs, iter(string.ascii_letters[8:] + string.ascii_letters[:8])
+    left = [next(letters) for _ in lhs.shape]
+    shared = dict(zip(dims.rhs_contracting + dims.rhs_batch, dims.lhs_contracting + dims.lhs_batch))
+    right = [left[shared[axis]] if axis in shared else next(letters) for axis in range(len(rhs.shape))]
+    result = [left[axis] for axis in dims.lhs_batch] + [x for x in left + right if (x in left) != (x in right)]
+    return f'"{"".join(left)},{"".join(right)}->{"".join(result)}"'
+
+
+def at_axis(axis: int, indices: Sequence[Expr | str], rank: int) -> list[str]:
+    """One index for each of `rank` axes, with `indices` from `axis` on."""
+    return [":"] * axis + list(map(str, indices)) + [":"] * (rank - axis - len(indices))
+
+
+def constant_windows(p: Printer, op: Op[a.UpdateSlice]) -> list[str] | None:
+    """The slices that an `update_slice` writes, if they are fixed."""
+    x, update, *starts = op.inputs
+    indices = [":"] * len(x.shape)
+    for axis, start in zip(op.attrs.axes, starts):
+        if op.attrs.bounds != "inside" or not isinstance(start, Constant):
+            return None
+        indices[axis] = slice_text(p, int(start.array), int(start.array) + update.shape[axis], x.shape[axis])
+    return indices
+
+
+def format_string(op: Op[a.Print]) -> str:
+    """The quoted template of a `print`, for `str.format`."""
+    texts = [text.replace("{", "{{").replace("}", "}}") for text in op.attrs.texts]
+    return repr("".join(f"{text}{{{spec}}}" for text, spec in zip(texts, op.attrs.formats)) + texts[-1])
+
+
+def message(p: Printer, op: Op[a.Messages]) -> str:
+    """The message of a `check`."""
+    index, messages = op.inputs[1], op.attrs.messages
+    if isinstance(index, Constant):
+        return repr(messages[int(index.array)])
+    return f"{list(messages)!r}[{p.weak(index)}]"
+
+
+def _call(p: Printer, op: Op[a.Call]) -> Expr:
+    return call(p.file.function_names[op.attrs.function], *p.exprs_of(op.inputs))
+
+
+def power(base: Expr, exponent: int) -> Expr:
+    """`base` to a fixed integer power."""
+    return binary(base, "**", Expr(str(exponent), Precedence.UNARY))
+
+
+def has_value(value: Value, test: Callable[[Any], Any]) -> bool:
+    """Whether `value` is a constant, all of whose elements pass `test`."""
+    return isinstance(value, Constant) and bool(test(value.array).all())
+
+
+RULES: dict[str, Rule] = {
+    **{name: infix(symbol) for name, symbol in _OPERATORS.items()},
+    **{name: function(spelling) for name, spelling in FUNCTIONS.items()},
+    "neg": lambda p, op: unary("-", p.expr(op.inputs[0])),
+    "not": lambda p, op: unary("~", p.expr(op.inputs[0])),
+    "integer_pow": lambda p, op: power(p.expr(op.inputs[0]), op.attrs.exponent),
+    "where": lambda p, op: p.library("where", p.expr(op.inputs[0]), *p.operands(*op.inputs[1:])),
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "rev": _rev,
+    "broadcast": _broadcast,
+    "slice": lambda p, op: indexed(p.expr(op.inputs[0]), _slice_indices(p, op), len(op.output.shape)),
+    "concatenate": _join,
+    "stack": _join,
+    "iota": lambda p, op: p.library("arange", p.dim(op.output.shape[0]), dtype=p.dtype(op.output.dtype)),
+    "dimension": lambda p, op: p.dim(op.attrs.size),
+    "call": _call,
+}

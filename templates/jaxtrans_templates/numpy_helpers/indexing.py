@@ -1,0 +1,63 @@
+"""Functions that are copied into NumPy output when it uses them: JAX's answers to indices out of range."""
+
+import numpy as np
+
+
+def _position(index, size, wrap):
+    """`index` as int64. With `wrap`, a negative one counts from the end."""
+    index = np.asarray(index)
+    if index.dtype == np.uint64:
+        index = np.minimum(index, size)
+    index = index.astype(np.int64)
+    return index + size * (index < 0) if wrap else index
+
+
+def _clip(index, size, wrap=True):
+    """The valid index nearest to `index`."""
+    if np.ndim(index) == 0:
+        return _window(index, 1, size, wrap).start
+    return np.clip(_position(index, size, wrap), 0, size - 1)
+
+
+def _window(start, length, size, wrap=True):
+    """The slice of `length` elements from `start`, moved as far as it takes to fit."""
+    start = int(start) + (size if wrap and start < 0 else 0)
+    start = min(max(start, 0), size - length)
+    return slice(start, start + length)
+
+
+def _locate(x, axis, indices, wrap):
+    """The indices in one shape, and where all of them are in range."""
+    sizes = x.shape[axis:]
+    indices = np.broadcast_arrays(*(_position(i, size, wrap) for i, size in zip(indices, sizes)))
+    return indices, np.all([(i >= 0) & (i < size) for i, size in zip(indices, sizes)], axis=0)
+
+
+def _take_or_fill(x, axis, indices, fill, wrap=True):
+    """x[..., *indices] from `axis` on, with `fill` where an index is out of range."""
+    indices, valid = _locate(x, axis, indices, wrap)
+    taken = x[(slice(None),) * axis + tuple(i * valid for i in indices)]
+    valid = np.reshape(valid, np.shape(valid) + (1,) * (x.ndim - axis - len(indices)))
+    return np.where(valid, taken, fill)[()]
+
+
+def _put_or_drop(x, axis, indices, updates, combine=None, wrap=True):
+    """Writes x[..., *indices] from `axis` on, in place, leaving out indices that are out of range."""
+    indices, valid = _locate(x, axis, indices, wrap)
+    before = (slice(None),) * axis
+    if not np.all(valid):
+        shape = x.shape[:axis] + np.shape(valid) + x.shape[axis + len(indices) :]
+        updates = np.broadcast_to(updates, shape)[(*before, valid)]
+        indices = [i[valid] for i in indices]
+    if combine is None:
+        x[(*before, *indices)] = updates
+    else:
+        combine.at(x, (*before, *indices), updates)
+
+
+def _pad(x, fill, config):
+    """Pads each axis by (low, high, interior). A negative edge crops."""
+    spread = [size + (size - 1) * gap for size, (_, _, gap) in zip(x.shape, config)]
+    padded = np.full([max(low, 0) + n + max(high, 0) for n, (low, high, _) in zip(spread, config)], fill)
+    padded[tuple(slice(max(low, 0), max(low, 0) + n, gap + 1) for n, (low, _, gap) in zip(spread, config))] = x
+    return padded[tuple(slice(-min(low, 0), n + min(high, 0)) for n, (low, high, _) in zip(padded.shape, config))]
