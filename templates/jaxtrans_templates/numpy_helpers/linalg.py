@@ -101,28 +101,22 @@ def _lu(a, block=64):
     return a.reshape(*batch, m, n), pivots.reshape(*batch, steps), order.reshape(*batch, m)
 
 
-def _solve_upper(a, b, unit_diagonal=False):
-    """Solves a @ x = b, reading the upper triangle of `a` only."""
-    n = a.shape[-1]
+def _solve_triangular(a, b, lower, unit_diagonal=False):
+    """Solves a @ x = b, reading one triangle of `a` only."""
+    n, x = a.shape[-1], b.copy()
     if n > 32:
-        half = n // 2
-        tail = _solve_upper(a[..., half:, half:], b[..., half:, :], unit_diagonal)
-        head = _solve_upper(a[..., :half, :half], b[..., :half, :] - a[..., :half, half:] @ tail, unit_diagonal)
-        return np.concatenate([head, tail], axis=-2)
-    x = b.copy()
-    for k in reversed(range(n)):
-        row = x[..., k : k + 1, :]
-        row -= a[..., k : k + 1, k + 1 :] @ x[..., k + 1 :, :]
+        halves = slice(n // 2), slice(n // 2, n)
+        first, last = halves if lower else halves[::-1]
+        x[..., first, :] = _solve_triangular(a[..., first, first], b[..., first, :], lower, unit_diagonal)
+        remainder = b[..., last, :] - a[..., last, first] @ x[..., first, :]
+        x[..., last, :] = _solve_triangular(a[..., last, last], remainder, lower, unit_diagonal)
+        return x
+    for k in range(n) if lower else reversed(range(n)):
+        row, solved = slice(k, k + 1), slice(k) if lower else slice(k + 1, n)
+        x[..., row, :] -= a[..., row, solved] @ x[..., solved, :]
         if not unit_diagonal:
-            row /= a[..., k : k + 1, k : k + 1]
+            x[..., row, :] /= a[..., row, row]
     return x
-
-
-def _solve_lower(a, b, unit_diagonal=False):
-    """Solves a @ x = b, reading the lower triangle of `a` only."""
-    # BLAS needs positive strides.
-    flipped = _solve_upper(a[..., ::-1, ::-1].copy(), b[..., ::-1, :], unit_diagonal)
-    return flipped[..., ::-1, :].copy()
 
 
 def _solve(a, b):
