@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxtrans import loops, sizes
 from jaxtrans.errors import BuildError
-from jaxtrans.ir import Module, leaf_paths, map_tree
+from jaxtrans.ir import Module, Type, leaf_paths, map_tree
 from jaxtrans_cpp import toolchain
 from jaxtrans_cpp.interface import weights_name
-from jaxtrans_cpp.native import load_kernel
+from jaxtrans_cpp.native import LeafType, load_kernel
 from jaxtrans_cpp.spelling import global_name
 from jaxtrans_cpp.threads import function_address, open_library
 
@@ -50,8 +50,8 @@ class Loaded:
         self._kernel = load_kernel(
             self.library,
             f"{function}_entry",
-            [(type_.shape, type_.dtype.numpy) for type_ in self._inputs],
-            [(type_.shape, type_.dtype.numpy) for type_ in self._outputs],
+            list(map(_leaf_type, self._inputs)),
+            list(map(_leaf_type, self._outputs)),
             self.weights,
             0 if self._size_names else self.workspace_bytes(),
             self.messages,
@@ -62,20 +62,31 @@ class Loaded:
         leaves = [
             functools.reduce(lambda tree, key: tree[key], self._paths[k], arguments) for k in range(len(self._inputs))
         ]
-        results = self._call_sized(leaves) if self._size_names else self._kernel(*leaves)
-        return map_tree(results.__getitem__, self._signature.result)
-
-    def _call_sized(self, leaves: list[Any]) -> tuple[Any, ...]:
         known = sizes.solve(self._inputs, [np.shape(leaf) for leaf in leaves])
         values = [known[name] for name in self._size_names]
         shapes = [[sizes.concrete(dim, known) for dim in type_.shape] for type_ in self._outputs]
-        return self._kernel.call_sized(leaves, values, shapes, self.workspace_bytes(*values))
+        leaves = [np.zeros(np.shape(x), bool) if _is_float0(type_) else x for x, type_ in zip(leaves, self._inputs)]
+        results = self._kernel.call_sized(leaves, values, shapes, self.workspace_bytes(*values))
+        results = tuple(
+            np.zeros(shape, type_.dtype.numpy) if _is_float0(type_) else result
+            for result, shape, type_ in zip(results, shapes, self._outputs)
+        )
+        return map_tree(results.__getitem__, self._signature.result)
 
     def bind(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""
-        if self._size_names:
+        if self._size_names or any(map(_is_float0, self._inputs + self._outputs)):
             return fallback
         return self._kernel.bind(self._signature.arguments, self._signature.result, fallback)
+
+
+def _is_float0(type_: Type) -> bool:
+    return type_.dtype.kind == "float0"
+
+
+def _leaf_type(type_: Type) -> LeafType:
+    """A float0 has no bytes and is never touched, so bools can stand in for it."""
+    return type_.shape, bool if _is_float0(type_) else type_.dtype.numpy
 
 
 def _messages(message: Callable[[int], bytes | None]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrans.ir import Function, Module, Op, Region, Value
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.arrays import Array, Stored, Uniform
+from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
 from jaxtrans.loops.costs import work
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.lowering import Context, Lowering
@@ -14,6 +14,7 @@ from jaxtrans.loops.passes.coalesce import coalesce
 from jaxtrans.loops.passes.fusion import fuse
 from jaxtrans.loops.passes.nests import collapse, scalarize, unroll
 from jaxtrans.loops.passes.placement import place
+from jaxtrans.loops.passes.reuse import reuse_values
 from jaxtrans.loops.passes.schedule import schedule
 from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.target import Target
@@ -84,8 +85,8 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     body = fuse(collapse(remove_dead(body, outputs), writer, only_small=True))
     body = scalarize(body, writer)
     body = scalarize(unroll(collapse(body, writer), writer), writer)
-    body = coalesce(remove_dead(body, outputs), outputs)
-    body = inline_values(schedule(body, target, target.threads))
+    body = coalesce(remove_dead(reuse_values(body), outputs), outputs)
+    body = inline_values(schedule(body, writer, target, target.threads))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)
     placed = place(body, outputs, (target.stack_bytes - deepest) // (1 if is_main else 4))
@@ -115,4 +116,6 @@ def _write(
     ]
     for output, result in zip(outputs, Lowering(context, region, {}).run(arguments, marks_backward_pass=is_main)):
         if output.bytes != 0:
-            result.write_to(Stored(writer, result.shape, output))
+            # Made in a buffer of its own, a large result can take over an operand's memory, and that the output's.
+            made = result if is_small(result.shape) else result.copied(output.name)
+            made.write_to(Stored(writer, result.shape, output))

@@ -74,7 +74,7 @@ def fold(value: Apply, drop_zeros: bool) -> Expression | None:
         return literal(op in ("eq", "le", "ge"), BOOL)
     if not any(isinstance(operand, Literal | Position) for operand in operands):
         return None
-    return _of_literals(value) or _of_indices(value) or _with_neutral(value, drop_zeros)
+    return _of_literals(value) or _of_indices(value) or _at_limit(value) or _with_neutral(value, drop_zeros)
 
 
 def _of_literals(value: Apply) -> Expression | None:
@@ -99,6 +99,17 @@ def _of_indices(value: Apply) -> Expression | None:
     if isinstance(result, bool):
         return literal(result, BOOL)
     return position(result, value.dtype) if result is not None and fits(result, value.dtype) else None
+
+
+def _at_limit(value: Apply) -> Expression | None:
+    """A comparison that holds, or fails, for every value of an integer or a bool. Compilers warn of those."""
+    dtype = value.operands[0].dtype
+    if value.op not in ("lt", "le", "gt", "ge") or dtype.is_inexact:
+        return None
+    ends = (0, 1) if dtype is BOOL else integer_limits(dtype)
+    left, right = ((int(x.value),) if isinstance(x, Literal) else ends for x in value.operands)
+    answers = {getattr(operator, value.op)(a, b) for a in left for b in right}
+    return literal(answers.pop(), BOOL) if len(answers) == 1 else None
 
 
 def _equal(left: Dim, right: Dim) -> bool | None:
@@ -137,13 +148,15 @@ def _with_neutral(value: Apply, drop_zeros: bool) -> Expression | None:
     if len(value.operands) != 2 or value.dtype.kind == "complex":
         return None
     op, (other, known) = value.op, value.operands
-    if not isinstance(known, Literal) and op in ("add", "mul", "and", "or", "xor"):
+    if not isinstance(known, Literal) and op in ("add", "mul", "and", "or", "xor", "min", "max"):
         other, known = known, other
     if not isinstance(known, Literal):
         return None
     number, is_exact = known.value, drop_zeros or value.dtype.kind != "float"
     if value.dtype is BOOL and op in ("and", "or"):
         return other if bool(number) == (op == "and") else known
+    if op in ("min", "max") and value.dtype.kind == "float" and number == (np.inf if op == "min" else -np.inf):
+        return other
     if number == 1 and op in ("mul", "div"):
         return other
     if number != 0:

@@ -69,8 +69,8 @@ class _Definition:
 class _Inliner(Rewriter):
     """Works on one block. A value moves to its use only within the block, and only past what cannot change it."""
 
-    def __init__(self, uses: Counter[Resource], fixed: set[Variable], changing: set[Variable]) -> None:
-        self._uses, self._fixed, self._changing = uses, fixed, changing
+    def __init__(self, uses: Counter[Resource], fixed: set[Variable], handed_on: set[Variable]) -> None:
+        self._uses, self._fixed, self._handed_on = uses, fixed, handed_on
         self._definitions: dict[Variable, _Definition] = {}
         self._last_write: dict[Resource, int] = {}
         self._remaining: Counter[Variable] = Counter()
@@ -80,8 +80,6 @@ class _Inliner(Rewriter):
         result = []
         for place, statement in enumerate(block):
             self._room = _LONGEST_EXPRESSION
-            if isinstance(statement, n.Declare) and statement.variable not in self._changing:
-                statement = n.Let(statement.variable, statement.value)
             statement = self._nested(statement) if isinstance(statement, n.While) else self.statement(statement)
             result.append(statement)
             for inner in walk([statement]):
@@ -94,7 +92,7 @@ class _Inliner(Rewriter):
         return tuple(statement for place, statement in enumerate(result) if place not in gone)
 
     def block(self, block: Block) -> Block:
-        return _Inliner(self._uses, self._fixed, self._changing).run(block)
+        return _Inliner(self._uses, self._fixed, self._handed_on).run(block)
 
     def _nested(self, loop: n.While) -> Statement:
         *prelude, test = self.block((*loop.prelude, n.If(loop.condition, ())))
@@ -104,7 +102,8 @@ class _Inliner(Rewriter):
     def _may_move(self, let: n.Let) -> bool:
         if let.variable in self._fixed:
             return False
-        return not isinstance(let.value, n.Apply) or (self._uses[let.variable] == 1 and let.variable.name is None)
+        needs_no_name = let.variable.name is None or let.variable in self._handed_on
+        return not isinstance(let.value, n.Apply) or (self._uses[let.variable] == 1 and needs_no_name)
 
     def expression(self, value: Expression, is_conditional: bool = False) -> Expression:
         if isinstance(value, n.Apply):
@@ -112,7 +111,7 @@ class _Inliner(Rewriter):
             new = tuple(
                 self.expression(x, is_conditional or (branches and k > 0)) for k, x in enumerate(value.operands)
             )
-            return n.Apply(value.op, new, value.dtype, value.attrs)
+            return _without_negation(n.Apply(value.op, new, value.dtype, value.attrs))
         if not isinstance(value, Variable) or (definition := self._definitions.get(value)) is None:
             return value
         is_current = all(self._last_write.get(resource, -1) < definition.place for resource in definition.reads)
@@ -127,14 +126,26 @@ class _Inliner(Rewriter):
         return definition.value
 
 
+def _without_negation(value: n.Apply) -> n.Apply:
+    """a + -b as a - b, and the like."""
+    if value.op in ("add", "sub"):
+        left, right = value.operands
+        if isinstance(right, n.Apply) and right.op == "neg":
+            return n.Apply("sub" if value.op == "add" else "add", (left, *right.operands), value.dtype)
+        if isinstance(left, n.Apply) and left.op == "neg" and value.op == "add" and not isinstance(right, n.Literal):
+            return n.Apply("sub", (right, *left.operands), value.dtype)
+    return value
+
+
 def inline_values(block: Block) -> Block:
     """Puts each unnamed value that is used once, and each plain load, in the place of its use."""
     uses: Counter[Resource] = Counter()
     fixed: set[Variable] = set()
-    changing: set[Variable] = set()
+    # A value that only goes to a buffer or to a loop's carry is known by that name.
+    handed_on: set[Variable] = set()
     for statement in walk(block):
         uses.update(reads(statement))
         fixed.update(variable for part in parts(operands(statement)) for variable in variables_of(index_in(part)))
-        if isinstance(statement, n.Assign | n.Accumulate):
-            changing.add(statement.variable)
-    return _Inliner(uses, fixed, changing).run(block)
+        if isinstance(statement, n.Store | n.Assign) and isinstance(statement.value, Variable):
+            handed_on.add(statement.value)
+    return _Inliner(uses, fixed, handed_on).run(block)

@@ -2,16 +2,18 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
-from jaxtrans.loops.traverse import Rewriter, bodies, operands, parts, reads, walk, writes
+from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes
 
 # Smaller buffers are copied, so that their addresses stay fixed.
 _LEAST_SWAPPED_BYTES = 1024
+# From this size on, a result takes the place of an operand that is not needed again, to spare the cache.
+_LEAST_OVERWRITTEN_BYTES = 1 << 15
 
 
 @dataclass
@@ -54,12 +56,16 @@ class _Liveness:
             return live
         if isinstance(loop, n.While):
             self.before(loop.prelude, self.before(loop.body, live, depth + 1) | live, depth + 1)
-        elif loop.independent and not any(isinstance(s, n.Copy | n.Call) for s in walk(body)):
+        elif loop.independent and not any(map(self._has_own_lifetimes, walk(body))):
             for written in self._among([s.buffer for s in walk(body) if isinstance(s, n.Store)]):
                 self._clash(written, after | {b for b in live - after if not _is_overwritten_in_step(loop, b, written)})
         else:
             self.before(body, live, depth + 1)
         return live
+
+    def _has_own_lifetimes(self, statement: Statement) -> bool:
+        is_tracked = isinstance(statement, n.Allocate) and statement.buffer in self._tracked
+        return is_tracked or isinstance(statement, n.Copy | n.Call)
 
     def _before_simple(self, statement: Statement, live: frozenset[Buffer], depth: int | None) -> frozenset[Buffer]:
         if isinstance(statement, n.Allocate):
@@ -84,10 +90,11 @@ class _Liveness:
 
 def _is_overwritten_in_step(loop: n.For, old: Buffer, new: Buffer) -> bool:
     """Whether the nest reads `old` only at the element of `new` that it is about to write, each element once."""
-    while len(loop.body) == 1 and isinstance(loop.body[0], n.For) and loop.body[0].independent:
-        loop = loop.body[0]
+    holders = [s for s in loop.body if any({old, new}.intersection(buffers_of(inner)) for inner in walk([s]))]
+    if len(holders) == 1 and isinstance(holders[0], n.For) and holders[0].independent:
+        return _is_overwritten_in_step(holders[0], old, new)
     stores = [(place, s) for place, s in enumerate(loop.body) if isinstance(s, n.Store) and s.buffer is new]
-    if len(stores) != 1 or any(map(bodies, loop.body)):
+    if len(stores) != 1 or any(map(bodies, holders)):
         return False
     ((store_place, store),) = stores
     return all(
@@ -111,10 +118,10 @@ class _Groups(Rewriter):
     def buffer(self, buffer: Buffer) -> Buffer:
         return self._leaders.get(buffer, buffer)
 
-    def merge(self, copy: n.Copy) -> None:
-        if copy.source not in self._ages:
+    def merge(self, target: Buffer, source: Buffer) -> None:
+        if source not in self._ages or target not in self._ages:
             return
-        first, second = sorted((self.buffer(copy.target), self.buffer(copy.source)), key=self._ages.__getitem__)
+        first, second = sorted((self.buffer(target), self.buffer(source)), key=self._ages.__getitem__)
         both = self._members[first] | self._members[second]
         if first is second or second in self._outputs or (first in self._outputs and both & self._swapped):
             return
@@ -130,6 +137,9 @@ class _Groups(Rewriter):
         is_large = typical(target.bytes) >= _LEAST_SWAPPED_BYTES
         return site.depth > 0 and is_large and self._members[source].isdisjoint(site.live_after)
 
+    def is_swapped(self, buffer: Buffer) -> bool:
+        return not self._swapped.isdisjoint(self._members.get(self.buffer(buffer), ()))
+
     def keep_from_outputs(self, copy: n.Copy) -> None:
         self._swapped |= {copy.target, copy.source}
 
@@ -140,10 +150,24 @@ class _Groups(Rewriter):
         return super().statement(n.Swap(s.target, s.source) if isinstance(s, n.Copy) and id(s) in self.swaps else s)
 
 
+def _overwrites(block: Block) -> Iterator[tuple[Buffer, Buffer]]:
+    """Pairs of large buffers of one type, of which a loop writes the first and reads the second."""
+    for loop in block:
+        if not isinstance(loop, n.For) or not loop.independent:
+            yield from (pair for body in bodies(loop) for pair in _overwrites(body))
+            continue
+        read = dict.fromkeys(b for s in walk(loop.body) for b in reads(s) if isinstance(b, Buffer))
+        for new in dict.fromkeys(s.buffer for s in walk(loop.body) if isinstance(s, n.Store)):
+            if typical(new.bytes) >= _LEAST_OVERWRITTEN_BYTES:
+                yield from ((new, old) for old in read if (old.dtype, old.size) == (new.dtype, new.size))
+
+
 def coalesce(block: Block, outputs: Sequence[Buffer]) -> Block:
     """`block` with as few copies as possible. A buffer may now have several `Allocate` statements, and an output too."""
     statements = list(walk(block))
+    overwrites = list(_overwrites(block))
     copied = {buffer for s in statements if isinstance(s, n.Copy) for buffer in (s.target, s.source)}
+    copied.update(*overwrites)
     allocated = [s.buffer for s in statements if isinstance(s, n.Allocate)]
     ages = {buffer: age for age, buffer in enumerate([*outputs, *allocated]) if buffer in copied}
     liveness = _Liveness(set(ages))
@@ -154,8 +178,11 @@ def coalesce(block: Block, outputs: Sequence[Buffer]) -> Block:
     for _, level in itertools.groupby(sites, key=lambda site: site.depth):
         level_sites = list(level)
         for site in level_sites:
-            groups.merge(site.copy)
+            groups.merge(site.copy.target, site.copy.source)
         for site in filter(groups.can_swap, level_sites):
             groups.keep_from_outputs(site.copy)
+    for new, old in overwrites:
+        if not groups.is_swapped(new) and not groups.is_swapped(old):
+            groups.merge(new, old)
     groups.swaps = {id(site.copy) for site in sites if groups.can_swap(site)}
     return groups.block(block)

@@ -21,8 +21,7 @@ _MOST_ROW_BYTES = 1 << 14
 
 def fuse(block: Block) -> Block:
     """`block` with its loops merged, at every depth."""
-    merged = _merge_all(block)
-    return tuple(map_bodies(statement, fuse) for statement in _contract_all(merged))
+    return _fuse(block, set(), set())
 
 
 @dataclass(frozen=True)
@@ -133,30 +132,37 @@ class _Contraction(Rewriter):
         return (self.smaller[buffer], offset - self._rows[buffer].start) if buffer in self._rows else (buffer, offset)
 
 
-def _contract_all(block: list[Statement]) -> list[Statement]:
-    own = {statement.buffer for statement in block if isinstance(statement, n.Allocate)}
-    if not own or not any(isinstance(statement, n.For) and statement.independent for statement in block):
-        return block
-    users = Counter(
-        b for s in block if not isinstance(s, n.Allocate) for b in {b for t in walk([s]) for b in buffers_of(t)}
-    )
-    contracted: set[Buffer] = set()
+def _fuse(block: Block, inherited: set[Buffer], contracted: set[Buffer]) -> Block:
+    """`inherited` are outer buffers of which each run of this block has a part to itself, too large for the stack."""
+    merged = _merge_all(block)
+    own = inherited | {statement.buffer for statement in merged if isinstance(statement, n.Allocate)}
+    users: Counter[Buffer] = Counter()
+    if own and any(isinstance(statement, n.For) and statement.independent for statement in merged):
+        for statement in merged:
+            if not isinstance(statement, n.Allocate):
+                users.update(own.intersection(buffer for s in walk([statement]) for buffer in buffers_of(s)))
+    private = {buffer for buffer, count in users.items() if count == 1}
 
-    def contract(loop: Statement) -> Statement:
-        if not isinstance(loop, n.For) or not loop.independent:
-            return loop
-        inner, rows, room = Effects.of(loop.body).writes, {}, _MOST_ROW_BYTES
-        for buffer, offsets in _offsets(loop).items():
-            row = _row(offsets, loop.counter, inner) if buffer in own and users[buffer] == 1 else None
-            if row and isinstance(row.size, int) and row.size * buffer.dtype.numpy.itemsize <= room:
-                rows[buffer] = row
-                room -= row.size * buffer.dtype.numpy.itemsize
-        contracted.update(rows)
-        contraction = _Contraction(rows)
-        return (
-            replace(loop, body=(*map(n.Allocate, contraction.smaller.values()), *contraction.block(loop.body)))
-            if rows
-            else loop
-        )
+    def visit(statement: Statement) -> Statement:
+        if private and isinstance(statement, n.For) and statement.independent:
+            return _contract(statement, private, contracted)
+        return map_bodies(statement, lambda body: _fuse(body, set(), contracted))
 
-    return [s for s in [contract(s) for s in block] if not (isinstance(s, n.Allocate) and s.buffer in contracted)]
+    return tuple(s for s in [*map(visit, merged)] if not (isinstance(s, n.Allocate) and s.buffer in contracted))
+
+
+def _contract(loop: n.For, private: set[Buffer], contracted: set[Buffer]) -> n.For:
+    inner, room = Effects.of(loop.body).writes, _MOST_ROW_BYTES
+    rows, large = {}, set()
+    for buffer, offsets in _offsets(loop).items():
+        if buffer not in private or (row := _row(offsets, loop.counter, inner)) is None:
+            continue
+        size = row.size * buffer.dtype.numpy.itemsize
+        if isinstance(size, int) and size <= room:
+            rows[buffer], room = row, room - size
+        else:
+            large.add(buffer)
+    contracted.update(rows)
+    contraction = _Contraction(rows)
+    body = (*map(n.Allocate, contraction.smaller.values()), *contraction.block(loop.body)) if rows else loop.body
+    return replace(loop, body=_fuse(body, large, contracted))

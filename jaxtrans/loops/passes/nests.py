@@ -1,5 +1,6 @@
 """Reshapes loop nests so that the innermost loop is long and its body holds only scalars."""
 
+import functools
 from collections import defaultdict
 from dataclasses import replace
 
@@ -66,21 +67,26 @@ class _Iteration(Substitution):
         )
 
 
-def unroll(block: Block, writer: Writer, outer_trips: int = 0) -> Block:
+def unroll(block: Block, writer: Writer, outer_lanes: int = 0) -> Block:
     """Writes out short inner loops, so that the loop around them can run in vector lanes."""
     result: list[Statement] = []
     for statement in block:
-        count = typical(trips(statement)) if isinstance(statement, n.For) and statement.independent else 0
-        loop = map_bodies(statement, lambda body: unroll(body, writer, count))  # noqa: B023
-        if isinstance(loop, n.For) and isinstance(loop.start, int) and isinstance(loop.stop, int):
-            is_short = 0 < count <= min(SHORT_LOOP, outer_trips) and count * len(loop.body) <= _MOST_UNROLLED_STATEMENTS
-            if is_short and is_straight(loop.body):
-                result += [
-                    s for i in range(loop.start, loop.stop) for s in _Iteration(loop, i, writer).block(loop.body)
-                ]
-                continue
-        result.append(loop)
+        lanes = typical(trips(statement)) if isinstance(statement, n.For) and statement.independent else 0
+        loop = map_bodies(statement, functools.partial(unroll, writer=writer, outer_lanes=lanes))
+        if isinstance(loop, n.For) and (counts := _counts_to_unroll(loop, outer_lanes)):
+            result += [s for count in counts for s in _Iteration(loop, count, writer).block(loop.body)]
+        else:
+            result.append(loop)
     return tuple(result)
+
+
+def _counts_to_unroll(loop: n.For, outer_lanes: int) -> range | None:
+    if not (loop.independent and isinstance(loop.start, int) and isinstance(loop.stop, int) and is_straight(loop.body)):
+        return None
+    counts = range(loop.start, loop.stop)
+    fills_no_vector = len(counts) < SHORT_LOOP
+    is_short = fills_no_vector or len(counts) <= min(SHORT_LOOP, outer_lanes)
+    return counts if is_short and len(counts) * len(loop.body) <= _MOST_UNROLLED_STATEMENTS else None
 
 
 def is_straight(block: Block) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from jaxtrans.ir import Dim
+from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.indices import typical
@@ -10,20 +10,30 @@ from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import is_straight
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import accumulations, map_bodies, walk
+from jaxtrans.loops.writer import Writer
 
 # About ten microseconds in vector lanes, which is several times what waking the threads takes.
 _LEAST_THREADED_WORK = 200_000
+_LEAST_THREADED_COPY_BYTES = 1 << 20
 _FEW_ITERATIONS = 8
 
 
-def schedule(block: Block, target: Target, may_thread: bool) -> Block:
+def schedule(block: Block, writer: Writer, target: Target, may_thread: bool) -> Block:
     """`block` with `simd` and `threads` set."""
 
     def visit(statement: Statement) -> Statement:
+        if (
+            isinstance(statement, n.Copy)
+            and may_thread
+            and typical(statement.target.bytes) >= _LEAST_THREADED_COPY_BYTES
+        ):
+            counter = writer.counter(0, statement.target.size)
+            store = n.Store(statement.target, dims.variable(counter), n.Load(statement.source, dims.variable(counter)))
+            statement = n.For(counter, 0, statement.target.size, (store,), independent=True)
         if not isinstance(statement, n.For) or not statement.independent:
-            return map_bodies(statement, lambda body: schedule(body, target, may_thread))
+            return map_bodies(statement, lambda body: schedule(body, writer, target, may_thread))
         threads = _surplus_work(statement, target) if may_thread else None
-        body = schedule(statement.body, target, may_thread and threads is None)
+        body = schedule(statement.body, writer, target, may_thread and threads is None)
         return replace(statement, body=body, simd=is_straight(body), threads=threads)
 
     return tuple(map(visit, block))

@@ -1,7 +1,7 @@
 """Reductions, and running ones."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -94,14 +94,13 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
     writer, tail, neutral = x.writer, x.shape[rank:], _neutral(op, x.dtype)
     shape = x.shape[:rank] + (((tail[0] + block - 1) // block,) if block else ())
 
-    def over_terms(index: Index, visit: Any, independent: bool) -> None:
+    def over_terms(index: Index, visit: Callable[[Index], object], independent: bool, step: int = 1) -> None:
         first: Dim = index[rank] * block if block else 0
-        count = block or tail[0]
+        count = (block or tail[0]) // step
         if block and tail[0] % block != 0:
-            count = writer.index(
-                writer.apply("min", position(block, INDEX), position(tail[0] - first, INDEX)), (1, block)
-            )
-        writer.nest((count, *tail[1:]), lambda rest: visit((first + rest[0], *rest[1:])), independent)
+            left = position(tail[0] // step - index[rank] * count, INDEX)
+            count = writer.index(writer.apply("min", position(count, INDEX), left), (1, count))
+        writer.nest((count, *tail[1:]), lambda rest: visit((first + step * rest[0], *rest[1:])), independent)
 
     def total(index: Index) -> Expression:
         variable = writer.declare(neutral, role=name)
@@ -119,17 +118,21 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
     layout = order if block else sorted(order)
     stored = Stored.allocate(writer, name, pick(shape, layout), x.dtype)
     result = stored.view(shape, lambda index: pick(index, layout))
+    # Taking several rows at once spares loads and stores of the sums.
+    is_even = [isinstance(tail[0], int) and tail[0] % size == 0 and (block or size) % size == 0 for size in (4, 2)]
+    group = 1 if x.cost > _SHORT_AXIS else 4 if is_even[0] else 2 if is_even[1] else 1
 
     def sum_columns(outer: Index) -> None:
         def add_row(rest: Index) -> None:
             def add(j: Dim) -> None:
                 index = unpick((*outer, j), order)
-                result.set(index, x.at(index[:rank] + rest), op)
+                terms = [x.at((*index[:rank], rest[0] + k, *rest[1:])) for k in range(group)]
+                result.set(index, functools.reduce(functools.partial(writer.apply, op), terms), op)
 
             writer.loop(0, shape[column], add)
 
         writer.loop(0, shape[column], lambda j: result.set(unpick((*outer, j), order), neutral))
-        over_terms(unpick((*outer, 0), order), add_row, False)
+        over_terms(unpick((*outer, 0), order), add_row, False, group)
 
     writer.nest(pick(shape, order[:-1]), sum_columns)
     return result
