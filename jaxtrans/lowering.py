@@ -1,6 +1,7 @@
 """Brings a module down to the ops that one backend supports."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -146,5 +147,5 @@ class _Lowering:
 def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
     while isinstance(function, functools.partial):
         function = function.func
-    code = getattr(function, "__code__", None)
+    code = getattr(inspect.unwrap(function), "__code__", None)
     return code.co_varnames[: code.co_argcount] if code else ()

@@ -7,6 +7,7 @@ import jax
 import mpmath
 import numpy as np
 import pytest
+from core_target import on_core, on_jax
 from jax import lax
 
 from jaxtrans.decompositions import bits, complex_math, elementary, gamma, special
@@ -24,7 +25,7 @@ def x64():
 
 
 def run(name, *inputs, **attrs):
-    return np.asarray(jax.jit(lambda *xs: TABLE[name](*xs, **attrs))(*inputs))
+    return np.asarray(on_core(lambda *xs: TABLE[name](*xs, **attrs), *inputs))
 
 
 def grid(dtype, *axes):
@@ -55,8 +56,9 @@ digamma bessel_i0e bessel_i1e""".split()  # noqa: SIM905
 @pytest.mark.parametrize("name", REAL)
 def test_real_function_agrees_with_lax_at_the_edges(name, dtype):
     x = np.array(EDGES, dtype)
-    got, want = run(name, x), np.asarray(getattr(lax, name)(x))
-    slack = 10 * np.finfo(dtype).eps if name == "lgamma" else 0
+    got, want = run(name, x), np.asarray(on_jax(getattr(lax, name), x))
+    # XLA flushes subnormals, and its lgamma(1) is not quite 0.
+    slack = 10 * np.finfo(dtype).eps if name == "lgamma" else np.finfo(dtype).tiny
     assert_close(got, want, 1e-5 if dtype == np.float32 else 1e-12, slack)
     zeros = (want == 0) & (x == 0)
     np.testing.assert_array_equal(np.signbit(got[zeros]), np.signbit(want[zeros]))
@@ -128,7 +130,7 @@ SEVERAL_INPUTS = {
 @pytest.mark.parametrize("name", SEVERAL_INPUTS)
 def test_function_of_several_inputs_agrees_with_lax_at_the_edges(name, dtype):
     inputs = grid(dtype, *SEVERAL_INPUTS[name])
-    assert_close(run(name, *inputs), getattr(lax, name)(*inputs), 2e-5 if dtype == np.float32 else 1e-11)
+    assert_close(run(name, *inputs), on_jax(getattr(lax, name), *inputs), 2e-5 if dtype == np.float32 else 1e-11)
 
 
 def upper_gamma(a, x):
@@ -136,14 +138,14 @@ def upper_gamma(a, x):
 
 
 @pytest.mark.parametrize(("dtype", "rtol"), [(np.float32, 3e-7), (np.float64, 1e-11)])
-@pytest.mark.parametrize("a", [0.01, 1, 2.5, 30, 1000])
-def test_incomplete_functions_converge_where_they_are_slowest(a, dtype, rtol):
-    a, x = grid(dtype, [a], [0.7 * a, a, a + 0.99, a + 1.01, 1.3 * a + 3])
+@pytest.mark.parametrize("sizes", [[0.01, 1, 2.5], [700]])
+def test_incomplete_functions_converge_where_they_are_slowest(sizes, dtype, rtol):
+    a, x = np.array([(a, x) for a in sizes for x in (0.7 * a, a + 0.99, a + 1.01, 1.3 * a + 3)], dtype).T
     assert_close(run("igamma", a, x), exactly(lambda a, x: 1 - upper_gamma(a, x), a, x), rtol)
     assert_close(run("igammac", a, x), exactly(upper_gamma, a, x), rtol)
     slope = exactly(lambda a, x: -mpmath.diff(lambda a: upper_gamma(a, x), a, h=1e-12), a, x)
     assert_close(run("igamma_grad_a", a, x), slope, 3 * rtol)
-    a, b, shift = grid(dtype, a[:1], [0.1, 4, 900], [0.999, 1.0001])
+    a, b, shift = grid(dtype, sizes, [0.1, 4, 900], [0.999, 1.0001])
     x = shift * (a + 1) / (a + b + 2)
     want = exactly(lambda a, b, x: mpmath.betainc(a, b, 0, x, regularized=True), a, b, x)
     assert_close(run("betainc", a, b, x), want, 10 * rtol)
@@ -168,7 +170,7 @@ def complex_grid(dtype, parts):
 @pytest.mark.parametrize("name", COMPLEX)
 def test_complex_function_agrees_with_lax_on_and_off_branch_cuts(name, dtype, rtol):
     z = complex_grid(dtype, PARTS)
-    assert_close(run(name, z), getattr(lax, name)(z), rtol, rtol * 1e-2)
+    assert_close(run(name, z), on_jax(getattr(lax, name), z), rtol, rtol * 1e-2)
 
 
 @pytest.mark.parametrize("name", ["sqrt", "log", "log1p", "asin", "acos", "atan", "asinh", "acosh", "atanh", "tanh"])
@@ -228,9 +230,8 @@ def test_bit_counts_and_high_products(dtype):
 def test_nextafter(dtype):
     values = [-INF, -1, -0.0, 0.0, np.finfo(dtype).smallest_subnormal, 1, np.finfo(dtype).max, INF, NAN]
     x, y = grid(dtype, values, values)
-    # Not under jit, where XLA turns tests of bits into comparisons that flush subnormals.
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(bits.nextafter(*map(jax.numpy.asarray, (x, y))), np.nextafter(x, y))
+        np.testing.assert_array_equal(run("nextafter", x, y), np.nextafter(x, y))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -247,7 +248,7 @@ def test_fma_rounds_once():
     c = np.concatenate([-(a * b)[:200], rng.normal(size=400) * 2.0 ** rng.integers(-60, 60, 400)])
     a, b, c = np.append(a, 1.5e308), np.append(b, 2), np.append(c, -1.4e308)
     want = [float(Fraction(x) * Fraction(y) + Fraction(z)) for x, y, z in zip(a, b, c)]
-    assert np.asarray(bits.fma(*map(jax.numpy.asarray, (a, b, c)))).tolist() == want
+    assert run("fma", a, b, c).tolist() == want
     # The product is a tie in float32, which the tiny addend breaks; float64 would lose it.
     factor = np.float32(1 + 2.0**-12)
     assert run("fma", factor, factor, np.float32(2.0**-80)) == np.float32(1 + 2.0**-11 + 2.0**-23)

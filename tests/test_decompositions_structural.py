@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from core_target import core_program, on_core, on_jax
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
+import jaxtrans
 from jaxtrans.decompositions import convolution, indexing, random_bits, reductions, windows
 from jaxtrans.ir.attrs import Window
 
@@ -24,8 +26,10 @@ def values(shape, dtype=np.float32, seed=0):
 
 
 def assert_same(decomposed, original, *inputs, rtol=0.0):
+    """Checks the decomposition, and the numpy target's own form of the op."""
     with jax.enable_x64():
-        got, want = jax.jit(lambda *xs: (decomposed(*xs), original(*xs)))(*inputs)
+        got = [on_core(decomposed, *inputs), jaxtrans.transpile(original, *inputs, target="numpy")(*inputs)]
+        want = [on_jax(original, *inputs)] * 2
     for g, w in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert (g.dtype, g.shape) == (w.dtype, w.shape)
         (np.testing.assert_allclose(g, w, rtol=rtol) if rtol else np.testing.assert_array_equal(g, w))
@@ -115,7 +119,7 @@ def test_cumulative(name, shape, axis, reverse):
 
 def test_long_cumsum_stays_accurate():
     x = np.full(1_000_000, 0.1, np.float32)
-    got = jax.jit(lambda x: reductions.cumsum(x, axis=0, reverse=False))(x)
+    got = on_core(lax.cumsum, x)
     np.testing.assert_allclose(got, np.cumsum(x, dtype=np.float64), rtol=1e-6)
 
 
@@ -218,8 +222,9 @@ def test_conv_of_a_batch_that_goes_in_pieces():
     check_conv(lhs, rhs, (1, 1), ((1, 1), (1, 1)), (1, 1), (1, 1), [(0, 1, 2, 3)] * 3)
 
 
-def test_threefry():
-    words = np.random.default_rng(0).integers(0, 2**32, (4, 50), np.uint32)
+@pytest.mark.parametrize("shape", [(), (0,), (5, 10), (40_000,)])
+def test_threefry(shape):
+    words = np.random.default_rng(0).integers(0, 2**32, (4, *shape), np.uint32)
     assert_same(random_bits.threefry2x32, threefry2x32_p.bind, *words)
 
 
@@ -243,3 +248,23 @@ def test_rng_bit_generator(algorithm, shape, dtype):
         lambda state: lax.rng_bit_generator(state, shape, dtype, lax.RandomAlgorithm[algorithm]),
         state.view(np.uint64) if dtype == "uint64" else state,
     )
+
+
+SYMBOLIC = {
+    "cumsum": lambda x: lax.cumsum(x, 0),
+    "reduce": lambda x: lax.reduce(x, np.float32(0), lambda a, b: a + b, (0,)),
+    "pool": lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2), (1, 2), "VALID"),
+    "pool_gradient": jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2), (1, 2), "VALID").sum()),
+    "conv": lambda x: lax.conv(x[:, None], jnp.ones((2, 1, 3)), (1,), "SAME"),
+    "conv_along": lambda x: lax.conv(x.T[None], jnp.ones((2, 6, 3)), (1,), "SAME"),
+    "gather": lambda x: jnp.take_along_axis(x, x.astype(int), 1, mode="clip"),
+    "scatter": lambda x: jax.vmap(lambda row: row.at[row.astype(int)].add(row))(x),
+    "top_k": lambda x: lax.top_k(x, 2)[1],
+}
+
+
+@pytest.mark.parametrize("name", SYMBOLIC)
+def test_symbolic_sizes(name):
+    program = core_program(SYMBOLIC[name], jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 6"), np.float32))
+    x = values((5, 6))
+    np.testing.assert_array_equal(program(x), on_jax(SYMBOLIC[name], x))

@@ -6,12 +6,17 @@ from typing import Any, ClassVar
 from jaxtrans.emit.python import rules as shared
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Op
-from jaxtrans_numpy import arrays, control, elementwise, indexing
+from jaxtrans_numpy import arrays, control, elementwise, indexing, linalg, windows
 from jaxtrans_numpy.base import Printer
 
-_MODULES = (elementwise, arrays, indexing, control)
+_MODULES = (elementwise, arrays, indexing, control, windows, linalg)
 
-_CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {**elementwise.CONDITIONS, **arrays.CONDITIONS}
+_CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
+    **elementwise.CONDITIONS,
+    **arrays.CONDITIONS,
+    **windows.CONDITIONS,
+    **linalg.CONDITIONS,
+}
 
 # NumPy and ml_dtypes round these as JAX does; all else is done in float32.
 _ON_NARROW_FLOATS = {

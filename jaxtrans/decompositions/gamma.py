@@ -104,7 +104,7 @@ def _gamma_tail(a: Array, x: Array, dtype: Any) -> tuple[Array, Array]:
 def _incomplete_gamma(a: Array, x: Array, lower: bool) -> Array:
     # The factor in front is a difference of large terms, so float32 is computed in float64 too.
     share, is_lower = _gamma_tail(a.astype(jnp.float64), x.astype(jnp.float64), x.dtype)
-    value = jnp.where(is_lower == lower, share, 1 - share).astype(x.dtype)
+    value = jnp.where(is_lower if lower else ~is_lower, share, 1 - share).astype(x.dtype)
     function = lax.igamma if lower else lax.igammac
     value = jnp.where((a == math.inf) & (x >= 1), value_in_jax(function, math.inf, 1), value)
     value = jnp.where((x == math.inf) | (a == 0), float(lower), jnp.where(x == 0, float(not lower), value))

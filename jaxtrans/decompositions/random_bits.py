@@ -18,7 +18,7 @@ _PHILOX_KEY_STEPS = (np.uint32(0x9E3779B9), np.uint32(0xBB67AE85))
 
 def threefry2x32(key0: Array, key1: Array, x0: Array, x1: Array) -> tuple[Array, Array]:
     key2 = key0 ^ key1 ^ _THREEFRY_PARITY
-    keys = (key0, key1, key2)
+    keys = [key0, key1, key2]
     x0 = x0 + key0
     x1 = x1 + key1
     for stage in range(1, 6):

@@ -1,5 +1,6 @@
 """Error functions and Bessel functions."""
 
+import functools
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
@@ -23,10 +24,7 @@ _GILES_TAIL = (
 
 def polynomial(terms: Sequence[float], x: Array) -> Array:
     """Highest power first, by Horner's rule."""
-    total = terms[0] * x + terms[1]
-    for term in terms[2:]:
-        total = total * x + term
-    return total
+    return functools.reduce(lambda total, term: total * x + term, terms[2:], terms[0] * x + terms[1])
 
 
 def rational(fit: coefficients.Rational, x: Array) -> Array:
@@ -37,7 +35,8 @@ def rational(fit: coefficients.Rational, x: Array) -> Array:
 
 
 def erf(x: Array) -> Array:
-    near_zero = x * rational(coefficients.ERF, x * x)
+    square = x * x
+    near_zero = x * rational(coefficients.ERF, square)
     if x.dtype == jnp.float32:
         return jnp.where(jnp.abs(x) < 3.84, jnp.clip(near_zero, -1, 1), lax.sign(x))
     return jnp.where(jnp.abs(x) < 1, near_zero, with_sign_of(x, 1 - lax.erfc(jnp.abs(x))))
@@ -56,7 +55,7 @@ def _jax_rounds_the_square() -> bool:
 
 
 def erf_inv(x: Array) -> Array:
-    w = -lax.log1p(-x * x) if _jax_rounds_the_square() else -lax.log((1 - x) * (1 + x))
+    w = -(lax.log1p(-x * x) if _jax_rounds_the_square() else lax.log((1 - x) * (1 + x)))
     if x.dtype == jnp.float32:
         centre = polynomial(_GILES_CENTRE, w - 2.5)
         tail = polynomial(_GILES_TAIL, lax.sqrt(w) - 3)
