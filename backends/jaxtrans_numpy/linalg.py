@@ -33,21 +33,17 @@ def _triangular_solve(p: Printer, op: Op[a.TriangularSolve]) -> Expr:
 
     is_transposed = solve.transpose_a == solve.left_side
     solution = call(
-        "_solve_lower" if solve.lower != is_transposed else "_solve_upper",
+        "_solve_triangular",
         transposed(method(matrix, "conj") if solve.conjugate_a else matrix, is_transposed),
         transposed(right, not solve.left_side),
+        lower=repr(solve.lower != is_transposed),
         unit_diagonal="True" if solve.unit_diagonal else None,
     )
     return transposed(solution, not solve.left_side)
 
 
 def _qr(p: Printer, op: Op[a.Qr]) -> Expr:
-    (x,) = op.inputs
-    return p.library(
-        "linalg.qr",
-        p.expr(x),
-        mode=None if op.outputs[0].shape == x.shape or not op.attrs.full_matrices else '"complete"',
-    )
+    return p.library("linalg.qr", p.expr(op.inputs[0]), mode='"complete"' if op.attrs.full_matrices else None)
 
 
 def _svd(p: Printer, op: Op[a.Svd]) -> Expr:

@@ -1,5 +1,6 @@
 """Linear algebra that is copied into NumPy output when it uses it. Where NumPy raises, JAX gives NaN or inf."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -111,11 +112,16 @@ def _solve_triangular(a, b, lower, unit_diagonal=False):
         remainder = b[..., last, :] - a[..., last, first] @ x[..., first, :]
         x[..., last, :] = _solve_triangular(a[..., last, last], remainder, lower, unit_diagonal)
         return x
-    for k in range(n) if lower else reversed(range(n)):
-        row, solved = slice(k, k + 1), slice(k) if lower else slice(k + 1, n)
-        x[..., row, :] -= a[..., row, solved] @ x[..., solved, :]
-        if not unit_diagonal:
-            x[..., row, :] /= a[..., row, row]
+    if lower:
+        return _solve_triangular(a[..., ::-1, ::-1], b[..., ::-1, :], False, unit_diagonal)[..., ::-1, :].copy()
+    upper = np.triu(a, 1) + np.eye(n, dtype=a.dtype) if unit_diagonal else np.triu(a)
+    # On an upper triangle LAPACK only substitutes, but it spreads a NaN further than JAX does.
+    with contextlib.suppress(np.linalg.LinAlgError):
+        if np.isfinite(solution := np.linalg.solve(upper, b)).all():
+            return solution
+    for k in reversed(range(n)):
+        row, solved = slice(k, k + 1), slice(k + 1, n)
+        x[..., row, :] = (b[..., row, :] - upper[..., row, solved] @ x[..., solved, :]) / upper[..., row, row]
     return x
 
 
