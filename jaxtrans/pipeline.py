@@ -12,7 +12,7 @@ from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type
-from jaxtrans.passes.lowering import lower
+from jaxtrans.lowering import lower
 from jaxtrans.saving import write_files
 
 Pass: TypeAlias = Callable[[Module], Module]

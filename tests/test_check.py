@@ -95,6 +95,16 @@ def test_rounding_is_no_error(running, f, implementation, shape):
     assert running(implementation, f, jax.ShapeDtypeStruct(shape, F32)).check().status == "agrees"
 
 
+def test_a_nan_that_comes_from_a_flushed_subnormal_proves_nothing():
+    def f(x):
+        small = jnp.exp(-x)
+        return x, (small * 1e-3) / (small * 2e-3)
+
+    report = transpile(f, 0.0, target="numpy").check(90.0)
+    assert report
+    assert "nothing is proven about result[1]" in str(report)
+
+
 def test_chaos_is_not_called_agreement(running):
     def logistic_map(x):
         return lax.fori_loop(0, 200, lambda _, x: 3.9 * x * (1 - x), x)

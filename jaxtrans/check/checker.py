@@ -5,7 +5,7 @@ import io
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
@@ -17,7 +17,7 @@ from jaxtrans.check.inputs import Input, generate
 from jaxtrans.check.reference import Arrays, Reference
 from jaxtrans.check.report import Report
 from jaxtrans.check.results import WrongResultError, result_array, result_leaves
-from jaxtrans.check.rounding import has_free_signs
+from jaxtrans.check.rounding import SEEDS, Disturbance, has_free_signs
 from jaxtrans.errors import ArgumentError, BuildError, TranspileError
 from jaxtrans.frontend.user_errors import explain
 from jaxtrans.leaves import Converter, as_numpy, typed
@@ -203,32 +203,10 @@ class _Checker:
 
     def _explain(self, outputs: list[Comparison], given: Input) -> None:
         """Tries ever more costly runs of the reference, for as long as some difference is unexplained."""
-        reference, arrays = self._reference, given.arrays
-
-        def is_open() -> bool:
-            return any(output.unexplained.any() for output in outputs)
-
-        def while_open(runs: Iterator[Arrays]) -> Iterator[Arrays]:
-            while is_open() and (results := next(runs, None)) is not None:
-                yield results
-
-        if is_open() and self._allows_repairs:
+        if self._allows_repairs and _is_open(outputs):
             self._accept_repairs(outputs, given)
-        if is_open() and has_free_signs(reference.module):
-            for output, positive, negative in zip(outputs, *reference.with_both_signs(arrays)):
-                output.ignore_free_signs(positive, negative)
-        if any(output.allows_for_rounding and output.unexplained.any() for output in outputs):
-            for results in while_open(reference.nearby(arrays)):
-                for output, moved in zip(outputs, results):
-                    output.accept_spread(output.want, moved)
-            base = None
-            for results in while_open(reference.disturbed(arrays)):
-                base = base or results
-                for output, first, moved in zip(outputs, base, results):
-                    output.accept_spread(first, moved)
-        for results in while_open(reference.eager(arrays)):
-            for output, other in zip(outputs, results):
-                output.accept_equal(other)
+        if _is_open(outputs):
+            any(_explanations(self._reference, outputs, given.arrays))
 
     def _accept_repairs(self, outputs: list[Comparison], given: Input) -> None:
         precise = self._reference.in_double_precision(given.arrays)
@@ -293,6 +271,33 @@ class _Checker:
 
     def _describe(self, given: Input) -> str:
         return given.describe(self._program.trace.arguments.labels)
+
+
+def _is_open(outputs: Iterable[Comparison]) -> bool:
+    return any(output.unexplained.any() for output in outputs)
+
+
+def _explanations(reference: Reference, outputs: list[Comparison], arrays: Sequence[Any]) -> Iterator[bool]:
+    """Each step runs the reference in one more way, accepts what that accounts for, and tells if all is explained."""
+
+    def accept(method: Callable[..., None], *runs: Arrays) -> bool:
+        for entry in zip(outputs, *runs):
+            method(*entry)
+        return not _is_open(outputs)
+
+    if has_free_signs(reference.module):
+        run = reference.disturbed(arrays)
+        yield accept(Comparison.ignore_free_signs, run(Disturbance()), run(Disturbance(flips_signs=True)))
+    if any(output.allows_for_rounding and output.unexplained.any() for output in outputs):
+        for moved in reference.nearby(arrays):
+            yield accept(Comparison.accept_spread, [output.want for output in outputs], moved)
+        run = reference.disturbed(arrays)
+        base = run(Disturbance())
+        for seed in SEEDS:
+            yield accept(Comparison.accept_spread, base, run(Disturbance(seed)))
+        yield accept(Comparison.accept_underflow, base, run(Disturbance(lifts_underflow=True)))
+    for results in reference.eager(arrays):
+        yield accept(Comparison.accept_equal, results)
 
 
 def _path(output: Comparison, index: tuple[int, ...]) -> str:

@@ -79,6 +79,13 @@ class Comparison:
         self.undetermined = self.undetermined | (accepted & is_vague)
         self.unexplained = self.unexplained & ~accepted
 
+    def accept_underflow(self, base: NDArray[Any], lifted: NDArray[Any]) -> None:
+        """Accepts a misplaced NaN or inf that depends on a subnormal number, which XLA takes for zero."""
+        first, second = _widen(base), _widen(lifted)
+        depends = (first != second) & ~(np.isnan(first) & np.isnan(second))
+        accepted = self.unexplained & depends & (_class(self._got) != _class(self._want)) & self.allows_for_rounding
+        self.undetermined, self.unexplained = self.undetermined | accepted, self.unexplained & ~accepted
+
     def ignore_free_signs(self, positive: NDArray[Any], negative: NDArray[Any]) -> None:
         """From now on compares only the size of the elements that change with the sign of eigenvectors."""
         is_free = (_widen(positive) == -_widen(negative)) & (_widen(positive) != 0)

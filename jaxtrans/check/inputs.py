@@ -20,6 +20,7 @@ Style: TypeAlias = Callable[[np.random.Generator, Shape], Floats]
 
 _MOST_VALUES_SHOWN = 12
 _SMALL_INPUT = 64
+_SMALL_PROGRAM = 300
 _AMPLIFYING_OPS = frozenset(["dot", "conv", "scan", "while", "for"])
 # Ties and exact zeros make matrices singular and eigenvalues equal, and then the results are not unique.
 _FACTORIZATIONS = frozenset(["cholesky", "lu", "qr", "geqrf", "geqp3", "svd", "eigh", "eig", "schur", "library"])
@@ -108,11 +109,13 @@ def generate(
 
 def _styles(module: Module, elements: int) -> list[Style]:
     """Extreme values would only saturate a network or make a simulation chaotic, so large ones are spared them."""
-    ops = {op.name for op in module.walk()}
+    names = [op.name for op in module.walk()]
+    ops = set(names)
     styles: list[Style] = [_normal, _positive, _above_one]
     if not ops & _FACTORIZATIONS:
         styles.append(_halves)
-    if elements <= _SMALL_INPUT or not ops & (_AMPLIFYING_OPS | _FACTORIZATIONS):
+    is_tame = elements <= _SMALL_INPUT or not ops & (_AMPLIFYING_OPS | _FACTORIZATIONS)
+    if is_tame and len(names) <= _SMALL_PROGRAM:
         styles += [_large, _wide, _large_either_sign]
     return styles
 

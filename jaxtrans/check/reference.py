@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -18,7 +18,6 @@ from jaxtrans.pipeline import Transformed
 
 Arrays: TypeAlias = list[NDArray[Any]]
 
-_SEEDS = [np.uint32(0x9E3779B9 * n % 2**32) for n in range(1, 13)]
 _WIDER = {"float": np.float64, "complex": np.complex128}
 
 
@@ -64,23 +63,14 @@ class Reference:
     def nearby(self, arrays: Sequence[Any]) -> Iterator[Arrays]:
         """The results for arguments that are off by a rounding error. This needs no new compilation."""
         if "while" not in self.ops and not self.can_raise:
-            for seed in _SEEDS[:4]:
+            for seed in rounding.SEEDS[:4]:
                 yield self.jitted(self._nudged(list(arrays), seed))
 
-    def disturbed(self, arrays: Sequence[Any]) -> Iterator[Arrays]:
-        """The results of the IR: first as it is, and then with its roundings disturbed in several ways."""
-        limit = self._loop_limit(arrays)
-        for seed in [np.uint32(0), *_SEEDS]:
-            yield _on_host(self._disturbed(list(arrays), seed, np.int8(1), limit))
-
-    def with_both_signs(self, arrays: Sequence[Any]) -> list[Arrays]:
-        """The results of the IR with each sign of its eigenvectors and singular vectors."""
-        limit = self._loop_limit(arrays)
-        return [_on_host(self._disturbed(list(arrays), np.uint32(0), np.int8(sign), limit)) for sign in (1, -1)]
-
-    def _loop_limit(self, arrays: Sequence[Any]) -> np.int32:
-        """A disturbed loop may never converge."""
-        return np.int32(2 * (self.loops.iterations(arrays, patient=True) or 0))
+    def disturbed(self, arrays: Sequence[Any]) -> Callable[[rounding.Disturbance], Arrays]:
+        """Runs the IR on these arguments."""
+        # A disturbed loop may never converge.
+        limit = np.int32(2 * (self.loops.iterations(arrays, patient=True) or 0))
+        return lambda disturbance: _on_host(self._disturbed(list(arrays), limit, disturbance))
 
     def _as_traced(self, arrays: Sequence[Any]) -> list[Any]:
         """Fresh JAX arrays, with the weak types and shardings of the examples."""

@@ -6,7 +6,7 @@ matrix is still symmetric. Arithmetic on short numbers, such as 3 or 0.25, is ex
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +38,19 @@ _CANCELLING = frozenset(["lgamma", "digamma"])
 # The outputs that are unique only up to the sign of each vector.
 _VECTORS = {"eigh": slice(0, 1), "svd": slice(1, 3), "eig": slice(1, 3)}
 
+SEEDS = [np.uint32(0x9E3779B9 * n % 2**32) for n in range(1, 13)]
 float_limits: Callable[[Any], Any] = jnp.finfo
+
+
+class Disturbance(NamedTuple):
+    """Its fields are traced, so that one compilation serves all runs. The default changes nothing."""
+
+    seed: Any = np.uint32(0)
+    """Unless it is 0, it disturbs each rounding, and results that underflow become the smallest normal number."""
+    flips_signs: Any = False
+    """Whether eigenvectors and singular vectors are negated."""
+    lifts_underflow: Any = False
+    """Whether results that underflow become a harmless small number, which shows what depends on them."""
 
 
 def has_free_signs(module: Module) -> bool:
@@ -46,9 +58,9 @@ def has_free_signs(module: Module) -> bool:
     return any(op.name in _VECTORS for op in module.walk())
 
 
-def disturbed_results(module: Module, arrays: Sequence[Any], seed: Any, sign: Any, limit: Any) -> list[Any]:
-    """The results with each rounding disturbed, unless `seed` is 0, and with eigenvectors multiplied by `sign`."""
-    return _Disturbed(module, arrays, seed, sign, limit).results()
+def disturbed_results(module: Module, arrays: Sequence[Any], limit: Any, disturbance: Disturbance) -> list[Any]:
+    """The module's results, with at most `limit` iterations of each while loop."""
+    return _Disturbed(module, arrays, limit, disturbance).results()
 
 
 def disturbed_arguments(arrays: Sequence[Any], dtypes: Sequence[DType], seed: Any) -> list[Any]:
@@ -57,9 +69,9 @@ def disturbed_arguments(arrays: Sequence[Any], dtypes: Sequence[DType], seed: An
 
 
 class _Disturbed(BoundedEvaluator):
-    def __init__(self, module: Module, arrays: Sequence[Any], seed: Any, sign: Any, limit: Any) -> None:
+    def __init__(self, module: Module, arrays: Sequence[Any], limit: Any, disturbance: Disturbance) -> None:
         super().__init__(module, arrays, limit, None)
-        self._seed, self._sign = seed, sign
+        self._seed, self._flips_signs, self._lifts_underflow = disturbance
 
     def op(self, op: Op[Any], inputs: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
         if op.name not in _ULPS and not _adds_in_place(op) and not _is_complex_function(op):
@@ -75,7 +87,7 @@ class _Disturbed(BoundedEvaluator):
         outputs = super().op(op, inputs, outer)
         outputs = [self._round(op, x, operands) if _rounds(v.dtype) else x for v, x in zip(op.outputs, outputs)]
         vectors = _VECTORS.get(op.name, slice(0))
-        outputs[vectors] = [x * self._sign.astype(x.dtype) for x in outputs[vectors]]
+        outputs[vectors] = [jnp.where(self._flips_signs, -x, x) for x in outputs[vectors]]
         return outputs
 
     def _round(self, op: Op[Any], exact: Any, operands: list[Any]) -> Any:
@@ -95,10 +107,11 @@ class _Disturbed(BoundedEvaluator):
             steps = _steps(_bits(exact.real), seed, ulps).astype(size.dtype)
             result += steps * scale * float_limits(exact.dtype).eps * (1 + 1j if jnp.iscomplexobj(exact) else 1)
         if op.name in _UNDERFLOWING:
-            underflows = is_on & (exact == 0)
+            underflows = (is_on | self._lifts_underflow) & (exact == 0)
             for operand in operands:
                 underflows &= (operand != 0) & jnp.isfinite(operand)
-            result = jnp.where(underflows, float_limits(exact.dtype).tiny, result)
+            tiny = float(float_limits(exact.dtype).tiny)
+            result = jnp.where(underflows, jnp.where(self._lifts_underflow, tiny**0.125, tiny), result)
         return result.astype(exact.dtype)
 
 

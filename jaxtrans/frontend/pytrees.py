@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.tree_util import DictKey, GetAttrKey
+from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey
 
 from jaxtrans.errors import ArgumentError
 from jaxtrans.ir import Tree
@@ -82,7 +82,7 @@ def describe(value: Any, name: str, first_position: int = 0) -> tuple[Layout, li
         if node is None:
             return None, False
         in_library = in_library or not _is_standard_container(node)
-        visited = [visit(child, f"{label}{key}", in_library) for key, child in children]
+        visited = [visit(child, _label(label, key), in_library) for key, child in children]
         keys = _plain_keys(node, [key for key, _ in children])
         layout.is_plain &= type(node) in _PLAIN and (keys is None or all(map(_is_plain_key, node)))
         if keys is None:
@@ -103,6 +103,10 @@ def _children(node: Any) -> list[tuple[Any, Any]] | None:
     calls = itertools.count()
     entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(calls) > 0)
     return None if entries and not entries[0][0] else [(path[0], child) for path, child in entries]
+
+
+def _label(parent: str, key: Any) -> str:
+    return f"{parent}[{key.key}]" if isinstance(key, FlattenedIndexKey) else f"{parent}{key}"
 
 
 def _is_traced(leaf: Any, in_library: bool) -> bool:
@@ -175,7 +179,7 @@ def _structure_difference(value: Any, treedef: Any, label: str) -> str | None:
     children, expected = _children(value) or [], treedef.children()
     if len(children) != len(expected):
         return f"{label} has {len(children)} items, but the program takes {len(expected)}"
-    reasons = (_structure_difference(child, part, f"{label}{key}") for (key, child), part in zip(children, expected))
+    reasons = (_structure_difference(child, part, _label(label, key)) for (key, child), part in zip(children, expected))
     return next(filter(None, reasons), None)
 
 
