@@ -198,8 +198,9 @@ def _geqp3(node: Node, x: Any, _free_columns: Any) -> tuple[Any, Any, Any]:
 
 
 def _svd(node: Node, x: Any) -> Any:
-    algorithm = node.attrs.algorithm and lax.linalg.SvdAlgorithm[node.attrs.algorithm]
-    result = lax.linalg.svd(x, **asdict(node.attrs) | {"algorithm": algorithm})
+    keywords = asdict(node.attrs)
+    keywords["algorithm"] = node.attrs.algorithm and lax.linalg.SvdAlgorithm[node.attrs.algorithm]
+    result = lax.linalg.svd(x, **keywords)
     return (result[1], result[0], result[2]) if node.attrs.compute_uv else result
 
 
@@ -262,6 +263,7 @@ RULES: dict[str, Rule] = {
     "reshape": lambda node, x: lax.reshape(x, node.shape),
     "broadcast": lambda node, x: _broadcast(x, node.shape),
     "bitcast": lambda node, x: lax.bitcast_convert_type(x, node.dtype),
+    "eye": lambda node: jnp.eye(*node.shape, dtype=node.dtype),
     "iota": lambda node: lax.iota(node.dtype, node.shape[0]),
     "empty": _empty,
     "dimension": lambda node: jnp.asarray(node.attrs.size).astype(node.dtype),

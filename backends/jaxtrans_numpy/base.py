@@ -1,8 +1,8 @@
 """What NumPy's rules need from their printer."""
 
 from jaxtrans.emit.python.constants import is_native
-from jaxtrans.emit.python.expressions import Expr, method
-from jaxtrans.emit.python.file import PythonFile, names_in
+from jaxtrans.emit.python.expressions import Expr, method, names_in
+from jaxtrans.emit.python.file import PythonFile
 from jaxtrans.emit.python.printer import Block, FunctionPrinter
 from jaxtrans.ir import Constant, DType, Function, Region, Value
 from jaxtrans_numpy.buffers import plan_buffers
@@ -33,15 +33,7 @@ class Printer(FunctionPrinter):
         return super().expr(value)
 
     def array_constant(self, constant: Constant) -> Expr:
-        known = self.file.global_constants
-        if constant not in known:
-            expr = self.file.constant(self, constant)
-            if expr.text.startswith("np."):
-                name = self.file.namer.reserve(self.block.namer.fresh((constant.name or "table").upper()))
-                self.file.globals.append(f"{name} = {expr}")
-                expr = Expr(name)
-            known[constant] = expr
-        return known[constant]
+        return self.file.constant(self, constant)
 
     def results(self, region: Region) -> list[Expr]:
         """A region's results, copied where they must not share memory."""

@@ -18,7 +18,7 @@ _WHOLE_VIEWS = ("reshape", "transpose", "rev")
 _FRESH = {
     *(name for name, kind in OPS.items() if kind.elementwise and name not in ("real", "imag", "conj")),
     *(name for name in OPS if name.startswith(("reduce_", "cum", "arg"))),
-    *("iota", "empty", "concatenate", "stack", "pad", "dot", "sort", "take"),
+    *("iota", "eye", "empty", "concatenate", "stack", "pad", "dot", "sort", "take"),
 }
 _LOOPS = ("for", "while")
 _SMALL = 256
@@ -29,6 +29,8 @@ class Plan:
     in_place: set[Op[Any]] = field(default_factory=set)
     copied_views: set[Value] = field(default_factory=set)
     """Small views that outlive an update of their base."""
+    views: set[Value] = field(default_factory=set)
+    """Values that are another value's whole buffer, seen in another way."""
     copied_inputs: set[tuple[Op[Any], int]] = field(default_factory=set)
     copied_results: set[tuple[Region, int]] = field(default_factory=set)
 
@@ -165,6 +167,7 @@ class _RegionPlanner:
             for output in op.outputs:
                 self._own(output)
         elif op.name in _WHOLE_VIEWS and op.inputs[0].shape:
+            self._plan.views.add(op.output)
             self._alias(op.output, self._of(op.inputs[0]))
             if op.inputs[0] in self._writable:
                 self._writable.add(op.output)

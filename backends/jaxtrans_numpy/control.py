@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.expressions import Expr, Precedence, call, method
-from jaxtrans.emit.python.file import names_in
+from jaxtrans.emit.python.expressions import Expr, Precedence, call, method, names_in
 from jaxtrans.emit.python.printer import Rule, indented
 from jaxtrans.ir import Constant, Op, Region, Value
 from jaxtrans.ir import attrs as a
@@ -60,7 +59,7 @@ def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str
         initial, is_copied = op.inputs[place], (op, place) in p.plan.copied_inputs
         if not is_copied and p.is_last_use(initial):
             names.append(p.expr(initial).text)
-            p.exprs[output] = p.expr(initial)
+            p.rebind(names[-1], output)
             continue
         expr = p.expr(initial)
         names.append(

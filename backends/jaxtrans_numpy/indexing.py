@@ -68,10 +68,10 @@ def _writable(p: Printer, op: Op[Any]) -> str:
     x = op.inputs[0]
     is_in_place, is_variable = op in p.plan.in_place, x not in p.block.pending
     expr = p.expr(x)
-    if is_in_place:
+    if is_in_place and (p.uses[x] > 1 or x in p.plan.views):
         p.flush()
     if is_in_place and is_variable:
-        p.exprs[op.output] = expr
+        p.rebind(expr.text, op.output)
         return expr.text
     name = p.name(op.output, x.name or "updated")
     p.write(f"{name} = {expr if is_in_place else method(expr, 'copy')}")

@@ -83,7 +83,8 @@ def _scan(p: Printer, op: Op[a.Scan]) -> None:
     (body,), scan, count = op.regions, op.attrs, op.attrs.carries
 
     def result() -> str:
-        return f"({packed(p, body.results[:count], 'None')}, {packed(p, body.results[count:], 'None')})"
+        pair = f"{packed(p, body.results[:count], 'None')}, {packed(p, body.results[count:], 'None')}"
+        return pair if p.block.statements else f"({pair})"
 
     step = function_of(p, body, "step", [body.params[:count], body.params[count:]], ["carry", "row"], result)
     rows = [packed(p, op.inputs[count:])] if op.inputs[count:] else []

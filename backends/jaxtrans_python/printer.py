@@ -4,18 +4,27 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.constants import LARGEST_LITERAL
+from jaxtrans.emit.python.constants import array_text
 from jaxtrans.emit.python.expressions import Expr, call, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, Rule, indented
 from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
-from jaxtrans_python import arrays, control, elementwise
+from jaxtrans_python import arrays, control, elementwise, linalg, parallel
 
+_LARGEST_LOCAL_CONSTANT = 16
+_LONGEST_LOCAL_ROW = 8
 _LONGEST_INLINED_CONSTANT = 50
 
 
 class JaxPrinter(FunctionPrinter):
     module_name = "jnp"
-    rules: ClassVar[Mapping[str, Rule]] = {**shared.RULES, **elementwise.RULES, **arrays.RULES, **control.RULES}
+    rules: ClassVar[Mapping[str, Rule]] = {
+        **shared.RULES,
+        **elementwise.RULES,
+        **arrays.RULES,
+        **control.RULES,
+        **linalg.RULES,
+        **parallel.RULES,
+    }
 
     def dtype(self, dtype: DType) -> str:
         if dtype.kind == "key":
@@ -31,9 +40,10 @@ class JaxPrinter(FunctionPrinter):
 
     def array_constant(self, constant: Constant) -> Expr:
         """Arrays are made inside the function: at import, x64 may be off and the device not yet chosen."""
-        expr = self.file.constant(self, constant)
-        if constant.array.size > LARGEST_LITERAL:
-            expr = call("jnp.asarray", expr)
+        if constant.array.size <= _LARGEST_LOCAL_CONSTANT and constant.array.shape[-1] <= _LONGEST_LOCAL_ROW:
+            expr = call("jnp.array", array_text(constant.array, constant.dtype, "jnp"), self.dtype(constant.dtype))
+        else:
+            expr = call("jnp.asarray", self.file.constant(self, constant))
         if self.uses[constant] == 1 and len(expr.text) <= _LONGEST_INLINED_CONSTANT and not constant.name:
             return expr
         # The open block may already use any name that its own namer would allow.

@@ -53,14 +53,24 @@ _ROLES = {
     "dimension": "size",
     "wrap_key": "key",
     "call": "result",
-    "library": "result",
+    "eye": "identity",
+    "stop_gradient": "fixed",
+    "logistic": "sigmoid",
+    "rsqrt": "inverse_root",
+    "tanh": "activation",
 }
+
+
+_LIBRARY_ROLES = {"split": "keys", "fold_in": "key", "solve": "solution", "inv": "inverse", "argsort": "order"}
 
 
 def role_name(op: Op[Any]) -> str:
     """A neutral name for what `op` computes, for a value that the user did not name."""
     if op.name in ("and", "or", "xor") and op.output.dtype.kind == "bool":
         return "mask"
+    if op.name == "library":
+        function: str = op.attrs.path.rpartition(".")[2]
+        return _LIBRARY_ROLES.get(function, function)
     return _ROLES.get(op.name, f"{op.name}_out")
 
 
@@ -111,7 +121,8 @@ class Namer:
         name = stem = identifier(hint or "", self._ascii_only) or "value"
         suffix = self._first_suffix(stem)
         while self.is_taken(name):
-            name, suffix = f"{stem}_{suffix}", suffix + 1
+            # `d_x_2` would read as the cotangent of `x_2`.
+            name, suffix = f"{stem}_{'v' * stem.startswith('d_')}{suffix}", suffix + 1
         self._next_suffix[stem] = suffix
         return self.reserve(name)
 

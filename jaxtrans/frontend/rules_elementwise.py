@@ -5,7 +5,7 @@ from typing import Any
 from jax import lax
 
 from jaxtrans.frontend.rules import Results, Rule, Step, same_as
-from jaxtrans.ir import OPS, Constant, Type, Value, broadcast_shapes, dtype_of
+from jaxtrans.ir import OPS, Builder, Constant, Type, Value, broadcast_shapes, dtype_of
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import BOOL, F32
 
@@ -22,7 +22,15 @@ def _convert(step: Step, new_dtype: Any, weak_type: bool) -> Results:
         x = b.op("real", [x], Type(x.shape, dtype_of(f"float{x.dtype.bits // 2}")))
     if target is BOOL and x.dtype is not BOOL:
         return b.elementwise("ne", x, 0)
-    return b.convert(x, target)
+    return step.emit("eye", inputs=[]) if _is_diagonal(b, x) else b.convert(x, target)
+
+
+def _is_diagonal(b: Builder, mask: Value) -> bool:
+    equal = b.match(mask, "eq")
+    if equal is None or len(mask.shape) != 2 or equal.inputs[0].shape != (mask.shape[0], 1):
+        return False
+    column, row = b.match(equal.inputs[0], "reshape"), equal.inputs[1]
+    return bool(column and b.match(column.inputs[0], "iota") and b.match(row, "iota") and row.dtype.bits >= 32)
 
 
 def _select(step: Step) -> Results:

@@ -44,9 +44,9 @@ OPS: dict[str, OpKind] = {
     "threefry2x32": OpKind(arity=4, elementwise=True),
     "rng_bit_generator": OpKind(a.RandomBlock, 1),
     # These take the shape or dtype to make from their output. `broadcast` is NumPy's broadcast_to, `iota` is 1-D,
-    # and `empty` is an array that is wholly written before it is read.
+    # `eye` is 2-D, and `empty` is an array that is wholly written before it is read.
     **_each("reshape broadcast bitcast", OpKind(arity=1)),
-    **_each("iota empty", OpKind(arity=0)),
+    **_each("iota eye empty", OpKind(arity=0)),
     # A symbolic dimension as an integer scalar.
     "dimension": OpKind(a.Size, 0),
     # Between typed keys and their uint32 data. Only a backend with `traces_jax` sees keys.
@@ -104,6 +104,20 @@ OPS: dict[str, OpKind] = {
     # scan(*carries, *xs) has a region (*carries, *rows) -> (*carries, *new_rows).
     "scan": OpKind(a.Scan),
     "call": OpKind(a.Call),
+    # A scan without carries, whose steps may run at the same time.
+    "parallel_for": OpKind(a.Scan),
+    # The region of a `shard_map` maps one device's shards of the inputs to its shards of the outputs. The collectives
+    # occur only inside one. A backend that lacks `shard_map` sees neither, but `parallel_for` and array ops instead.
+    "shard_map": OpKind(a.ShardMap),
+    "axis_index": OpKind(a.Collective, 0),
+    "pvary": OpKind(a.Collective, 1),
+    "all_reduce": OpKind(a.AllReduce, 1),
+    "all_gather": OpKind(a.AllGather, 1),
+    "reduce_scatter": OpKind(a.ReduceScatter, 1),
+    "all_to_all": OpKind(a.AllToAll, 1),
+    "ppermute": OpKind(a.Permute, 1),
+    "pbroadcast": OpKind(a.Broadcast, 1),
+    "sharding_constraint": OpKind(a.Sharding, 1),
     # Only for the paths that a backend lists in `idioms`.
     "library": OpKind(a.Library),
     "optimization_barrier": OpKind(),

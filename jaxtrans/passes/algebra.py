@@ -64,6 +64,14 @@ def _unless_by_one(b: FactBuilder, op: Op[None]) -> Value | None:
     return op.inputs[0] if op.output.dtype.kind != "complex" and b.is_all(op.inputs[1], 1) else None
 
 
+def _unless_by_infinity(infinity: float) -> Simplification:
+    def rule(b: FactBuilder, op: Op[None]) -> Value | None:
+        pairs = (op.inputs, op.inputs[::-1]) if op.output.dtype.kind == "float" else ()
+        return next((x for x, y in pairs if b.is_all(y, infinity)), None)
+
+    return rule
+
+
 def _integer_pow(b: FactBuilder, op: Op[a.Exponent]) -> Value | None:
     return {0: Constant(1, op.output.dtype), 1: op.inputs[0]}.get(op.attrs.exponent)
 
@@ -180,6 +188,8 @@ RULES: dict[str, Simplification] = {
     "mul": _mul,
     "div": _unless_by_one,
     "pow": _unless_by_one,
+    "max": _unless_by_infinity(-np.inf),
+    "min": _unless_by_infinity(np.inf),
     "integer_pow": _integer_pow,
     "neg": _twice_is_nothing,
     "not": _twice_is_nothing,

@@ -46,9 +46,17 @@ def _stack(b: Builder, op: Op[a.Axis]) -> Sequence[Value]:
     return [b.concatenate([b.reshape(part, shape) for part in op.inputs], op.attrs.axis)]
 
 
+def _eye(b: Builder, op: Op[None]) -> Sequence[Value]:
+    rows, columns = (b.op("iota", [], Type((size,), I32)) for size in op.output.shape)
+    return [b.convert(b.elementwise("eq", b.reshape(rows, (*rows.shape, 1)), columns), op.output.dtype)]
+
+
 EXPANSIONS: dict[str, Callable[[Builder, Op[Any]], Sequence[Value] | None]] = {
     "scan": _scan,
+    "parallel_for": lambda b, op: b.emit("scan", op.inputs, [x.type for x in op.outputs], op.attrs, op.regions),
+    "sharding_constraint": lambda b, op: op.inputs,
     "stack": _stack,
+    "eye": _eye,
     "stop_gradient": lambda b, op: op.inputs,
     "optimization_barrier": lambda b, op: op.inputs,
     "empty": lambda b, op: [b.full(op.output.type, 0)],

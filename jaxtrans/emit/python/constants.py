@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 import zipfile
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from jaxtrans.ir import DType
 
 LARGEST_LITERAL = 256
 """A constant with more elements goes in the weights file."""
+
+_WIDTH = 80
 
 
 def number_text(number: Any, dtype: DType, module: str) -> str:
@@ -48,6 +51,17 @@ def array_text(array: NDArray[Any], dtype: DType, module: str) -> str:
     if array.ndim == 1:
         return f"[{', '.join(number_text(number, dtype, module) for number in array)}]"
     return f"[{', '.join(array_text(row, dtype, module) for row in array)}]"
+
+
+def array_literal(array: NDArray[Any], dtype: DType, spelled_dtype: str) -> str:
+    """A call of `np.array`. A list too long for a line is written as text, or the formatter would make it a column."""
+    texts = [number_text(number, dtype, "np") for number in array.flat]
+    fits = max(map(len, texts), default=0) + 2 <= _WIDTH / array.shape[-1]
+    if fits or dtype.kind not in ("int", "uint", "float") or not is_native(dtype) or not np.isfinite(array).all():
+        return f"np.array({array_text(array, dtype, 'np')}, {spelled_dtype})"
+    lines = textwrap.fill(" ".join(texts), _WIDTH, initial_indent="    ", subsequent_indent="    ")
+    shape = f".reshape{array.shape}" if array.ndim > 1 else ""
+    return f'np.array("""\n{lines}\n    """.split(), {spelled_dtype}){shape}'
 
 
 def is_native(dtype: DType) -> bool:

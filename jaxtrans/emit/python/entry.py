@@ -13,7 +13,7 @@ _WIDTH = 80
 
 def main_definition(p: FunctionPrinter, module: Module) -> str:
     """The text of the main function."""
-    signature, body = module.signature, module.main.body
+    signature = module.signature
     names = [p.block.namer.fresh(parameter.name) for parameter in signature.parameters]
     p.block.statements += [_docstring(module, names), *p.main_checks()]
     _convert_arguments(p, module, names)
@@ -22,7 +22,6 @@ def main_definition(p: FunctionPrinter, module: Module) -> str:
     result = tree_text(signature.result, list(map(str, p.main_results())))
     is_bare = isinstance(signature.result, tuple) and len(signature.result) > 1
     p.write(f"return {result[1:-1] if is_bare else result}")
-    assert p.block.region is body
     definition = indented(f"def {module.main.name}({', '.join(names)}):", p.finish(p.block))
     return "\n".join([*p.main_decorators(), definition])
 
@@ -71,6 +70,7 @@ def _convert_arguments(p: FunctionPrinter, module: Module, names: list[str]) -> 
                 nested.append(f"{p.name(param)} = {f'{p.dtype(param.dtype)}({place})' if is_converted else place}")
                 continue
             p.exprs[param] = Expr(name)
+            p.block.variables[name] = param
             if is_converted:
                 whole[param.dtype].append(name)
     for dtype, group in whole.items():

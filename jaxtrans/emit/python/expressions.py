@@ -1,5 +1,6 @@
 """Python expressions as text that knows its precedence."""
 
+import re
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -56,6 +57,15 @@ class Expr:
 
 
 Argument: TypeAlias = Expr | str | int | None
+
+
+_TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
+_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
+
+
+def names_in(code: str) -> set[str]:
+    """The identifiers that `code` mentions, attributes, strings and comments aside."""
+    return set(_NAME.findall(_TEXT.sub("", code)))
 
 
 def binary(left: Expr, operator: str, right: Expr) -> Expr:

@@ -6,7 +6,6 @@ import ast
 import builtins
 import functools
 import keyword
-import re
 import subprocess
 import types
 from collections.abc import Callable, Mapping
@@ -19,9 +18,9 @@ from ruff.__main__ import find_ruff_bin
 
 from jaxtrans.backend import Output
 from jaxtrans.emit.names import Namer
-from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_text, is_native, weights_archive
+from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_literal, is_native, weights_archive
 from jaxtrans.emit.python.entry import main_definition
-from jaxtrans.emit.python.expressions import Expr, call, method
+from jaxtrans.emit.python.expressions import Expr, method, names_in
 from jaxtrans.emit.python.printer import FunctionPrinter
 from jaxtrans.emit.templates import render
 from jaxtrans.errors import BuildError
@@ -30,6 +29,7 @@ from jaxtrans.ir import OPS, Constant, Module
 # By the name that each binds, in groups: the standard library, then others.
 _IMPORTS: tuple[Mapping[str, str], ...] = (
     {
+        "contextlib": "import contextlib",
         "functools": "import functools",
         "math": "import math",
         "os": "import os",
@@ -58,14 +58,7 @@ _RESERVED = {
     "WEIGHTS",
 }
 
-_TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
-_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 _PLACEHOLDER = "\0"
-
-
-def names_in(code: str) -> set[str]:
-    """The identifiers that `code` mentions, attributes, strings and comments aside."""
-    return set(_NAME.findall(_TEXT.sub("", code)))
 
 
 class PythonFile:
@@ -80,21 +73,26 @@ class PythonFile:
         self.size_names: dict[str, str] = {}
         # Statements that run once, on import.
         self.globals: list[str] = []
-        self.global_constants: dict[Constant, Expr] = {}
+        self._constants: dict[Constant, Expr] = {}
         self._printer = printer
         self._helpers = _helpers_in(helpers)
         self._weights: dict[Constant, str] = {}
         self._weight_namer = Namer(["file", "allow_pickle"], ascii_only=True)
 
     def constant(self, p: FunctionPrinter, constant: Constant) -> Expr:
-        """A literal, or for a large constant a NumPy array out of the weights file."""
-        if constant.array.size <= LARGEST_LITERAL:
-            elements = array_text(constant.array, constant.dtype, p.module_name)
-            return call(f"{p.module_name}.array", elements, p.dtype(constant.dtype))
-        if constant not in self._weights:
-            self._weights[constant] = self._weight_namer.fresh(constant.name or "weight")
-        stored = Expr(f'WEIGHTS["{self._weights[constant]}"]')
-        return stored if is_native(constant.dtype) else method(stored, "view", p.dtype(constant.dtype))
+        """A NumPy array that is made on import: from a literal or, if it is large, from the weights file."""
+        if constant not in self._constants:
+            dtype = constant.dtype
+            spelled = f"{'np' if is_native(dtype) else 'ml_dtypes'}.{dtype.name}"
+            if constant.array.size <= LARGEST_LITERAL:
+                name = self.namer.reserve(p.block.namer.fresh((constant.name or "table").upper()))
+                self.globals.append(f"{name} = {array_literal(constant.array, dtype, spelled)}")
+                self._constants[constant] = Expr(name)
+            else:
+                self._weights[constant] = self._weight_namer.fresh(constant.name or "weight")
+                stored = Expr(f'WEIGHTS["{self._weights[constant]}"]')
+                self._constants[constant] = stored if is_native(dtype) else method(stored, "view", spelled)
+        return self._constants[constant]
 
     def global_name(self, hint: str) -> str:
         """A new name at the top level, which none of the main function's parameters hides."""

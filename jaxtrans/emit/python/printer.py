@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from jaxtrans.emit.names import Namer, role_name
 from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, Precedence, call, dimension, sequence
+from jaxtrans.emit.python.expressions import Expr, Precedence, call, dimension, names_in, sequence
 from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
 """Given the printer: the op's value, a tuple if it has several; or None after writing statements and binding outputs."""
 
 _LONGEST_INLINED = 56
+_MOST_SEARCHED = 32
 
 
 @dataclass
@@ -61,6 +62,7 @@ class FunctionPrinter:
         self._shared: set[Value] = set()
         self._op: Op[Any] | None = None
         self._count_uses(function.body)
+        self._uses_left = self.uses.copy()
 
     def _count_uses(self, region: Region) -> None:
         self._homes.update(dict.fromkeys(region.params, region))
@@ -187,6 +189,12 @@ class FunctionPrinter:
         self.block.variables[name] = value
         return name
 
+    def rebind(self, name: str, value: Value) -> None:
+        """Makes a variable, whose old value is dead, stand for `value`."""
+        self.exprs[value] = Expr(name)
+        if name in self.block.variables:
+            self.block.variables[name] = value
+
     def targets(self, values: Sequence[Value], hint: str) -> str:
         """New variables for `values`, as the left side of an assignment."""
         return ", ".join(self.name(value, hint) if self.uses[value] else "_" for value in values)
@@ -196,9 +204,19 @@ class FunctionPrinter:
         for value in list(self.block.pending):
             self._store(value)
 
-    def _store(self, value: Value) -> None:
+    def _free_variable(self, name: str | None) -> str | None:
+        """The user's own name, if its last value is dead: `x = tanh(x)` then stays so."""
+        holder, pending = self.block.variables.get(name or ""), self.block.pending
+        if holder is None or self._uses_left[holder] or len(pending) > _MOST_SEARCHED:
+            return None
+        return None if any(name in names_in(self.exprs[value].text) for value in pending) else name
+
+    def _store(self, value: Value, may_reuse: bool = False) -> None:
         op, expr = self.block.pending.pop(value), self.exprs[value]
-        name = self.name(value, role_name(op))
+        if name := self._free_variable(value.name) if may_reuse else None:
+            self.rebind(name, value)
+        else:
+            name = self.name(value, role_name(op))
         self.exprs[value] = Expr(name, is_weak=expr.is_weak, limits=expr.limits)
         self.write(f"{name} = {expr}")
 
@@ -221,6 +239,8 @@ class FunctionPrinter:
                 self._store_forward_results()
             self._op = op
             expr = self.rules[op.name](self, op)
+            for value in (*op.inputs, *(result for inner in op.regions for result in inner.results)):
+                self._uses_left[value] -= 1
             if expr is not None:
                 self._bind(op, expr)
 
@@ -243,7 +263,7 @@ class FunctionPrinter:
         may_have_effects = bool(op.regions) or op.name == "call"
         is_shared = self.uses[value] > 1 or value in self._shared
         if value.name or is_shared or len(expr.text) > _LONGEST_INLINED or (may_have_effects and self.file.has_effects):
-            self._store(value)
+            self._store(value, may_reuse=True)
 
     def returned(self, values: Sequence[Value]) -> str:
         """What follows `return`: one value, or a tuple."""

@@ -254,6 +254,7 @@ RULES: dict[str, Rule] = {
     "concatenate": _join,
     "stack": _join,
     "iota": lambda p, op: p.library("arange", p.dim(op.output.shape[0]), dtype=p.dtype(op.output.dtype)),
+    "eye": lambda p, op: p.library("eye", *map(p.dim, dict.fromkeys(op.output.shape)), dtype=p.dtype(op.output.dtype)),
     "dimension": lambda p, op: p.dim(op.attrs.size),
     "call": _call,
 }
