@@ -12,6 +12,7 @@ from jax import lax
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import Constant, Module, Op, Region, Value, dims
 from jaxtrans.ir import attrs as a
+from jaxtrans.passes.shards import split_shards
 from jaxtrans.semantics import RULES, Node, as_array
 
 _DIM_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -24,6 +25,7 @@ _DIM_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 def evaluate(module: Module, *flat_args: Any) -> list[Any]:
     """The flat results of the module's main function. Derivative rules play no part."""
+    module = split_shards(module)
     return evaluate_region(module, module.main.body, flat_args, {})
 
 
@@ -140,5 +142,7 @@ _CONTROL: dict[str, Callable[..., Any]] = {
     "while": _while,
     "for": _for,
     "scan": _scan,
+    "parallel_for": _scan,
+    "sharding_constraint": lambda node, x: x,
     "call": lambda node, *inputs: node.regions[0](*inputs),
 }

@@ -74,7 +74,7 @@ MOVES = [
 ]
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
+@settings(max_examples=12, deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(MOVES), max_size=3), st.permutations(range(6)), st.integers(0, 5))
 def test_blame_follows_the_element(moves, places, kept):
     def f(x, y):

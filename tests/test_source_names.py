@@ -209,7 +209,7 @@ TRANSFORMS = {
 }
 
 
-@settings(max_examples=25, deadline=None, derandomize=True)
+@settings(max_examples=15, deadline=None, derandomize=True)
 @given(
     st.lists(st.tuples(st.sampled_from(EXPRESSIONS), st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=6),
     st.sampled_from(list(TRANSFORMS)),

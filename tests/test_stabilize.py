@@ -32,7 +32,7 @@ def stabilized(f, *args):
     traced = trace(f, args)
     module, rewrites = stabilize(translate(traced.jaxpr, "f", traced.signature))
     ir.verify(module)
-    return jax.jit(lambda *args: evaluate(module, *args)[0]), list(map(str, rewrites))
+    return (lambda *args: evaluate(module, *args)[0]), list(map(str, rewrites))
 
 
 def assert_close(f, x, want, atol=1e-37):

@@ -18,6 +18,7 @@ from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import OPS, Constant, Module, Op, Region, Span, Value, rewrite
 from jaxtrans.nans.blame import ELEMENT_BITS, UNTAGGED, Tags, picks_an_operand, spread
 from jaxtrans.nans.finding import Finding
+from jaxtrans.passes.shards import split_shards
 from jaxtrans.semantics import as_array
 
 _LARGEST_SHOWN_OPERAND = 9
@@ -41,7 +42,7 @@ def find_nan(
     if missing := [label for label, example in zip(labels, traced.examples) if example is None]:
         raise TranspileError(f"finding a NaN takes values, but only a type was given for {missing[0]}")
     with jax.enable_x64(traced.x64), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
-        module = translate(traced.jaxpr, traced.name, traced.signature)
+        module = split_shards(translate(traced.jaxpr, traced.name, traced.signature))
         # A failed check would end the search, and a print could run twice.
         module = rewrite(module, lambda _, op: () if op.name in ("check", "print") else None)
         arrays = [_host(as_array(x, param.dtype)) for param, x in zip(module.main.body.params, traced.examples)]
@@ -132,7 +133,7 @@ class _Search:
             return [_Tagged(value.array) if isinstance(value, Constant) else values[value] for value in wanted]
 
         for op in region.ops:
-            run = _CONTROL.get(op.name, _Search._plain)
+            run = _CONTROL.get(op.name) or _Search._plain
             values.update(zip(op.outputs, run(self, op, read(op.inputs), values, place.at(op)), strict=True))
         return read(region.results)
 
@@ -215,6 +216,7 @@ _CONTROL: dict[str, Callable[..., list[_Tagged]]] = {
     "while": _Search._while,
     "for": _Search._for,
     "scan": _Search._scan,
+    "parallel_for": _Search._scan,
 }
 
 

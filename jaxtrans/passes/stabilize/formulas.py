@@ -77,7 +77,11 @@ class Total:
         return peak
 
     def _shifted(self, b: Builder) -> Value:
-        return self.x if self.is_shifted(b) else b.elementwise("sub", self.x, self._peak(b))
+        if self.is_shifted(b):
+            return self.x
+        shifted = b.elementwise("sub", self.x, self._peak(b))
+        shifted.name = "shifted"
+        return shifted
 
     def _shifted_log(self, b: Builder) -> Value:
         return b.elementwise("log", self._reduce(b, "reduce_sum", b.elementwise("exp", self._shifted(b))))
