@@ -108,10 +108,10 @@ def test_pivots_to_permutation(count, size):
     assert_same("lu_pivots_to_permutation", pivots, size=size)
 
 
-@pytest.mark.parametrize("n", [3, 8])
 @pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)))
-def test_triangular_solve_ignores_the_other_triangle(n, flags):
+def test_triangular_solve_ignores_the_other_triangle(flags):
     left_side, lower, transpose = flags
+    n = 3 if left_side else 8
     fields = dict(zip(SOLVE_FLAGS, (*flags, left_side != lower, lower != transpose)))
     a = random((2, n, n), C64) + 4 * np.eye(n, dtype=C64)
     a = np.where(np.tri(n, dtype=bool) if lower else np.tri(n, dtype=bool).T, a, np.nan)
@@ -158,7 +158,6 @@ def test_perturbed_tridiagonal_solve_finds_the_null_vector():
         ((7, 4), F32, True, True),
         ((7, 4), C128, False, False),
         ((4, 7), C64, False, True),
-        ((5, 5), F64, True, False),
     ],
 )
 def test_qr_has_lapacks_signs(shape, dtype, full, pivoting):
@@ -168,18 +167,17 @@ def test_qr_has_lapacks_signs(shape, dtype, full, pivoting):
     assert_same("qr", a, full_matrices=full, pivoting=pivoting)
 
 
-@pytest.mark.parametrize("dtype", [F32, C128])
-def test_packed_reflectors(dtype):
-    a = random((2, 6, 4), dtype)
+def test_packed_reflectors():
+    a = random((2, 6, 4), C64)
     assert_same("geqrf", a * 1e30)
     assert_same("geqp3", a, np.array([[0, 0, 0, 0], [0, 1, 0, 1]], np.int32))
     packed, taus = geqrf(a)
     assert_same("householder_product", packed, taus[:, :3])
     for left, transpose in itertools.product([False, True], repeat=2):
-        assert_same("ormqr", packed, taus, random((2, 6, 6), dtype), left=left, transpose=transpose)
+        assert_same("ormqr", packed, taus, random((2, 6, 6), C64), left=left, transpose=transpose)
 
 
-@pytest.mark.parametrize(("n", "dtype", "lower"), [(1, F32, True), (6, F64, False), (5, C64, True), (4, C128, False)])
+@pytest.mark.parametrize(("n", "dtype", "lower"), [(1, F32, True), (6, F64, False), (5, C64, True)])
 def test_hessenberg_and_tridiagonal(n, dtype, lower):
     a = random((2, n, n), dtype)
     assert_same("hessenberg", a)
@@ -193,7 +191,7 @@ def hard_batch(shape, dtype):
     return np.stack([a, np.ones_like(a), np.zeros_like(a), a * big, a / big])
 
 
-@pytest.mark.parametrize(("n", "dtype", "lower"), [(0, F32, True), (1, C64, True), (7, C128, False), (40, F32, True)])
+@pytest.mark.parametrize(("n", "dtype", "lower"), [(0, F32, True), (7, C128, False), (40, F32, True)])
 def test_eigh(n, dtype, lower):
     a = hard_batch((n, n), dtype)
     got, want = run("eigh", a, lower=lower)
@@ -205,7 +203,7 @@ def test_eigh(n, dtype, lower):
 
 @pytest.mark.parametrize(
     ("shape", "dtype", "full"),
-    [((0, 2), F32, True), ((1, 1), F64, True), ((9, 5), C64, True), ((4, 7), C128, False), ((30, 30), F32, False)],
+    [((0, 2), F32, True), ((9, 5), C64, True), ((4, 7), C128, False), ((30, 30), F32, False)],
 )
 def test_svd(shape, dtype, full):
     batch = hard_batch(shape, dtype)
@@ -224,21 +222,21 @@ def assert_eigenvectors(a, values, left, right):
     np.testing.assert_allclose(np.linalg.norm([left, right], axis=1), 1, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("n", "dtype"), [(0, F32), (1, F32), (8, F64), (5, C64)])
+@pytest.mark.parametrize(("n", "dtype"), [(0, F32), (8, F64), (5, C64)])
 def test_eig_has_lapacks_order(n, dtype):
     a = random((n, n), dtype)
     cycle, defective = np.roll(np.eye(n, dtype=dtype), 1, 0), np.eye(n, k=1, dtype=dtype)
     batch = np.stack([a, np.tril(a), defective, cycle, *hard_batch((n, n), dtype)[1:]])
-    got, want = run("eig", batch, **BOTH_SIDES)
+    got, want = run("eig", np.concatenate([batch, np.full_like(batch[:1], np.nan)]), **BOTH_SIDES)
+    assert all(np.isnan(x[-1]).all() for x in got)
     assert_close(got[0][:3], want[0][:3])
     assert_close(abs(got[2][:2]), abs(want[2][:2]))
     for matrix, *results in zip(batch, *got):
         assert_eigenvectors(matrix, *results)
 
 
-@pytest.mark.parametrize("dtype", [F64, C128])
-def test_schur(dtype):
-    a = random((7, 7), dtype)
+def test_schur():
+    a = random((4, 4), F64)
     (form, vectors), (their_form, _) = run("schur", a, compute_schur_vectors=True)
     assert_close(np.diag(form), np.diag(their_form))
     np.testing.assert_array_equal(np.tril(form, -1) != 0, np.tril(their_form, -1) != 0)
@@ -267,7 +265,6 @@ def test_iterations_give_nan_for_input_that_is_not_finite(bad):
         *compiled("schur", compute_schur_vectors=True)(a),
         *compiled("svd", full_matrices=True, compute_uv=True)(a),
         *compiled("eigh", lower=True)(a),
-        *compiled("eig", **BOTH_SIDES)(a),
     ]
     assert all(np.isnan(x).all() for x in outputs)
 

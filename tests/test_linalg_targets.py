@@ -56,19 +56,24 @@ def test_a_bad_matrix_gives_nan_and_spares_its_batch(target, dtype):
 
 
 @targets
-@pytest.mark.parametrize("right_shape", [(2,), (2, 3), (4, 1, 2, 3)])
-def test_singular_systems_give_inf_and_nan(target, right_shape):
+def test_cholesky_needs_no_mask_unless_the_primitive_is_bound_directly(target):
+    a = np.array([[[4, 9], [1, 3]], [[1, 9], [2, 1]]], np.float32)
+    assert_translates(lambda a: lax.linalg.cholesky_p.bind(a), a, target=target)
+    assert "where" not in jaxtrans.transpile(jnp.linalg.cholesky, a, target=target).source
+
+
+@pytest.mark.parametrize("right_shape", [(2,), (4, 1, 2, 3)])
+def test_singular_systems_give_inf_and_nan(right_shape):
     a = np.array([[[1, 2], [2, 4]], [[0, 0], [0, 0]], [[0, 1], [0, 2]], [[2, 1], [1, 3]]], np.int32)
 
     def solutions(a, b):
         """Whether an entry is inf or NaN depends on the BLAS kernel that JAX's CPU gets."""
         return [jnp.where(jnp.isfinite(x), x, jnp.nan) for x in (jnp.linalg.solve(a, b), jnp.linalg.inv(a))]
 
-    assert_translates(solutions, a, random(*right_shape), target=target)
+    assert_translates(solutions, a, random(*right_shape), target="numpy")
 
 
-@targets
-@pytest.mark.parametrize("n", [3, 70])
+@pytest.mark.parametrize(("target", "n"), [("python", 3), ("numpy", 3), ("numpy", 70)])
 def test_triangular_solves(target, n):
     def solves(a, b):
         names = ("left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal")

@@ -3,8 +3,21 @@
 from typing import Any
 
 from jaxtrans.frontend.rules import CannotTranslateError, Results, Rule, Step, same_as
+from jaxtrans.frontend.rules_shapes import iota_along
 from jaxtrans.frontend.values import dim_of, shape_of
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.types import I32
+
+
+def _cholesky(step: Step) -> Results:
+    """The primitive leaves its input above the diagonal, unless it fails. JAX's functions then mask that away."""
+    b, (x,), (factor,) = step.builder, step.inputs, step.emit("cholesky")
+    if 0 in x.shape:
+        return factor
+    corner = b.slice_axis(b.slice_axis(factor, len(x.shape) - 2, 0, 1), len(x.shape) - 1, 0, 1)
+    above = b.elementwise("where", b.elementwise("ne", corner, corner), corner, x)
+    rows, columns = (iota_along(b, x.shape[-2:], axis, I32) for axis in (0, 1))
+    return b.elementwise("where", b.elementwise("ge", rows, columns), factor, above)
 
 
 def _require_whole_spectrum(step: Step, subset_by_index: tuple[Any, Any] | None) -> None:
@@ -73,11 +86,11 @@ def _fft(step: Step, fft_type: Any, fft_lengths: Any) -> Results:
 
 
 RULES: dict[str, Rule] = {
-    **{name: same_as(name) for name in ("cholesky", "cholesky_update", "lu", "geqrf")},
-    **{name: same_as(name) for name in ("hessenberg", "householder_product")},
+    **{name: same_as(name) for name in ("cholesky_update", "lu", "geqrf", "hessenberg", "householder_product")},
     "geqp3": lambda step, use_magma=None: step.emit("geqp3"),
     "ormqr": lambda step, left, transpose: step.emit("ormqr", a.Ormqr(bool(left), bool(transpose))),
     "tridiagonal": lambda step, lower: step.emit("tridiagonal", a.Triangle(bool(lower))),
+    "cholesky": _cholesky,
     "eig": _eig,
     "eigh": _eigh,
     "fft": _fft,

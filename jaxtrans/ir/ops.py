@@ -82,7 +82,7 @@ OPS: dict[str, OpKind] = {
     "fft": OpKind(a.Fft, 1),
     # Linear algebra, on any leading batch axes, with the outputs of JAX's primitives in their order:
     # lu -> (lu, pivots, permutation); qr -> (q, r[, p]); svd -> (s[, u, vt]); eigh -> (vectors, values), ascending.
-    # `cholesky` and `eigh` read one triangle only (`cholesky` the lower).
+    # `cholesky` and `eigh` read one triangle only (`cholesky` the lower, and its result is always zero above).
     **_each("cholesky lu geqrf hessenberg", OpKind(arity=1)),
     **_each("householder_product cholesky_update geqp3", OpKind(arity=2)),
     "lu_pivots_to_permutation": OpKind(a.Size, 1),

@@ -101,7 +101,20 @@ def _where(b: FactBuilder, op: Op[None]) -> Value | None:
         return y
     if inverse := b.match(condition, "not"):
         return b.elementwise("where", inverse.inputs[0], y, x)
+    if (inner := b.match(x, "where")) and inner.inputs[0] is condition:
+        return b.elementwise("where", condition, inner.inputs[1], y)
+    if b.match(x, "cholesky") and b.is_all(y, 0) and _is_lower_triangle(b, condition, x.shape[-1]):
+        return x
     return condition if x.dtype.kind == "bool" and b.is_all(x, True) and b.is_all(y, False) else None
+
+
+def _is_lower_triangle(b: FactBuilder, mask: Value, size: object) -> bool:
+    """Whether `mask` is `index[:, None] >= index`, for an `index` that counts up to `size`."""
+    if not (order := b.match(mask, "ge")) or mask.shape != (size, size):
+        return False
+    rows, index = order.inputs
+    column = b.match(rows, "reshape")
+    return bool(column and column.inputs[0] is index and b.match(index, "iota") and index.dtype.name == "int32")
 
 
 def holds_every_value(wide: DType, narrow: DType) -> bool:

@@ -39,6 +39,12 @@ void check_cholesky(Index n) {
   expect((factor * factor.adjoint()).is_near(a, tolerance<T>(n, n)), "cholesky", n, n);
   if (n > 0) stored.back() = narrow<T>(-1);
   jt::cholesky(n, stored.data(), l.data());
+  for (Index i = 0; i < n; ++i) {
+    for (Index j = i + 1; j < n; ++j) {
+      expect(l[i * n + j] == T{}, "cholesky is zero above the diagonal", n, n);
+      l[i * n + j] = l[j * n + i];
+    }
+  }
   expect(all_nan(l), "cholesky of an indefinite matrix", n, n);
 }
 

@@ -72,7 +72,7 @@ inline void substitute(Index n, const T* a, Index row_step, Index column_step, b
 
 }  // namespace dense
 
-// l[n, n] with l l^H = a, from the lower triangle of a; zero above the diagonal. All NaN unless a is positive definite.
+// l[n, n] with l l^H = a, from the lower triangle of a; zero above the diagonal, else NaN unless a is positive definite.
 // l may be a. No scratch.
 template <class T>
 JT_NOINLINE void cholesky(Index n, const T* a, T* l) {
@@ -82,7 +82,7 @@ JT_NOINLINE void cholesky(Index n, const T* a, T* l) {
   }
   const bool done = n > small_side && blas::takes<T>(blas::potrf, n) ? run_lapack<T>(blas::potrf, n * n, 'U', n, l, n)
                                                                      : potrf(n, l);
-  if (!done) fill_nan(n * n, l);
+  for (Index i = 0; i < n && !done; ++i) fill_nan(i + 1, l + i * n);
 }
 
 // factors[m, n], pivots[k] and permutation[m], with a[permutation] = l u. factors may be a. Scratch: m n.
