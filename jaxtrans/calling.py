@@ -17,6 +17,7 @@ class Caller:
     def __init__(self, emitted: Emitted, loaded: Callable[..., Any]) -> None:
         program, signature = emitted.program, emitted.lowered.signature
         self.loaded = loaded
+        self._run = emitted.backend.accelerate(loaded, loaded)
         self._trace = program.trace
         self._is_jax = emitted.backend.traces_jax
         labels, constraints = self._trace.arguments.labels, self._trace.constraints
@@ -52,8 +53,8 @@ class Caller:
         arguments = arrays if self._takes_only_arrays else map_tree(arrays.__getitem__, self._argument_tree)
         if self._is_jax and x64_enabled() != self._trace.x64:
             with jax.enable_x64(self._trace.x64):
-                return self.loaded(*arguments)
-        return self.loaded(*arguments)
+                return self._run(*arguments)
+        return self._run(*arguments)
 
     def _result_leaves(self, result: Any) -> list[Any]:
         leaves = []

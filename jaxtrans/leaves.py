@@ -52,12 +52,21 @@ class Converter:
     ) -> None:
         self._types, self._labels, self._constraints, self._for_jax = types, labels, constraints, for_jax
         self._dtypes = [None if type_.dtype.kind == "key" else type_.dtype.numpy for type_ in types]
+        # The classes that have passed the full checks, which are slow, and from then on need only the right dtype.
+        self._array_classes: set[type] = set()
         self._fitting_shapes: list[Any] | None = [t.shape for t in types] if all(t.is_static for t in types) else None
 
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         arrays, shapes = list(leaves), []
         for index, (leaf, dtype) in enumerate(zip(leaves, self._dtypes)):
-            if type(leaf) is np.ndarray and leaf.dtype is dtype:
+            kind = type(leaf)
+            if kind is np.ndarray and leaf.dtype is dtype:
+                shapes.append(leaf.shape)
+            elif kind is float and dtype is not None and dtype.kind == "f" and abs(leaf) < _NEVER_OVERFLOWS:
+                arrays[index] = np.array(leaf, dtype)
+                shapes.append(())
+            elif kind in self._array_classes and leaf.dtype is dtype:
+                arrays[index] = leaf if self._for_jax else np.asarray(leaf)
                 shapes.append(leaf.shape)
             elif dtype is None:
                 keys = self._keys(leaf, index)
@@ -80,6 +89,8 @@ class Converter:
         if isinstance(given, np.generic) or not (self._for_jax and isinstance(given, jax.Array)):
             given = np.asarray(given)
         if given.dtype == wanted.numpy:
+            if isinstance(leaf, jax.Array) or (isinstance(leaf, np.generic) and not self._for_jax):
+                self._array_classes.add(type(leaf))
             return given
         try:
             kind = dtype_of(given.dtype).kind
@@ -98,8 +109,6 @@ class Converter:
             for extreme in (int(given.min()), int(given.max())):
                 if extreme not in integer_range(wanted):
                     raise self._error(index, f"holds {extreme}, which is out of range")
-        if type(leaf) is float and abs(leaf) < _NEVER_OVERFLOWS:
-            return given.astype(wanted.numpy)
         with np.errstate(over="ignore"):
             return given.astype(wanted.numpy)
 

@@ -11,6 +11,7 @@ from jaxtrans.backend import Backend
 from jaxtrans.calling import Caller, jax_function
 from jaxtrans.check import Report, checker
 from jaxtrans.check.comparison import Tolerance
+from jaxtrans.check.recording import record
 from jaxtrans.errors import TranspileError
 from jaxtrans.pipeline import Emitted
 from jaxtrans.saving import save_files
@@ -77,11 +78,14 @@ class Program:
         return checker.check(emitted, caller, args, kwargs, Tolerance(rtol, atol), seed, edited=True)
 
     def as_jax(self) -> Callable[..., Any]:
-        """The compiled code as a function that `jax.jit` and `jax.vmap` accept. It needs the cpp target."""
+        """The compiled code as a function that `jax.jit`, `vmap` and `grad` accept. It needs the cpp target."""
         emitted = self._emitted
         if emitted.backend.traces_jax:
             return self
-        return jax_function(emitted, emitted.backend.as_jax(emitted.lowered, self._load().loaded))
+        from jaxtrans.embedding import differentiable
+
+        built = emitted.backend.as_jax(emitted.lowered, self._load().loaded)
+        return jax_function(emitted, differentiable(emitted, built))
 
     def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
         """Writes the program into a folder, and returns the path of the main file.
@@ -105,8 +109,8 @@ class Program:
     def _example_files(self) -> Mapping[str, str | bytes]:
         emitted = self._emitted
         wants_example = type(emitted.backend).example_files is not Backend.example_files
-        example = checker.sample(emitted.program) if wants_example else None
-        return emitted.backend.example_files(emitted.lowered, *example) if example else {}
+        example = record(emitted.program) if wants_example else None
+        return emitted.backend.example_files(emitted.lowered, example) if example else {}
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:
         self._load()

@@ -79,6 +79,16 @@ class Comparison:
         self.undetermined = self.undetermined | (accepted & is_vague)
         self.unexplained = self.unexplained & ~accepted
 
+    def allowance(self, runs: list[tuple[NDArray[Any], NDArray[Any]]], *, allows_repairs: bool) -> NDArray[Any]:
+        """The error that each element may have, given pairs of runs that differ only in their rounding."""
+        is_finite = np.isfinite(self._want)
+        allowed = np.where(is_finite, self._atol + self._rtol * np.abs(self._want), 0)
+        for base, moved in runs:
+            first, second = _widen(base), _widen(moved)
+            spread = np.abs(second - first) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
+            allowed = np.where(_class(first) != _class(second), np.inf, np.fmax(allowed, spread))
+        return np.where(~is_finite & (allows_repairs or self._dtype.kind == "complex"), np.inf, allowed)
+
     def accept_underflow(self, base: NDArray[Any], lifted: NDArray[Any]) -> None:
         """Accepts a misplaced NaN or inf that depends on a subnormal number, which XLA takes for zero."""
         first, second = _widen(base), _widen(lifted)

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from jaxtrans.errors import ArgumentError, TranspileError
@@ -62,6 +63,8 @@ class Arguments:
         """What a call has in the arrays' places. It must match in structure and in its static values."""
         if kwargs or not len(args) == self.positional_count == len(self.places):
             args = self._in_order(args, kwargs)
+        if self._are_single_arrays:
+            return list(args)
         leaves = []
         for place, layout, value in zip(self.places, self.layouts, args):
             leaves += layout.flatten(value, place.name)
@@ -73,6 +76,10 @@ class Arguments:
         values = [layout.unflatten(remaining) for layout in self.layouts]
         count = self.positional_count
         return values[:count], {str(place.keyword): value for place, value in zip(self.places[count:], values[count:])}
+
+    @cached_property
+    def _are_single_arrays(self) -> bool:
+        return all(layout.is_plain and isinstance(layout.tree, int) for layout in self.layouts)
 
     def _in_order(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         given: dict[int | str | None, Any] = {**dict(enumerate(args)), **kwargs}  # type: ignore[dict-item]
