@@ -17,6 +17,8 @@ from jaxtrans.ir import attrs as a
 from jaxtrans.passes.dead_code import remove_dead_code
 from jaxtrans.passes.expansions import EXPANSIONS, widened
 from jaxtrans.passes.keys import erase_keys
+from jaxtrans.passes.meshes import is_parallel
+from jaxtrans.passes.shards import split_shards
 from jaxtrans.passes.simplify import Simplifier
 
 # A decomposition with more ops becomes a function, so that it is emitted once and read once.
@@ -28,6 +30,8 @@ def lower(module: Module, backend: Backend) -> Module:
     """`module` with only ops that `backend` supports. Raises `UnsupportedError`, listing all that are left."""
     if not backend.traces_jax:
         module = erase_keys(module)
+    if not all(backend.supports(op) for op in module.walk() if is_parallel(op)):
+        module = split_shards(module)
     if not all(_is_supported(backend, op) for op in module.walk()):
         module = remove_dead_code(_Lowering(module, backend).run())
         if not backend.traces_jax:

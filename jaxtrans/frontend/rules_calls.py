@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from jaxtrans.frontend import derivatives, idioms, version
 from jaxtrans.frontend.rules import Results, Rule, Step
+from jaxtrans.frontend.rules_parallel import is_pmap
 from jaxtrans.frontend.stacks import Owner, owner_of
 from jaxtrans.frontend.values import type_of
 from jaxtrans.ir import Checkpoint, Function, Value
@@ -74,6 +76,8 @@ def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Re
     if (known := idioms.recognize(step, name)) is not None:
         return known
     inner = version.opened(jaxpr)
+    if is_pmap(inner):
+        return step.translator.inline(jaxpr, step.inputs)
     is_worth_a_name = _size(step, inner) > (0 if _owner(inner) is Owner.USER else _LARGEST_INLINED)
     is_self_contained = not any(type(effect).__name__ == "NamedAxisEffect" for effect in inner.effects)
     if is_worth_a_name and is_self_contained and _has_fixed_sizes(step, inner):
@@ -108,11 +112,21 @@ def _linear_solve(step: Step, const_lengths: Any, jaxprs: Any) -> Results:
     first = const_lengths.matvec + const_lengths.vecmat
     used = [*range(first, first + const_lengths.solve), *range(sum(const_lengths), len(step.inputs))]
     if step.translator.traces_jax:
-        solve = jax.extend.core.jaxpr_as_fun(jaxprs.solve)
+        solve = jaxpr_as_fun(jaxprs.solve)
         whole = step.translator.retrace(lambda *inputs: solve(*(inputs[place] for place in used)), step)
         if (kept := derivatives.call_with_rule(step, "linear_solve", whole, derivatives.has_while(whole))) is not None:
             return kept
     return _inline(step, jaxprs.solve, [step.inputs[place] for place in used])
+
+
+def _sparse_solve(step: Step, tol: float, reorder: int) -> Results:
+    """JAX leaves this to SciPy, on which no target depends."""
+
+    def solve_densely(data: Any, columns: Any, row_starts: Any, b: Any) -> Any:
+        rows = jnp.searchsorted(row_starts, jnp.arange(len(data)), side="right") - 1
+        return jnp.linalg.solve(jnp.zeros((len(b), len(b)), data.dtype).at[rows, columns].add(data), b)
+
+    return step.translator.expand(solve_densely, step.inputs)
 
 
 def _plain_call(step: Step, **params: Any) -> Results:
@@ -125,5 +139,6 @@ RULES: dict[str, Rule] = {
     "custom_jvp_call": _custom_derivative(reverse_only=False),
     "custom_vjp_call": _custom_derivative(reverse_only=True),
     "custom_linear_solve": _linear_solve,
+    "spsolve": _sparse_solve,
     **dict.fromkeys(("call", "closed_call", "eval_jaxpr", "composite"), _plain_call),
 }

@@ -11,7 +11,7 @@ from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import DType
 
 # They place, copy, label or order a value, and leave it as it is.
-_IDENTITIES = """copy device_put name stage tie reshard sharding_constraint layout_constraint relayout pin unpin
+_IDENTITIES = """copy device_put name stage tie layout_constraint relayout pin unpin
     with_memory_space_constraint random_clone dce_sink inspect_sharding"""
 
 

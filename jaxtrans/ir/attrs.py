@@ -278,6 +278,81 @@ class Scan:
     unroll: int = 1
 
 
+Mesh: TypeAlias = tuple[tuple[str, int], ...]
+"""The name and the size of each axis of a grid of devices."""
+
+Spec: TypeAlias = tuple[tuple[str, ...], ...]
+"""For an array's first axes, the mesh axes that each is cut along, as in a `PartitionSpec`."""
+
+Reduction: TypeAlias = Literal["sum", "prod", "max", "min", "and", "or", "xor"]
+
+
+@dataclass(frozen=True, slots=True)
+class ShardMap:
+    """The region runs once for each device along `axes`, which are some of the mesh's."""
+
+    mesh: Mesh
+    axes: tuple[str, ...]
+    in_specs: tuple[Spec, ...]
+    out_specs: tuple[Spec, ...]
+    tracks_variance: bool = False
+    """JAX's `check_vma`. Only then does the region hold `pvary` ops."""
+    is_pmap: bool = False
+    """Whether the user sees a shard without its device axis, which has size 1."""
+
+
+@dataclass(frozen=True, slots=True)
+class Sharding:
+    mesh: Mesh
+    spec: Spec
+    unconstrained: Ints = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """The devices along `axes` work together; with `groups`, only those whose indices are in one group."""
+
+    axes: tuple[str, ...]
+    groups: tuple[Ints, ...] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduce(Collective):
+    combine: Reduction = "sum"
+
+
+@dataclass(frozen=True, slots=True)
+class AllGather(Collective):
+    axis: int = 0
+    tiled: bool = False
+    invariant: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceScatter(Collective):
+    combine: Reduction = "sum"
+    axis: int = 0
+    tiled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class AllToAll(Collective):
+    """As `lax.all_to_all` with `tiled=True`."""
+
+    split_axis: int = 0
+    concat_axis: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Permute(Collective):
+    pairs: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast(Collective):
+    source: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     function: str

@@ -130,6 +130,19 @@ def _scan(op: Op[a.Scan]) -> bool:
     return _maps(op.regions[0], step_types(op.inputs), step_types(op.outputs))
 
 
+def _shard_map(op: Op[a.ShardMap]) -> bool:
+    def shard(value: Value, spec: a.Spec) -> Type:
+        shape = list(value.shape)
+        for axis, names in enumerate(spec):
+            for name in names:
+                shape[axis] //= dict(op.attrs.mesh)[name]
+        return Type(tuple(shape), value.dtype)
+
+    sides = (op.inputs, op.attrs.in_specs), (op.outputs, op.attrs.out_specs)
+    params, results = ([shard(*pair) for pair in zip(*side, strict=True)] for side in sides)
+    return _maps(op.regions[0], params, results)
+
+
 _TYPE_RULES: dict[str, Callable[[Op[Any]], bool]] = {
     "reshape": lambda op: (op.inputs[0].type.size, op.inputs[0].dtype) == (op.output.type.size, op.output.dtype),
     "broadcast": lambda op: broadcast_shapes([op.inputs[0].shape, op.output.shape]) == op.output.shape,
@@ -144,4 +157,6 @@ _TYPE_RULES: dict[str, Callable[[Op[Any]], bool]] = {
     "while": _while,
     "for": _for,
     "scan": _scan,
+    "parallel_for": lambda op: op.attrs.carries == 0 and _scan(op),
+    "shard_map": _shard_map,
 }

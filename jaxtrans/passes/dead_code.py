@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import compress
 from typing import Any, TypeAlias
 
 from jaxtrans.ir import OPS, Function, Module, Op, Region, Value
@@ -97,6 +98,10 @@ class _Liveness:
         self._pair(body.params[count:], op.inputs[count:])
         self._pair(op.outputs[count:], body.results[count:])
 
+    def _link_map(self, op: Op[Any]) -> None:
+        self._pair(op.regions[0].params, op.inputs)
+        self._pair(op.outputs, op.regions[0].results)
+
     def _link_call(self, op: Op[Any]) -> None:
         callee = self._module.callee(op)
         self._needs[op].append(callee)
@@ -111,6 +116,8 @@ _LINKS: dict[str, Callable[[_Liveness, Op[Any]], None]] = {
     "while": _Liveness._link_while,
     "for": _Liveness._link_for,
     "scan": _Liveness._link_scan,
+    "parallel_for": _Liveness._link_scan,
+    "shard_map": _Liveness._link_map,
     "call": _Liveness._link_call,
 }
 
@@ -167,7 +174,12 @@ class _Sweep:
                 outputs = self._mask(body.params[1:])
                 inputs = [True, True, *outputs]
                 regions = [self._region(body, [True, *outputs], outputs)]
-            case "scan", (body,):
+            case "shard_map", (body,):
+                inputs, outputs = self._mask(body.params), self._mask(op.outputs)
+                attrs = replace(attrs, in_specs=tuple(compress(attrs.in_specs, inputs)))
+                attrs = replace(attrs, out_specs=tuple(compress(attrs.out_specs, outputs)))
+                regions = [self._region(body, inputs, outputs)]
+            case "scan" | "parallel_for", (body,):
                 inputs = self._mask(body.params)
                 outputs = inputs[: attrs.carries] + self._mask(op.outputs[attrs.carries :])
                 attrs = replace(attrs, carries=sum(inputs[: attrs.carries]))

@@ -1,0 +1,27 @@
+"""Functions that are copied into jax.numpy output that runs on several devices."""
+
+import math
+
+import jax
+import numpy as np
+from jax import lax
+
+
+def _mesh(sizes):
+    """The first devices, along named axes of the given sizes. Inside a map, that map's mesh."""
+    current = jax.sharding.get_abstract_mesh()
+    if dict(current.shape) == sizes:
+        return current
+    count, devices = math.prod(sizes.values()), jax.devices()
+    if len(devices) < count:
+        raise RuntimeError(
+            f"this function runs on {count} devices, but JAX has {len(devices)}; "
+            f"on a CPU, set JAX_NUM_CPU_DEVICES={count} before JAX starts"
+        )
+    return jax.sharding.Mesh(np.reshape(devices[:count], tuple(sizes.values())), tuple(sizes))
+
+
+def _varying(x, axes):
+    """Tells JAX that `x` may differ between the devices along `axes`."""
+    missing = tuple(axis for axis in axes if axis not in jax.typeof(x).manual_axis_type.varying)
+    return lax.pcast(x, missing, to="varying") if missing else x
