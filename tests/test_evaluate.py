@@ -35,7 +35,11 @@ def agrees(module, args, want):
 
 
 def test_every_op_has_a_rule():
-    assert RULES.keys() | _CONTROL.keys() == OPS.keys()
+    # `evaluate` takes maps and their collectives apart first.
+    taken_apart = {
+        name for name, kind in OPS.items() if kind.attrs and issubclass(kind.attrs, (a.ShardMap, a.Collective))
+    }
+    assert RULES.keys() | _CONTROL.keys() == OPS.keys() - taken_apart
 
 
 i32, f32 = np.int32, np.float32
