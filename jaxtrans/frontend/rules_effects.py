@@ -71,10 +71,6 @@ def error_messages(branch: version.Jaxpr) -> tuple[tuple[str, ...], Any] | None:
     return tuple(map(str, messages)), which if isinstance(which, Literal) else inner.invars.index(which)
 
 
-def _callback(step: Step, **_: object) -> Results:
-    raise CannotTranslateError(f"{step.eqn.primitive.name}, which calls back into Python or native code")
-
-
 def _checkify(step: Step, debug: bool, err_tree: Any) -> Results:
     if not debug:
         raise CannotTranslateError("checkify.check outside of checkify.checkify")
@@ -82,7 +78,6 @@ def _checkify(step: Step, debug: bool, err_tree: Any) -> Results:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(("pure_callback", "io_callback", "debug_callback", "ffi_call", "call_exported"), _callback),
     "debug_print": _debug_print,
     "check": _checkify,
 }

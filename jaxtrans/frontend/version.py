@@ -18,14 +18,15 @@ Jaxpr = Any
 
 Equation = Any
 
-# For primitives whose lowering hides the traceable function that it ends in: module, function, and what to add to
-# or drop from the primitive's parameters.
+# For primitives whose lowering hides the traceable function that it ends in: module, function, and its extra
+# arguments.
 _HIDDEN_DEFINITIONS: dict[str, tuple[str, str, Mapping[str, object]]] = {
-    "random_gamma": ("random.core", "_gamma_impl_local", {"use_vmap": True}),
-    "random_gamma_grad": ("random.core", "_gamma_grad_one_shard", {"use_map": False}),
-    "random_poisson": ("random.core", "_poisson_impl_local", {}),
-    "ragged_dot_general": ("lax.lax", "_ragged_dot_general_impl", {}),
-    "atan2pi": ("lax.trig", "_atan2pi_impl", {}),
+    "random_gamma": ("_src.random.core", "_gamma_impl_local", {"use_vmap": True}),
+    "random_gamma_grad": ("_src.random.core", "_gamma_grad_one_shard", {"use_map": False}),
+    "random_poisson": ("_src.random.core", "_poisson_impl_local", {}),
+    "ragged_dot_general": ("_src.lax.lax", "_ragged_dot_general_impl", {}),
+    "bcsr_dot_general": ("experimental.sparse.bcsr", "_bcsr_dot_general_impl", {}),
+    "atan2pi": ("_src.lax.trig", "_atan2pi_impl", {}),
 }
 _WRAPPING_LOWERINGS = ("_trig_unary_lowering", "_exp_log_unary_lowering")
 
@@ -89,7 +90,7 @@ def _hidden_definition(name: str) -> Callable[..., Any] | None:
     if name not in _HIDDEN_DEFINITIONS:
         return None
     module, attribute, extra = _HIDDEN_DEFINITIONS[name]
-    function = getattr(importlib.import_module(f"jax._src.{module}"), attribute, None)
+    function = getattr(importlib.import_module(f"jax.{module}"), attribute, None)
     if function is None:
         return None
     accepted = inspect.signature(function).parameters

@@ -1,0 +1,11 @@
+"""Options for the benchmarks. docs/benchmarks.md has the commands."""
+
+import os
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", max(os.cpu_count(), 4))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--paper-sizes", action="store_true", help="the paper's sizes rather than quick ones")

@@ -1,0 +1,58 @@
+"""Writes docs/coverage.md from the rule tables. Run it as `python tools/coverage_table.py`."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from jaxtrans.decompositions import DECOMPOSITIONS
+from jaxtrans.frontend.primitives import REFUSED
+from jaxtrans.ir import OPS, attrs
+from jaxtrans.passes.expansions import EXPANSIONS
+
+PAGE = Path(__file__).parent.parent / "docs" / "coverage.md"
+
+INTRODUCTION = """# Coverage
+
+`python tools/coverage_table.py` writes this page from the rule tables.
+
+## Ops
+
+A target prints an op itself (**direct**), or gets it in terms of simpler ops (**decomposed**). A direct rule may leave
+some dtypes or sizes to the decomposition. A dash marks an op that never reaches the target, or that it refuses.
+`jaxtrans/ir/ops.py` says what each op means.
+"""
+REFUSALS = """
+## Primitives that are refused
+
+Every other primitive of JAX has a rule or is traced down to ones that do; a test checks this against the installed
+JAX. `jaxtrans.register_decomposition` can define one of these, too.
+
+| Primitives | Each one |
+| --- | --- |"""
+
+
+def direct_rules():
+    from jaxtrans_cpp import DIRECT_OPS
+    from jaxtrans_numpy.printer import NumpyPrinter
+    from jaxtrans_python.printer import JaxPrinter
+
+    return {"python": JaxPrinter.rules, "numpy": NumpyPrinter.rules, "cpp": DIRECT_OPS}
+
+
+def quoted(names):
+    return " ".join(f"`{name}`" for name in sorted(names))
+
+
+def page():
+    targets, groups = direct_rules(), defaultdict(list)
+    for name, kind in OPS.items():
+        otherwise = "decomposed" if name in DECOMPOSITIONS or name in EXPANSIONS else "-"
+        if kind.attrs is not attrs.Refusal and name != "guard":
+            groups[tuple("direct" if name in rules else otherwise for rules in targets.values())].append(name)
+    lines = [INTRODUCTION, f"| Ops | {' | '.join(targets)} |", "| --- " * (len(targets) + 1) + "|"]
+    lines += [f"| {quoted(names)} | {' | '.join(ways)} |" for ways, names in sorted(groups.items(), reverse=True)]
+    lines += [REFUSALS, *(f"| {quoted(names.split())} | {reason} |" for reason, names in REFUSED.items())]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
