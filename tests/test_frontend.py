@@ -143,14 +143,14 @@ def test_error_if_raises_its_message_when_the_program_runs(target):
 def test_debug_print_prints_in_each_iteration(target, capfd):
     def count(x):
         def step(i, x):
-            jax.debug.print("{{step}} {} of {n}: {:.1f}", i, x, n="two", ordered=True)
+            jax.debug.print("{name} {} of {{two}}: {:.1f}", i, x, name="{step}", ordered=True)
             return 2 * x
 
         return lax.fori_loop(0, 2, step, x)
 
     jaxtrans.transpile(count, 1.0, target=target)(1.5)
     jax.effects_barrier()
-    assert capfd.readouterr().out == "{step} 0 of two: 1.5\n{step} 1 of two: 3.0\n"
+    assert capfd.readouterr().out == "{step} 0 of {two}: 1.5\n{step} 1 of {two}: 3.0\n"
 
 
 def nested_loops(depth):

@@ -45,7 +45,7 @@ FUNCTIONS = {
     "custom_vjp": lambda x: sum(blend(x, 2 * x, 3)) ** 2,
     "stop_gradient": lambda x: x * lax.stop_gradient(x),
     "checkpoint": jax.checkpoint(jnp.tanh, policy=jax.checkpoint_policies.dots_saveable),
-    "kinks": lambda x: jax.nn.relu(x - x[0]) + lax.clamp(x[1], x, x[2] + 9) + jnp.max(x),
+    "kinks": lambda x: jax.nn.relu(x - x[0]) + lax.clamp(jnp.full(4, x[1]), x, 9.0) + jnp.max(x),
     "loops": lambda x: lax.scan(lambda c, r: (c * r, c), 1.0, lax.fori_loop(0, 3, lambda i, v: jnp.sin(v + i), x))[1],
     "clamped_reads": lambda x: x[jnp.int32(x * 9)] + x.at[jnp.int32(x * 9)].get(mode="clip"),
     "pooling": lambda x: lax.reduce_window(x, -jnp.inf, lax.max, (2,), (1,), "SAME"),

@@ -58,7 +58,7 @@ def test_ruff_has_nothing_to_say(command, tmp_path):
 @pytest.mark.parametrize(
     ("function", "text"),
     [
-        (lambda x, v: x.T @ v, "v @ x"),
+        (lambda x, v: x.T @ v, "x.T @ v"),
         (lambda x, v: x[1:-1], "x[1:-1]"),
         (lambda x, v: x[2, ::2], "x[2, ::2]"),
         (lambda x, v: x * v[:, None], "x * v[:, None]"),

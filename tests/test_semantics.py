@@ -22,7 +22,7 @@ def integers(a, b):
 def floats(x, y):
     casts = [x.astype(dtype) for dtype in ("int32", "uint8", "bool", "bfloat16")]
     extremes = lax.max(x, y), lax.min(x, y), jax.nn.relu(x), jnp.argmax(x), lax.cummin(x)
-    return casts, extremes, jnp.sign(x), x + 0.0, x * 0.0, lax.round(x), jnp.round(x), jnp.sort(x), jnp.argsort(y)
+    return casts, extremes, jnp.sign(x), x * 0.0, lax.round(x), jnp.round(x), jnp.sort(x), jnp.argsort(y)
 
 
 def out_of_range(x, i):

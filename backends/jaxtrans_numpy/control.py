@@ -136,7 +136,7 @@ def _check(p: Printer, op: Op[a.Messages]) -> None:
 def _print(p: Printer, op: Op[a.Print]) -> Expr:
     if not op.inputs:
         return call("print", repr(op.attrs.texts[0]))
-    return call("print", call(f"{shared.format_string(op)}.format", *p.exprs_of(op.inputs)))
+    return call("print", call(f"{shared.format_string(op.attrs)}.format", *p.exprs_of(op.inputs)))
 
 
 RULES: dict[str, Rule] = {"cond": _cond, "while": _while, "for": _for, "check": _check, "print": _print}

@@ -115,9 +115,12 @@ def _check(p: Printer, op: Op[a.Messages]) -> Expr:
 
 
 def _print(p: Printer, op: Op[a.Print]) -> Expr:
-    # Without a field, JAX prints the text as it is.
-    template = shared.format_string(op) if op.inputs else repr(op.attrs.texts[0])
-    return call("jax.debug.print", template, *p.exprs_of(op.inputs), ordered="True" if op.attrs.ordered else None)
+    # JAX looks for fields only up to the first brace.
+    first, *rest = op.attrs.texts
+    arguments = [shared.format_string(op.attrs)]
+    if "{" in first or "}" in first:
+        arguments = [shared.format_string(a.Print(("", "", *rest), ("", *op.attrs.formats))), repr(first)]
+    return call("jax.debug.print", *arguments, *p.exprs_of(op.inputs), ordered="True" if op.attrs.ordered else None)
 
 
 RULES: dict[str, Rule] = {"cond": _cond, "while": _while, "for": _for, "scan": _scan, "check": _check, "print": _print}

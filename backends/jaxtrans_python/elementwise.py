@@ -7,7 +7,7 @@ from jaxtrans.emit.python import rules as shared
 from jaxtrans.emit.python.expressions import Expr, binary, call, method
 from jaxtrans.emit.python.printer import FunctionPrinter as Printer
 from jaxtrans.emit.python.printer import Rule
-from jaxtrans.ir import Op
+from jaxtrans.ir import Constant, Op, Value
 from jaxtrans.ir import attrs as a
 
 _SAME_NAME = """rsqrt erf erfc erf_inv lgamma digamma bessel_i0e bessel_i1e clz population_count rem round complex mulhi
@@ -45,15 +45,14 @@ def _pow(p: Printer, op: Op[None]) -> Expr | None:
 
 
 def _clamp(p: Printer, op: Op[None]) -> Expr:
-    """jnp.clip has another derivative at the ends."""
-    shape = op.output.shape
-    operands = [
-        p.expr(x)
-        if x.shape == shape or not (x.shape or place == 1)
-        else p.library("broadcast_to", p.expr(x), p.shape(shape))
-        for place, x in enumerate(op.inputs)
-    ]
-    return call("lax.clamp", *operands)
+    """jnp.clip has another derivative at the ends. JAX cannot differentiate a bound that is only a scalar."""
+
+    def whole(x: Value) -> Expr:
+        return p.expr(x) if x.shape == op.output.shape else p.library("broadcast_to", p.expr(x), p.shape(op.output.shape))
+
+    low, x, high = op.inputs
+    ends = [p.expr(end) if isinstance(end, Constant) and not end.shape else whole(end) for end in (low, high)]
+    return call("lax.clamp", ends[0], whole(x), ends[1])
 
 
 def _convert(p: Printer, op: Op[None]) -> Expr:

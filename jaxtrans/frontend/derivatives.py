@@ -3,8 +3,10 @@
 A rule is recovered by letting JAX differentiate the one equation, which works the same for every way to define one.
 """
 
+import itertools
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules import Step
 from jaxtrans.frontend.values import retrace
-from jaxtrans.ir import Constant, CustomJvp, CustomVjp, Function, Value
+from jaxtrans.ir import Constant, CustomJvp, CustomVjp, Function, Region, Value
 from jaxtrans.ir import attrs as a
 
 # Rules may bring in new rules without end. Those nested deeper only matter to derivatives of a higher order.
@@ -42,7 +44,8 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
     except Exception as error:  # The user's rule may raise anything.
         _warn(step, name, depth, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         return None
-    identity = ("rule", name, *map(_fingerprint, (body, *rules)))
+    region = translator.body(body, translator.parameters(body))
+    identity = ("rule", name, _structure(region, translator.functions, {}), *map(_fingerprint, rules))
     if identity not in translator.memo:
         if depth >= _DEEPEST_RULE:
             _warn(step, name, depth, "rules keep bringing in new rules")
@@ -53,8 +56,8 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
             derivative = CustomVjp(translator.reserve(f"{name}_fwd"), translator.reserve(f"{name}_bwd"))
         else:
             derivative = CustomJvp(translator.reserve(f"{name}_jvp"))
-        translator.functions[key] = Function(name, translator.body(body, translator.parameters(body)), derivative)
-        primals = translator.functions[key].body.params
+        translator.functions[key] = Function(name, region, derivative)
+        primals = region.params
         translator.memo[_DEPTH] = depth + 1
         for rule_key, rule in zip(derivative.functions, rules):
             params = [Value(param.type) for param in translator.parameters(rule)]
@@ -62,10 +65,33 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
                 tangents = [primal.name and f"{primal.name}_dot" for primal in primals if primal.dtype.is_inexact]
                 for param, hint in zip(params, [*(primal.name for primal in primals), *tangents]):
                     param.name = hint
-            region = translator.function_body(params, lambda *params, rule=rule: translator.inline(rule, params))
-            translator.functions[rule_key] = Function(rule_key.partition(".")[0], region)
+            rule_body = translator.function_body(params, partial(_inline_rule, step, rule))
+            translator.functions[rule_key] = Function(rule_key.partition(".")[0], rule_body)
         translator.memo[_DEPTH] = depth
     return step.emit("call", a.Call(translator.memo[identity]))
+
+
+def _inline_rule(step: Step, rule: version.Jaxpr, *params: Value) -> list[Value]:
+    return step.translator.inline(rule, params)
+
+
+def _structure(region: Region, functions: Mapping[str, Function], numbers: dict[Value, int]) -> Hashable:
+    """Equal for regions that compute the same. A jaxpr's text would hide what a callback closes over."""
+
+    def define(values: Sequence[Value]) -> Hashable:
+        numbers.update(zip(values, itertools.count(len(numbers))))
+        return tuple(value.type for value in values)
+
+    def use(values: Sequence[Value]) -> Hashable:
+        return tuple((x.type, x.array.tobytes()) if isinstance(x, Constant) else numbers[x] for x in values)
+
+    parts = [define(region.params)]
+    for op in region.ops:
+        callee = functions[op.attrs.function] if op.name == "call" else None
+        attrs = _structure(callee.body, functions, {}) if callee and not callee.derivative else repr(op.attrs)
+        nested = tuple(_structure(inner, functions, numbers) for inner in op.regions)
+        parts.append((op.name, attrs, use(op.inputs), nested, define(op.outputs)))
+    return *parts, use(region.results)
 
 
 def _warn(step: Step, name: str, depth: int, reason: str) -> None:

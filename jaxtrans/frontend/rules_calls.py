@@ -94,7 +94,7 @@ def _checkpoint(step: Step, jaxpr: Any, prevent_cse: Any, differentiated: bool, 
         return _inline(step, jaxpr, step.builder.emit("optimization_barrier", inputs, types) if prevent_cse else inputs)
     policies = jax.checkpoint_policies
     named = [name for name in dir(policies) if policy is not None and getattr(policies, name) is policy]
-    return _call(step, jaxpr, jaxpr.debug_info.func_name, Checkpoint(named[0] if named else None, bool(prevent_cse)))
+    return _call(step, jaxpr, jaxpr.debug_info.func_name, Checkpoint(named[-1] if named else None, bool(prevent_cse)))
 
 
 def _custom_derivative(reverse_only: bool) -> Rule:

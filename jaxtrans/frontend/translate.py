@@ -44,6 +44,7 @@ def translate(
     if any(map(version.is_ref, avals)):
         raise UnsupportedError("a mutable array (jax.Ref) cannot be an argument; create it inside the function")
     params = [Value(type_of(aval), names[position]) for position, aval in enumerate(avals)]
+    translator.names_in(version.opened(jaxpr), [param.name for param in params])
     main = Function(name, translator.body(jaxpr, params))
     module = remove_dead_code(Module(main, signature, translator.functions))
     ops = list(module.walk())
@@ -141,7 +142,7 @@ class Translator:
     def parameters(self, jaxpr: version.Jaxpr) -> list[Value]:
         """New values for `jaxpr`'s inputs, with the user's names."""
         inner = version.opened(jaxpr)
-        names = self._names_in(inner)
+        names = self.names_in(inner)
         return [Value(type_of(variable.aval), names.get(variable)) for variable in inner.invars]
 
     def expand(self, function: Callable[..., Any], inputs: Sequence[Value]) -> list[Value]:
@@ -169,16 +170,17 @@ class Translator:
         state = self._span_is_fixed, self._depth, self.builder.span
         self._span_is_fixed, self._depth = self._span_is_fixed or fixed_span, self._depth + 1
         try:
-            names = self._names_in(inner)
+            names = self.names_in(inner)
             for variable, argument in zip(inner.invars, arguments) if names_inputs else ():
                 argument.name = argument.name or names.get(variable)
             return self._equations_of(inner, jaxpr.consts, arguments, names)
         finally:
             self._span_is_fixed, self._depth, self.builder.span = state
 
-    def _names_in(self, jaxpr: Any) -> dict[Any, str]:
+    def names_in(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Any, str]:
+        """The user's names for `jaxpr`'s variables. The first call decides what its parameters are called."""
         if id(jaxpr.eqns) not in self._names:
-            self._names[id(jaxpr.eqns)] = jaxpr.eqns, self.sources.names(jaxpr)
+            self._names[id(jaxpr.eqns)] = jaxpr.eqns, self.sources.names(jaxpr, parameters)
         return self._names[id(jaxpr.eqns)][1]
 
     def _refuse_outer_refs(self, jaxpr: Any) -> None:

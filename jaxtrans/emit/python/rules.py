@@ -211,10 +211,10 @@ def constant_windows(p: Printer, op: Op[a.UpdateSlice]) -> list[str] | None:
     return indices
 
 
-def format_string(op: Op[a.Print]) -> str:
+def format_string(attrs: a.Print) -> str:
     """The quoted template of a `print`, for `str.format`."""
-    texts = [text.replace("{", "{{").replace("}", "}}") for text in op.attrs.texts]
-    return repr("".join(f"{text}{{{spec}}}" for text, spec in zip(texts, op.attrs.formats)) + texts[-1])
+    texts = [text.replace("{", "{{").replace("}", "}}") for text in attrs.texts]
+    return repr("".join(f"{text}{{{spec}}}" for text, spec in zip(texts, attrs.formats)) + texts[-1])
 
 
 def message(p: Printer, op: Op[a.Messages]) -> str:
