@@ -209,6 +209,7 @@ def test_float64_stays_float64(target):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.mark.filterwarnings("ignore:Explicitly requested dtype")
 def test_asking_for_float64_without_x64_warns():
     with pytest.warns(UserWarning, match="single precision"):
         transpile(lambda x: x, jax.ShapeDtypeStruct((), np.float64))

@@ -158,6 +158,15 @@ def test_endless_loops_are_left_out():
     assert "a while loop did not end" in str(report)
 
 
+def test_compiled_code_is_checked_in_silence(capfd):
+    def noisy(x):
+        jax.debug.print("x is {}", x)
+        return x + 1
+
+    assert transpile(noisy, 1.0, target="cpp").check()
+    assert capfd.readouterr() == ("", "")
+
+
 def test_run_time_errors_must_match(running, capfd):
     def checked(x):
         jax.debug.print("x is {}", x)

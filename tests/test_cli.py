@@ -216,6 +216,7 @@ def test_source_files_as_users_save_them(emitted, files, reference):
         (["branch", "--arg", "f32[2"], "bad --arg"),
         (["branch", "--arg", "f32[-1]"], "not a shape"),
         (["branch", "--arg", "f32[1.5]"], "not a shape"),
+        (["branch", "--arg", "f32[in]"], "is a keyword"),
         (["branch", "--arg", "f64[2]"], "needs --x64"),
         (["branch", "--arg", "[1, [2]]"], "one length"),
         (["branch", "--arg", "open('x', 'w')"], "bad --arg"),

@@ -1,8 +1,8 @@
 """Runs emitted code and the original on the same inputs, and reports."""
 
 import contextlib
-import io
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ from jaxtrans.errors import ArgumentError, BuildError, TranspileError
 from jaxtrans.frontend.user_errors import explain
 from jaxtrans.leaves import Converter, as_numpy, typed
 from jaxtrans.pipeline import Emitted, Transformed
+from jaxtrans.streams import stdout_sent_to
 
 # A slow program gets fewer inputs: once this many have proven something, the check stops after so many seconds.
 _ENOUGH_INPUTS = 3
@@ -43,7 +44,7 @@ def check(
     if not all(value is None or value >= 0 for value in (tolerance.rtol, tolerance.atol)):
         raise TranspileError("rtol and atol must not be negative")
     program = emitted.program
-    with jax.enable_x64(program.trace.x64), quietly():
+    with jax.enable_x64(program.trace.x64), quietly(program):
         checker = _Checker(emitted, caller, tolerance, allows_repairs=edited or bool(program.rewrites))
         if args or kwargs:
             arrays = _reference_form(program, program.trace.arguments.flatten(args, kwargs))
@@ -54,7 +55,7 @@ def check(
 def sample(program: Transformed) -> tuple[Arrays, Arrays] | None:
     """Some flat arguments and JAX's results for them, finite if possible. Keys are given as their data."""
     fallback = None
-    with jax.enable_x64(program.trace.x64), quietly():
+    with jax.enable_x64(program.trace.x64), quietly(program):
         reference = Reference(program)
         for given, results in _runs(reference, _inputs(program, 0)):
             arguments = list(map(as_numpy, given.arrays))
@@ -68,7 +69,7 @@ def sample(program: Transformed) -> tuple[Arrays, Arrays] | None:
 
 def non_finite_input(program: Transformed) -> Input | None:
     """The first generated input for which the original gives NaN or inf."""
-    with jax.enable_x64(program.trace.x64), quietly():
+    with jax.enable_x64(program.trace.x64), quietly(program):
         runs = _runs(Reference(program), _inputs(program, 0))
         return next((given for given, results in runs if not _are_finite(results)), None)
 
@@ -110,16 +111,22 @@ def _reference_form(program: Transformed, leaves: Sequence[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def quietly(program: Transformed) -> Iterator[None]:
     """Hides what the program prints, and JAX's log of each run-time check that fails."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False
 
+    prints = any(op.name == "print" for op in program.module.walk())
     logger = logging.getLogger("jax._src.callback")
     logger.addFilter(drop)
     try:
-        with np.errstate(all="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        with (
+            open(os.devnull, "w", encoding="utf-8") as sink,
+            contextlib.redirect_stdout(sink),
+            np.errstate(all="ignore"),
+            stdout_sent_to(sink.fileno()) if prints else contextlib.nullcontext(),
+        ):
             yield
             with contextlib.suppress(Exception):
                 jax.effects_barrier()

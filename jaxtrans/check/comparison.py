@@ -47,7 +47,9 @@ class Comparison:
         if dtype.is_inexact and tolerance.atol is None:
             limits = float_limits(dtype.numpy)
             last_bits = float(limits.eps) * self._typical * (1 if dtype.is_narrow_float else 8)
-            self._atol = float(limits.tiny) + last_bits * self.allows_for_rounding
+            # XLA flushes subnormals, which shows in sums up to 1 / eps times as large. Narrow ranges are not flushed.
+            flushed = float(limits.tiny) / (float(limits.eps) if limits.nexp >= 8 else 1)
+            self._atol = flushed + last_bits * self.allows_for_rounding
         self._is_direct = self._matches(want)
         self.unexplained: Mask = ~self._is_direct
         self.repaired = np.zeros(want.shape, bool)

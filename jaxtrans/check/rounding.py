@@ -4,10 +4,12 @@ A disturbance is a hash of the value and a seed. Equal values stay equal, so `x 
 matrix is still symmetric. Arithmetic on short numbers, such as 3 or 0.25, is exact and is left alone.
 """
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -133,6 +135,7 @@ def _bits(x: Any) -> Any:
     return lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
 
 
+@jax.jit
 def _is_short(x: Any) -> Any:
     """Whether the lower half of the mantissa is zero."""
     if jnp.iscomplexobj(x):
@@ -148,6 +151,7 @@ def _steps(bits: Any, seed: Any, ulps: int) -> Any:
     return jnp.where(seed == 0, 0, (((mixed >> 16) * (2 * ulps + 1)) >> 16).astype(np.int32) - ulps)
 
 
+@functools.partial(jax.jit, static_argnames="ulps")
 def _nudge(x: Any, seed: Any, ulps: int) -> Any:
     if jnp.iscomplexobj(x):
         return lax.complex(_nudge(x.real, seed, ulps), _nudge(x.imag, seed, ulps))
@@ -158,6 +162,6 @@ def _nudge(x: Any, seed: Any, ulps: int) -> Any:
     return jnp.where(jnp.isfinite(x) & jnp.isfinite(moved) & (x != 0), moved, x)
 
 
+@jax.jit
 def _nudge_unless_short(x: Any, seed: Any) -> Any:
-    x = jnp.asarray(x)
     return jnp.where(_is_short(x), x, _nudge(x, seed, 2))

@@ -31,7 +31,7 @@ def bench(emitted: Emitted, program: Callable[..., Any], target: str) -> str:
         return trace.result.flatten(program(*args), "result")
 
     is_jax = emitted.backend.traces_jax
-    with checker.quietly():
+    with checker.quietly(emitted.program):
         theirs = _jitted(trace.flat_function, arrays)
         ours = (
             _jitted(flat_program, arrays)

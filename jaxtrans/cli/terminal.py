@@ -1,7 +1,6 @@
 """What the command prints. Only its result goes to stdout; colour and progress appear only on a terminal."""
 
 import contextlib
-import ctypes
 import os
 import sys
 import warnings
@@ -11,7 +10,8 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-_STDOUT, _STDERR = 1, 2
+from jaxtrans.streams import STDERR, STDOUT, stdout_sent_to
+
 _MOST_HIGHLIGHTED_LINES = 5000
 
 
@@ -45,19 +45,9 @@ class Terminal:
     @contextlib.contextmanager
     def reserving_stdout(self) -> Iterator[None]:
         """Sends to stderr whatever the user's code prints, from Python or from C, and shortens warnings."""
-        sys.stdout.flush()
-        saved = os.dup(_STDOUT)
-        os.dup2(_STDERR, _STDOUT)
-        try:
-            with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
-                warnings.showwarning = lambda message, *_: self.warning(str(message))
-                yield
-        finally:
-            sys.stdout.flush()
-            if os.name == "posix":
-                ctypes.CDLL(None).fflush(None)
-            os.dup2(saved, _STDOUT)
-            os.close(saved)
+        with stdout_sent_to(STDERR), contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: self.warning(str(message))
+            yield
 
     def set_result(self, text: str, language: str) -> None:
         """What `print_result` prints; `language` names a Pygments lexer."""
@@ -81,4 +71,4 @@ class Terminal:
             sys.stdout.flush()
         except BrokenPipeError:
             # The reader has seen enough. Python would complain again when it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), _STDOUT)
+            os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)

@@ -46,7 +46,8 @@ def differentiated(subject: Subject, derivative: str, wrt: Sequence[str]) -> Sub
     positions = tuple(_position(word.strip(), subject.parameters) for text in wrt or ["0"] for word in text.split(","))
     if len(set(positions)) < len(positions):
         raise TranspileError("--wrt names an argument twice")
-    function = getattr(jax, derivative)(subject.function, positions if len(positions) > 1 else positions[0])
+    differentiate: Callable[..., Any] = getattr(jax, derivative)
+    function = differentiate(subject.function, positions if len(positions) > 1 else positions[0])
     return replace(subject, function=function, name=f"{derivative}_{subject.name}")
 
 
@@ -57,9 +58,11 @@ def batched(subject: Subject, size: Any) -> Subject:
     if not arrays:
         raise TranspileError(f"--vmap needs an argument to map over, and {subject.name} has none")
 
+    def on_rows(*rows: Any) -> Any:
+        return subject.function(*arguments.unflatten(rows)[0])
+
     def function(*args: Any) -> Any:
-        mapped = jax.vmap(lambda *rows: subject.function(*arguments.unflatten(rows)[0]))
-        return mapped(*arguments.flatten(args, {}))
+        return jax.vmap(on_rows)(*arguments.flatten(args, {}))
 
     args, _ = arguments.unflatten(_stacked(array, size) for array in arrays)
     return replace(

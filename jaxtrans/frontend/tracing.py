@@ -1,6 +1,7 @@
 """Traces a callable, or takes a jaxpr, to a jaxpr over flat arrays and the structure around them."""
 
 import inspect
+import keyword
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -145,6 +146,8 @@ def _abstract(example: Any, label: str) -> Any:
     if isinstance(example, jax.core.ShapedArray):
         example = jax.ShapeDtypeStruct(example.shape, example.dtype, weak_type=example.weak_type)
     if isinstance(example, (jax.Array, jax.ShapeDtypeStruct)):
+        if reserved := [name for name in re.findall(r"\w+", str(example.shape)) if keyword.iskeyword(name)]:
+            raise TranspileError(f"{label} has a size called {reserved[0]!r}, which is a keyword; choose another name")
         if str(example.dtype) in _WIDE_DTYPES[:2] and not x64_enabled():
             message = f"{label} is {example.dtype}, but is traced in single precision since jax_enable_x64 is off"
             warnings.warn(message, stacklevel=4)
