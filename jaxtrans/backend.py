@@ -1,13 +1,16 @@
 """The interface between jaxtrans and a target. docs/backends.md is the guide to it."""
 
+import functools
+import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from jaxtrans import sizes
 from jaxtrans.errors import TranspileError, UnsupportedError
-from jaxtrans.ir import Module, Op
+from jaxtrans.ir import Module, Op, leaf_paths, map_tree
 
 INTERFACE_VERSION = 1
 
@@ -26,6 +29,16 @@ class Output:
     """One text for stdout, if `source` does not work by itself."""
     weights_file: str | None = None
     """The side file that even `standalone` needs."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One call of the original, as flat NumPy arrays."""
+
+    arguments: list[Any]
+    results: list[Any]
+    allowances: list[Any]
+    """For each element of each result, how far from it a correct value may lie; infinite where any value will do."""
 
 
 class Backend(ABC):
@@ -78,10 +91,28 @@ class Backend(ABC):
         """
         return fallback
 
-    def example_files(self, module: Module, arguments: list[Any], results: list[Any]) -> Mapping[str, str | bytes]:
-        """Files for a saved folder that test the program, given flat arguments and JAX's results for them."""
+    def example_files(self, module: Module, example: Example) -> Mapping[str, str | bytes]:
+        """Files for a saved folder that test the program against a call recorded from JAX."""
         return {}
 
     def as_jax(self, module: Module, loaded: Callable[..., Any]) -> Callable[..., Any]:
         """`loaded` as a function from flat JAX arrays to a list of them that works under `jax.jit` and `jax.vmap`."""
         raise UnsupportedError("this target cannot run inside JAX; as_jax() needs the cpp target")
+
+
+def from_flat(module: Module, run: Callable[[list[Any], list[int], list[Any]], Sequence[Any]]) -> Callable[..., Any]:
+    """What `Backend.load` returns, made from a function on flat arrays.
+
+    `run(arrays, sizes, shapes)` returns the results. It gets the arguments, the values of the symbolic sizes in the
+    order of `jaxtrans.loops.Program.sizes`, and the shape that each result has at those sizes.
+    """
+    body, paths = module.main.body, dict(leaf_paths(module.signature.arguments))
+    types = [value.type for value in body.params]
+
+    def function(*arguments: Any) -> Any:
+        arrays: list[Any] = [functools.reduce(operator.getitem, paths[k], arguments) for k in range(len(types))]
+        known = sizes.solve(types, [array.shape for array in arrays])
+        shapes = [tuple(sizes.concrete(dim, known) for dim in value.shape) for value in body.results]
+        return map_tree(run(arrays, list(known.values()), shapes).__getitem__, module.signature.result)
+
+    return function

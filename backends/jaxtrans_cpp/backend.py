@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans import loops
-from jaxtrans.backend import Backend, Output
+from jaxtrans.backend import Backend, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
 from jaxtrans_cpp import runtime
+from jaxtrans_cpp.example import example_files
 from jaxtrans_cpp.expressions import can_print
+from jaxtrans_cpp.ffi import flat_jax_function
 from jaxtrans_cpp.loading import Loaded
+from jaxtrans_cpp.project import with_project
 from jaxtrans_cpp.source import Source, write
 from jaxtrans_cpp.spelling import TYPES
 
@@ -51,7 +54,15 @@ class CppBackend(Backend):
         return write(module, program), is_short and not is_unbounded
 
     def emit(self, module: Module) -> Output:
-        return self._source(module)[0].output
+        source, _ = self._source(module)
+        return with_project(source.output, module, source.interface)
+
+    def example_files(self, module: Module, example: Example) -> Mapping[str, str | bytes]:
+        return example_files(self._source(module)[0].interface, example)
+
+    def as_jax(self, module: Module, loaded: Callable[..., Any]) -> Callable[..., Any]:
+        assert isinstance(loaded, Loaded)
+        return flat_jax_function(module, loaded)
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         source, is_short = self._source(module)

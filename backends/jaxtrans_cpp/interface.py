@@ -51,6 +51,11 @@ class Interface:
     is_plain: bool
     """Whether it is just `float function(float x, ...)`."""
 
+    @property
+    def headers(self) -> list[str]:
+        """What a caller in a saved project includes."""
+        return [f"{self.name}.h", *[f"{self.name}_weights.h"] * bool(self.weights_file)]
+
 
 def weights_name(module: Module) -> str:
     return f"{module.main.name}.weights"

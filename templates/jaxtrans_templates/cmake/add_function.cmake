@@ -1,0 +1,60 @@
+# jaxtrans_add_function(<name> <file.py>[:<function>] [OPTIONS <option>...] [DEPENDS <file>...])
+#
+# Defines the library <name>, with the header <name>.h, from a JAX function. OPTIONS go to the jaxtrans command. The
+# C++ is generated again when the Python file, a .npy or .npz file among the OPTIONS, or a file in DEPENDS changes.
+#
+# This happens while CMake configures, because the program decides which files there are.
+function(jaxtrans_add_function name function)
+  cmake_parse_arguments(PARSE_ARGV 2 given "" "" "OPTIONS;DEPENDS")
+  if(given_UNPARSED_ARGUMENTS)
+    message(FATAL_ERROR "jaxtrans_add_function(${name}): put OPTIONS or DEPENDS before ${given_UNPARSED_ARGUMENTS}")
+  endif()
+  if(NOT function MATCHES "^(.+\\.py)(:[^:]+)?$")
+    message(FATAL_ERROR "jaxtrans_add_function(${name}): expected a function such as model.py:f, not ${function}")
+  endif()
+  set(inputs "${CMAKE_MATCH_1}" ${given_DEPENDS})
+  foreach(option IN LISTS given_OPTIONS)
+    if(option MATCHES "([^=]+\\.np[yz])$")
+      list(APPEND inputs "${CMAKE_MATCH_1}")
+    endif()
+  endforeach()
+
+  find_program(JAXTRANS_EXECUTABLE jaxtrans REQUIRED NO_CMAKE_FIND_ROOT_PATH DOC "The jaxtrans command")
+  execute_process(COMMAND "${JAXTRANS_EXECUTABLE}" --version OUTPUT_VARIABLE recipe COMMAND_ERROR_IS_FATAL ANY)
+  string(APPEND recipe "${function} ${given_OPTIONS}\n")
+  foreach(input IN LISTS inputs)
+    cmake_path(ABSOLUTE_PATH input NORMALIZE)
+    if(NOT EXISTS "${input}")
+      message(FATAL_ERROR "jaxtrans_add_function(${name}): no such file: ${input}")
+    endif()
+    file(SHA256 "${input}" hash)
+    string(APPEND recipe "${hash} ${input}\n")
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${input}")
+  endforeach()
+
+  set(folder "${CMAKE_CURRENT_BINARY_DIR}/jaxtrans-functions/${name}")
+  set(last_recipe "")
+  if(EXISTS "${folder}/recipe.txt")
+    file(READ "${folder}/recipe.txt" last_recipe)
+  endif()
+  if(NOT recipe STREQUAL last_recipe)
+    message(STATUS "Generating ${name} from ${function}")
+    set(launcher "")
+    if(CMAKE_CROSSCOMPILING)
+      # The check against JAX runs on this machine, so it must not get the cross compiler.
+      set(launcher "${CMAKE_COMMAND}" -E env --unset=CXX)
+    endif()
+    execute_process(
+      COMMAND ${launcher} "${JAXTRANS_EXECUTABLE}" "${function}" ${given_OPTIONS}
+        --target cpp --name "${name}" -o "${folder}"
+      WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}" RESULT_VARIABLE status)
+    if(NOT status EQUAL 0)
+      message(FATAL_ERROR "jaxtrans_add_function(${name}): jaxtrans failed, for the reason above")
+    endif()
+    if(NOT EXISTS "${folder}/${name}.cpp")
+      message(FATAL_ERROR "jaxtrans_add_function(${name}): this name is not valid or not free; choose another")
+    endif()
+    file(WRITE "${folder}/recipe.txt" "${recipe}")
+  endif()
+  add_subdirectory("${folder}" "${folder}/build")
+endfunction()

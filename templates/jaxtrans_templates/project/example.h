@@ -1,0 +1,89 @@
+// What an example needs to read values that were recorded from JAX, and to compare with them.
+#ifndef JAXTRANS_EXAMPLE_H
+#define JAXTRANS_EXAMPLE_H
+
+#include <stdio.h>
+#include <stdlib.h>
+
+namespace jt {
+
+// An array on the heap, filled with zeros.
+template <class T>
+class Array {
+ public:
+  explicit Array(size_t size) : size(size), data(static_cast<T*>(calloc(size ? size : 1, sizeof(T)))) {
+    if (!data) abort();
+  }
+  Array(Array&& other) : size(other.size), data(other.data) { other.data = nullptr; }
+  ~Array() { free(data); }
+
+  size_t size;
+  T* data;
+};
+
+// A file of little-endian arrays: the arguments, then for each result JAX's values and, as doubles, how far from each
+// a correct value may lie. A complex number is two real ones.
+class Recording {
+ public:
+  explicit Recording(const char* path) : path_(path), file_(fopen(path, "rb")) {}
+  Recording(const Recording&) = delete;
+  ~Recording() {
+    if (file_) fclose(file_);
+  }
+
+  template <class T>
+  Array<T> read(size_t size) {
+    Array<T> array(size);
+    if (!file_ || fread(array.data, sizeof(T), size, file_) != size) {
+      fprintf(stderr, "cannot read the recorded values from %s\n", path_);
+      exit(2);
+    }
+    return array;
+  }
+
+  template <class T>
+  void compare(const char* name, const Array<T>& result) {
+    const Array<T> expected = read<T>(result.size);
+    const Array<double> allowed = read<double>(result.size);
+    size_t wrong = 0;
+    for (size_t i = 0; i < result.size; ++i) {
+      if (matches(result.data[i], expected.data[i], allowed.data[i]) || wrong++) continue;
+      printf("%s[%lu] is %.17g, but JAX gives %.17g\n", name, static_cast<unsigned long>(i), number(result.data[i]),
+             number(expected.data[i]));
+    }
+    compared_ += result.size;
+    wrong_ += wrong;
+  }
+
+  // The exit status.
+  int report() const {
+    printf("%lu of %lu values agree with JAX\n", compared_ - wrong_, compared_);
+    return wrong_ != 0;
+  }
+
+ private:
+  template <class T>
+  static double number(T x) {
+    if constexpr (__is_class(T)) return float(x);
+    else return double(x);
+  }
+
+  template <class T>
+  static bool matches(T got, T expected, double allowed) {
+    if constexpr (__is_class(T)) {
+      return matches(float(got), float(expected), allowed);
+    } else {
+      if (got == expected || (got != got && expected != expected) || allowed == __builtin_inf()) return true;
+      // Large integers that differ can be the same double.
+      return allowed > 0 && __builtin_fabs(double(got) - double(expected)) <= allowed;
+    }
+  }
+
+  const char* path_;
+  FILE* file_;
+  unsigned long compared_ = 0, wrong_ = 0;
+};
+
+}  // namespace jt
+
+#endif  // JAXTRANS_EXAMPLE_H
