@@ -17,6 +17,7 @@ class Caller:
     def __init__(self, emitted: Emitted, loaded: Callable[..., Any]) -> None:
         program, signature = emitted.program, emitted.lowered.signature
         self.loaded = loaded
+        self._communicator = emitted.lowered.ranks and emitted.lowered.ranks.parameter
         self._run = emitted.backend.accelerate(loaded, loaded)
         self._trace = program.trace
         self._is_jax = emitted.backend.traces_jax
@@ -40,7 +41,8 @@ class Caller:
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the loaded function like the original."""
-        result = self.run(self._convert(self._trace.arguments.flatten(args, kwargs)))
+        options = {self._communicator: kwargs.pop(self._communicator)} if self._communicator in kwargs else {}
+        result = self.run(self._convert(self._trace.arguments.flatten(args, kwargs)), **options)
         if self._has_plain_result:
             return result
         leaves = self._result_leaves(result)
@@ -48,13 +50,13 @@ class Caller:
             leaves = list(map(typed, leaves, self._result_dtypes))
         return self._trace.result.unflatten(iter(leaves))
 
-    def run(self, arrays: Sequence[Any]) -> Any:
+    def run(self, arrays: Sequence[Any], /, **options: Any) -> Any:
         """The loaded function's own result, for flat arguments that are already converted."""
         arguments = arrays if self._takes_only_arrays else map_tree(arrays.__getitem__, self._argument_tree)
         if self._is_jax and x64_enabled() != self._trace.x64:
             with jax.enable_x64(self._trace.x64):
-                return self._run(*arguments)
-        return self._run(*arguments)
+                return self._run(*arguments, **options)
+        return self._run(*arguments, **options)
 
     def _result_leaves(self, result: Any) -> list[Any]:
         leaves = []

@@ -1,7 +1,8 @@
 """The way from a traced function to emitted source."""
 
+import contextlib
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,6 +14,8 @@ from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type
 from jaxtrans.lowering import lower
+from jaxtrans.passes.mpi import distribute
+from jaxtrans.ranks import join_job
 from jaxtrans.saving import write_files
 
 Pass: TypeAlias = Callable[[Module], Module]
@@ -59,9 +62,21 @@ class Emitted:
 
     def load(self) -> Callable[..., Any]:
         """Builds and loads the source."""
+        with self.on_disk() as path:
+            return self.load_file(path)
+
+    def load_file(self, path: Path) -> Callable[..., Any]:
+        """Builds and loads a saved main file."""
+        if self.lowered.ranks:
+            join_job()
+        return self.backend.load(self.lowered, path)
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """The main file, in a temporary folder with its side files."""
         with tempfile.TemporaryDirectory(prefix="jaxtrans-") as folder:
             write_files(Path(folder), {**self.output.side_files, self.file_name: self.output.source})
-            return self.backend.load(self.lowered, Path(folder, self.file_name))
+            yield Path(folder, self.file_name)
 
 
 def transform(
@@ -87,8 +102,6 @@ def transform(
         module, made = apply_rewrites(module)
         rewrites = tuple(map(str, made))
     if mpi:
-        from jaxtrans.passes.mpi import distribute
-
         module = distribute(module)
     return Transformed(trace, module, rewrites, reference_module, bool(passes))
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from jaxtrans.backend import Backend
 from jaxtrans.calling import Caller, jax_function
-from jaxtrans.check import Report, checker
+from jaxtrans.check import Report, running
 from jaxtrans.check.comparison import Tolerance
 from jaxtrans.check.recording import record
-from jaxtrans.errors import TranspileError
+from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.pipeline import Emitted
 from jaxtrans.saving import save_files
 
@@ -57,7 +57,7 @@ class Program:
 
         By default a value may be off by a small multiple of its dtype's precision, or by as much as rounding moves it.
         """
-        return checker.check(self._emitted, self._load(), args, kwargs, Tolerance(rtol, atol), seed)
+        return running.check(self._emitted, self._load, args, kwargs, Tolerance(rtol, atol), seed)
 
     def verify(
         self,
@@ -74,14 +74,15 @@ class Program:
         file = Path(path, emitted.file_name) if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise TranspileError(f"no such file: {file}")
-        caller = Caller(emitted, emitted.backend.load(emitted.lowered, file.absolute()))
-        return checker.check(emitted, caller, args, kwargs, Tolerance(rtol, atol), seed, edited=True)
+        return running.check(emitted, file.absolute(), args, kwargs, Tolerance(rtol, atol), seed)
 
     def as_jax(self) -> Callable[..., Any]:
         """The compiled code as a function that `jax.jit`, `vmap` and `grad` accept. It needs the cpp target."""
         emitted = self._emitted
         if emitted.backend.traces_jax:
             return self
+        if emitted.lowered.ranks:
+            raise UnsupportedError("as_jax() cannot keep MPI's calls in order; the python target can")
         from jaxtrans.embedding import differentiable
 
         built = emitted.backend.as_jax(emitted.lowered, self._load().loaded)
@@ -109,7 +110,8 @@ class Program:
     def _example_files(self) -> Mapping[str, str | bytes]:
         emitted = self._emitted
         wants_example = type(emitted.backend).example_files is not Backend.example_files
-        example = record(emitted.program) if wants_example else None
+        # mpi4jax would wait for the other ranks, which may not be saving anything.
+        example = record(emitted.program) if wants_example and not emitted.program.reference_module.ranks else None
         return emitted.backend.example_files(emitted.lowered, example) if example else {}
 
     def _first_call(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -45,6 +45,13 @@ def binding_source(module: Module, interface: Interface) -> str:
         lines.append(f"inputs[{rule.leaf}].require({size_names[rule.name]} >= 1);")
     outputs = [f'output("{_dtype_name(r.type.dtype.name)}", {shape(r.type.shape)})' for r in interface.results]
     pointers += [f"{function}_weights()"] * bool(interface.weights_file)
+    declared = [f"py::object {name}" for name in parameters]
+    if interface.ranks:
+        declared.append("py::object comm")
+        handle = fresh(namer, "handle")
+        lines.append('if (comm.is_none()) comm = py::module_::import("mpi4py.MPI").attr("COMM_WORLD");')
+        lines.append(f'const MPI_Fint {handle} = comm.attr("py2f")().cast<MPI_Fint>();')
+        pointers.append(f"&{handle}")
     values = ", ".join(size_names.values())
     lines += [
         f"std::vector<py::array> outputs = {{{', '.join(outputs)}}};",
@@ -57,7 +64,7 @@ def binding_source(module: Module, interface: Interface) -> str:
         "project/python.cpp.jinja",
         interface=interface,
         includes=interface.headers,
-        head="\n".join(wrapped(f"py::object run({', '.join(f'py::object {name}' for name in parameters)}) {{")),
+        head="\n".join(wrapped(f"py::object run({', '.join(declared)}) {{")),
         lines=[part for line in lines for part in wrapped(line, "  ")],
         keywords=[string(parameter.name) for parameter in signature.parameters],
     )

@@ -9,6 +9,8 @@ from jaxtrans import sizes
 from jaxtrans.backend import Example
 from jaxtrans.emit.templates import render
 from jaxtrans.ir import dtype_of
+from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ranks import part_of
 from jaxtrans_cpp import runtime
 from jaxtrans_cpp.interface import Interface, Parameter
 from jaxtrans_cpp.spelling import fresh, new_namer, type_name
@@ -17,6 +19,8 @@ from jaxtrans_cpp.statements import wrapped
 
 def example_files(interface: Interface, example: Example) -> dict[str, str | bytes]:
     """`NAME_example.cpp`, the values that it reads, and the runtime headers that it includes."""
+    parts = _parts(example, interface.ranks) if interface.ranks else [example]
+    example, recordings = parts[0], list(map(_recording, parts))
     namer = new_namer()
     for name in (*(parameter.name for parameter in interface.arguments + interface.results), *interface.sizes):
         namer.reserve(name)
@@ -41,13 +45,27 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
         interface=interface,
         includes=[*interface.headers, "jaxtrans/example.h", *headers],
         recording=recording,
+        bytes_per_rank=len(recordings[0]),
         lines=[part.rstrip() for line in lines for part in wrapped(line, "  ")],
     )
-    recorded = arguments
-    for result, allowance in zip(results, example.allowances):
-        recorded += [result, np.repeat(allowance.astype(np.float64), result.size // max(allowance.size, 1))]
     name = f"{interface.name}_example"
-    return {f"{name}.cpp": source, f"{name}.bin": b"".join(x.tobytes() for x in recorded), **runtime.collect(headers)}
+    return {f"{name}.cpp": source, f"{name}.bin": b"".join(recordings), **runtime.collect(headers)}
+
+
+def _parts(example: Example, ranks: Ranks) -> list[Example]:
+    """What each rank passes and gets."""
+    sides = (example.arguments, ranks.arguments), (example.results, ranks.results), (example.allowances, ranks.results)
+    return [
+        Example(*([part_of(whole, shard, rank) for whole, shard in zip(*side)] for side in sides))
+        for rank in range(ranks.size)
+    ]
+
+
+def _recording(example: Example) -> bytes:
+    recorded = list(map(_as_real, example.arguments))
+    for result, allowance in zip(map(_as_real, example.results), example.allowances):
+        recorded += [result, np.repeat(allowance.astype(np.float64), result.size // max(allowance.size, 1))]
+    return b"".join(array.tobytes() for array in recorded)
 
 
 def _call(interface: Interface) -> list[str]:

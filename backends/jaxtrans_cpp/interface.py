@@ -6,6 +6,7 @@ from typing import Literal
 from jaxtrans import loops
 from jaxtrans.emit.names import Namer
 from jaxtrans.ir import Module, Type, leaf_paths
+from jaxtrans.ir.ranks import Ranks
 from jaxtrans_cpp.spelling import C_TYPES, fresh, global_name
 
 
@@ -50,6 +51,8 @@ class Interface:
     weights_file: str | None
     is_plain: bool
     """Whether it is just `float function(float x, ...)`."""
+    ranks: Ranks | None
+    """If set, an `MPI_Comm` follows the workspace."""
 
     @property
     def headers(self) -> list[str]:
@@ -82,7 +85,9 @@ def describe(module: Module, program: loops.Program, has_weights: bool, namer: N
     )
     main = program.main
     is_scalar = len(results) == 1 and not results[0].type.shape and results[0].element != "void"
-    is_free = main.workspace_bytes == 0 and not main.can_fail and not has_weights
+    is_free = main.workspace_bytes == 0 and not main.can_fail and not has_weights and not module.ranks
     is_plain = is_scalar and is_free and all(argument.is_by_value for argument in arguments)
     weights_file = weights_name(module) if has_weights else None
-    return Interface(module.main.name, global_name(module.main.name), arguments, results, sizes, weights_file, is_plain)
+    return Interface(
+        module.main.name, global_name(module.main.name), arguments, results, sizes, weights_file, is_plain, module.ranks
+    )

@@ -11,9 +11,10 @@ import numpy as np
 from jaxtrans import loops, sizes
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, Type, leaf_paths, map_tree
-from jaxtrans_cpp import toolchain
+from jaxtrans.ranks import load_mpi
+from jaxtrans_cpp import mpi, toolchain
 from jaxtrans_cpp.interface import weights_name
-from jaxtrans_cpp.native import LeafType, load_kernel
+from jaxtrans_cpp.native import Kernel, LeafType, load_kernel
 from jaxtrans_cpp.spelling import global_name
 from jaxtrans_cpp.threads import function_address, open_library
 
@@ -27,7 +28,7 @@ def _build(module: Module, path: Path) -> Path:
         files = {file.relative_to(path.parent).as_posix(): file.read_text(encoding="utf-8-sig") for file in paths}
     except (OSError, UnicodeDecodeError) as error:
         raise BuildError(f"cannot read the source of {path}: {error}") from None
-    return toolchain.build_library(files, [path.name], _FLAGS)
+    return toolchain.build_library(files, [path.name], _FLAGS + (mpi.build_flags() if module.ranks else ()))
 
 
 class Loaded:
@@ -47,26 +48,33 @@ class Loaded:
         )
         message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(function_address(handle, f"{function}_message"))
         self.messages = list(_messages(message))
-        self._kernel = load_kernel(
-            self.library,
-            f"{function}_entry",
-            list(map(_leaf_type, self._inputs)),
-            list(map(_leaf_type, self._outputs)),
-            self.weights,
-            0 if self._size_names else self.workspace_bytes(),
-            self.messages,
-            release_gil,
-        )
 
-    def __call__(self, *arguments: Any) -> Any:
+        @functools.cache
+        def kernel(*communicator: int) -> Kernel:
+            return load_kernel(
+                self.library,
+                f"{function}_entry",
+                list(map(_leaf_type, self._inputs)),
+                list(map(_leaf_type, self._outputs)),
+                [*self.weights, *(np.array([handle], np.intc) for handle in communicator)],
+                0 if self._size_names else self.workspace_bytes(),
+                self.messages,
+                release_gil or bool(module.ranks),
+            )
+
+        self._kernel_on = kernel
+        self._kernel = kernel(load_mpi().COMM_WORLD.py2f()) if module.ranks else kernel()
+
+    def __call__(self, *arguments: Any, **communicator: Any) -> Any:
+        kernel = self._kernel_on(*(comm.py2f() for comm in communicator.values())) if communicator else self._kernel
         leaves = [
             functools.reduce(lambda tree, key: tree[key], self._paths[k], arguments) for k in range(len(self._inputs))
         ]
         known = sizes.solve(self._inputs, [np.shape(leaf) for leaf in leaves])
         values = [known[name] for name in self._size_names]
         shapes = [[sizes.concrete(dim, known) for dim in type_.shape] for type_ in self._outputs]
-        leaves = [np.zeros(np.shape(x), bool) if _is_float0(type_) else x for x, type_ in zip(leaves, self._inputs)]
-        results = self._kernel.call_sized(leaves, values, shapes, self.workspace_bytes(*values))
+        given = [np.zeros(np.shape(x), bool) if _is_float0(type_) else x for x, type_ in zip(leaves, self._inputs)]
+        results = kernel.call_sized(given, values, shapes, self.workspace_bytes(*values))
         results = tuple(
             np.zeros(shape, type_.dtype.numpy) if _is_float0(type_) else result
             for result, shape, type_ in zip(results, shapes, self._outputs)

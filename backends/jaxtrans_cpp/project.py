@@ -22,7 +22,8 @@ def with_project(output: Output, module: Module, interface: Interface) -> Output
     """`output` with its build scripts, its Python module, and the files that link its weights in."""
     name = interface.name
     files = {path: (TEMPLATES / template).read_text(encoding="utf-8") for path, template in _COPIED.items()}
-    files[f"programs/{name}.cmake"] = f"_jaxtrans_add_program({name}{' WEIGHTS' * bool(interface.weights_file)})\n"
+    options = " WEIGHTS" * bool(interface.weights_file) + (f" RANKS {interface.ranks.size}" if interface.ranks else "")
+    files[f"programs/{name}.cmake"] = f"_jaxtrans_add_program({name}{options})\n"
     files[f"{name}_python.cpp"] = binding_source(module, interface)
     for suffix in ("h", "cpp") if interface.weights_file else ():
         template = f"project/weights.{suffix}.jinja"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxtrans.ir import Dim, DType
+from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans_cpp import scratch
 from jaxtrans_cpp.toolchain import RUNTIME
 
@@ -30,6 +31,7 @@ _HEADERS = {
     **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
     **dict.fromkeys(_FFTS, "fft.h"),
     "print_line": "print.h",
+    "mpi": "ranks.h",
 }
 _INCLUDE = re.compile(r'^#include "(jaxtrans/[\w.]+)"\n', re.MULTILINE)
 
@@ -44,6 +46,7 @@ def _sort_bytes(dtype: DType, length: Dim) -> Dim:
 
 ROUTINES: dict[str, Callable[..., Dim] | None] = {
     "matmul": None,
+    **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},
     **dict.fromkeys(_FFTS, _in_bytes(scratch.fft)),
     **dict.fromkeys(_SORTS, _sort_bytes),
@@ -70,6 +73,11 @@ def collect(headers: Iterable[str]) -> dict[str, str]:
     for header in headers:
         visit(header)
     return found
+
+
+def relocated(header: str) -> str:
+    """A header that finds the others beside itself, so that a saved program needs no include path."""
+    return _INCLUDE.sub(lambda line: line[0].replace("jaxtrans/", ""), header)
 
 
 def without_includes(text: str) -> str:

@@ -8,14 +8,15 @@ from jaxtrans.backend import Output
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.templates import render
 from jaxtrans.ir import Module
+from jaxtrans.ir.ranks import Ranks
 from jaxtrans.loops import Buffer, Procedure, Variable
-from jaxtrans_cpp import constants, runtime
+from jaxtrans_cpp import constants, mpi, runtime
 from jaxtrans_cpp.expressions import Expressions
 from jaxtrans_cpp.interface import Interface, Parameter, describe
 from jaxtrans_cpp.spelling import comment, fresh, global_name, new_namer, string, type_name
 from jaxtrans_cpp.statements import Body, Names, wrapped
 
-_COMPANIONS = ("entry", "message", "workspace_bytes")
+_COMPANIONS = ("entry", "message", "workspace_bytes", "on_rank")
 
 
 @dataclass(frozen=True)
@@ -63,9 +64,8 @@ class _Writer:
         for buffer, offset in self._weight_offsets.items():
             if buffer in used:
                 element = type_name(buffer.dtype)
-                body.line(
-                    f"const {element}* const {self._name(buffer, buffer.name, namer)} = jt::at<{element}>(weights, {offset});"
-                )
+                name = self._name(buffer, buffer.name, namer)
+                body.line(f"const {element}* const {name} = jt::at<{element}>(weights, {offset});")
         return body
 
     def _procedure(self, procedure: Procedure) -> str:
@@ -112,7 +112,17 @@ class _Writer:
         else:
             body.block(main.body)
             body.line("return 0;")
+        if interface.ranks:
+            return self._on_ranks(interface.ranks, body.lines)
         return _function(f'extern "C" {self._head()}', self.parameters("JT_RESTRICT "), body.lines)
+
+    def _on_ranks(self, ranks: Ranks, lines: list[str]) -> str:
+        function, parameters = self.interface.function, self.parameters()
+        work = _function(f"static int {function}_on_rank", self.parameters("JT_RESTRICT "), lines)
+        call = f"{function}_on_rank({', '.join(text.split()[-1] for text in parameters)})"
+        guard = mpi.guard_lines(ranks, function, call, len(self._program.messages) + 1)
+        outer = _function(f'extern "C" {self._head()}', parameters, [w for x in guard for w in wrapped(x, "  ")])
+        return f"{work}\n\n{outer}"
 
     def _unwrap(self, body: Body, parameter: Parameter, home: Variable | Buffer, namer: Namer) -> None:
         name = self._name(home, f"{parameter.name}_value{'s' * isinstance(home, Buffer)}", namer)
@@ -141,10 +151,12 @@ class _Writer:
             return arguments
         results = [f"{p.c_type} {result_qualifier}{p.name}" for p in interface.results]
         sizes = [f"int64_t {size}" for size in interface.sizes]
-        return arguments + results + sizes + ["const void* weights"] * bool(self.weights) + ["void* workspace"]
+        last = ["void* workspace"] + [f"MPI_Comm {mpi.COMMUNICATOR}"] * bool(interface.ranks)
+        return arguments + results + sizes + ["const void* weights"] * bool(self.weights) + last
 
-    def prototype(self) -> str:
-        return _signature(self._head(), self.parameters() or ["void"], ";")
+    def prototype(self, last_default: str = "") -> str:
+        *parameters, last = self.parameters() or ["void"]
+        return _signature(self._head(), [*parameters, last + last_default], ";")
 
     def entry(self) -> str:
         interface = self.interface
@@ -156,10 +168,12 @@ class _Writer:
         ]
         results = [f"static_cast<{p.c_type}>(outputs[{k}])" for k, p in enumerate(interface.results)]
         rest = [f"sizes[{k}]" for k in range(len(interface.sizes))] + [f"inputs[{len(arguments)}]"] * bool(self.weights)
+        handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + bool(self.weights)}]))"
+        rest += ["workspace", handle] if interface.ranks else ["workspace"]
         if interface.is_plain:
             lines = [f"*{results[0]} = ::{interface.function}({', '.join(arguments)});", "return 0;"]
         else:
-            lines = [f"return ::{interface.function}({', '.join([*arguments, *results, *rest, 'workspace'])});"]
+            lines = [f"return ::{interface.function}({', '.join([*arguments, *results, *rest])});"]
         parameters = ["const void* const* inputs", "void* const* outputs", "const int64_t* sizes", "void* workspace"]
         return _function(
             f'extern "C" int {interface.function}_entry', parameters, [w for x in lines for w in wrapped(x, "  ")]
@@ -190,6 +204,8 @@ def write(module: Module, program: loops.Program) -> Source:
         "cpp/program.h.jinja",
         interface=interface,
         prototype=writer.prototype(),
+        prototype_on_world=writer.prototype(" = MPI_COMM_WORLD"),
+        notes=list(map(comment, module.notes)),
         descriptions=[
             comment(f"{p.name:{width}}  {p.type}{'' if p.path == p.name else f', {p.path}'}") for p in parameters
         ],
@@ -197,6 +213,7 @@ def write(module: Module, program: loops.Program) -> Source:
         stack_bytes=program.main.stack_bytes,
     )
     messages = [string(message) for message in program.messages]
+    messages += [string(module.ranks.requirement)] if module.ranks else []
     context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
     source = render("jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, **context)
     headers = runtime.collect(includes)
@@ -205,5 +222,6 @@ def write(module: Module, program: loops.Program) -> Source:
         [header, *map(runtime.without_includes, headers.values()), re.sub(r"\n{3,}", "\n\n", own_code)]
     )
     weights = {interface.weights_file: writer.weights} if interface.weights_file else {}
-    side_files: dict[str, str | bytes] = {f"{name}.h": header, **headers, **weights}
+    saved_headers = {path: runtime.relocated(text) for path, text in headers.items()}
+    side_files: dict[str, str | bytes] = {f"{name}.h": header, **saved_headers, **weights}
     return Source(Output(source, side_files, standalone=standalone, weights_file=interface.weights_file), interface)

@@ -24,25 +24,25 @@ TYPES = {
     "float0": "unsigned char",
 }
 
-_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t class
-co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype default delete
-do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long mutable namespace
-new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires restrict
-return short signed sizeof static static_assert static_cast struct switch template this thread_local throw true try
-typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq"""
+_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t char32_t
+class co_await co_return co_yield compl concept const const_cast consteval constexpr constinit continue decltype
+default delete do double dynamic_cast else enum explicit export extern false float for friend goto if inline int long
+mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public register reinterpret_cast
+requires restrict return short signed sizeof static static_assert static_cast struct switch template this thread_local
+throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor xor_eq"""
 # What is, or may be, a macro or a type once the system's headers are included.
-_SYSTEM_NAMES = """I assert complex errno i386 imaginary linux noreturn offsetof ptrdiff_t size_t std stderr stdin stdout
-unix"""
-_RESERVED = frozenset([*f"{_KEYWORDS} {_SYSTEM_NAMES} jt workspace weights status".split(), *C_TYPES.values()])
+_SYSTEM_NAMES = """I assert complex errno i386 imaginary linux noreturn offsetof ptrdiff_t size_t std stderr stdin
+stdout unix"""
+_RESERVED = frozenset([*f"{_KEYWORDS} {_SYSTEM_NAMES} jt workspace weights status comm".split(), *C_TYPES.values()])
 
-_MATH = """acos acosh asin asinh atan atan2 atanh cabs cbrt ceil conj copysign cos cosh drem erf erfc exp exp10 exp2 expm1
-fabs fdim finite floor fma fmax fmin fmod frexp gamma hypot ilogb isinf isnan j0 j1 jn ldexp lgamma log log10 log1p log2
-logb lrint lround modf nan nearbyint nextafter pow remainder remquo rint round roundeven scalb scalbn signbit significand
-sin sincos sinh sqrt tan tanh tgamma trunc y0 y1 yn"""
-_LIBRARY = """abort abs accept access alarm alloca atoi bcopy bind bzero calloc clock close connect div dup exit ffs fork
-fprintf fputs free getc index kill labs link listen main malloc memcmp memcpy memmove memset mmap nice open pause pipe poll
-printf putchar puts qsort raise rand random read realloc remove rename rewind rindex select send signal sleep socket srand
-stat strcmp strlen sync system time times truncate wait write"""
+_MATH = """acos acosh asin asinh atan atan2 atanh cabs cbrt ceil conj copysign cos cosh drem erf erfc exp exp10 exp2
+expm1 fabs fdim finite floor fma fmax fmin fmod frexp gamma hypot ilogb isinf isnan j0 j1 jn ldexp lgamma log log10
+log1p log2 logb lrint lround modf nan nearbyint nextafter pow remainder remquo rint round roundeven scalb scalbn
+signbit significand sin sincos sinh sqrt tan tanh tgamma trunc y0 y1 yn"""
+_LIBRARY = """abort abs accept access alarm alloca atoi bcopy bind bzero calloc clock close connect div dup exit ffs
+fork fprintf fputs free getc index kill labs link listen main malloc memcmp memcpy memmove memset mmap nice open pause
+pipe poll printf putchar puts qsort raise rand random read realloc remove rename rewind rindex select send signal
+sleep socket srand stat strcmp strlen sync system time times truncate wait write"""
 # A function with C linkage and one of these names would clash with the C library's, or replace it.
 _C_LIBRARY = frozenset([*_LIBRARY.split(), *(name + suffix for name in _MATH.split() for suffix in ("", "f", "l"))])
 _MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9_]{2,}")

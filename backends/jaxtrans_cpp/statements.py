@@ -8,7 +8,9 @@ from typing import Any
 from jaxtrans import loops
 from jaxtrans.emit.names import Namer
 from jaxtrans.ir import Dim, dims
+from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.loops import Apply, Block, Buffer, Expression, Procedure, Statement, Variable
+from jaxtrans_cpp import mpi
 from jaxtrans_cpp.expressions import Expressions, Level, accumulator_type, call, ordering_key
 from jaxtrans_cpp.spelling import comment, fresh, string, type_name
 from jaxtrans_cpp.splitting import Part, split
@@ -52,6 +54,7 @@ class Body:
         self._expressions = Expressions(names, self._accumulators)
         self._declared: set[Variable | Buffer] = set()
         self._depth = 1
+        self._on_failure = "return status"
         self.lines: list[str] = []
 
     def text(self, value: Expression) -> str:
@@ -132,7 +135,7 @@ class Body:
         if (
             isinstance(value, Apply)
             and value.operands[0] == old
-            and code.operator in "+ - * /".split()
+            and code.operator in ["+", "-", "*", "/"]
             and len(value.operands) == 2
             and value.op != "pow"
         ):
@@ -189,6 +192,18 @@ class Body:
         return f"JT_SIMD_WITH({' '.join(clauses)})"
 
     def _for(self, loop: loops.For) -> None:
+        if loop.threads is None or not loops.can_fail(loop.body):
+            self._loop(loop)
+            return
+        # A thread cannot return from the function.
+        failure, outer = fresh(self._namer, "failure"), self._on_failure
+        self.line(f"int {failure} = 0;")
+        self._on_failure = f"__atomic_store_n(&{failure}, status, __ATOMIC_RELAXED)"
+        self._loop(loop)
+        self._on_failure = outer
+        self.line(f"if ({failure} != 0) return {failure};")
+
+    def _loop(self, loop: loops.For) -> None:
         outer, self._namer = self._namer, self._namer.child()
         hint = loop.counter.name or next((name for name in _COUNTERS if not outer.is_taken(name)), "i")
         i = self._names[loop.counter] = fresh(self._namer, hint)
@@ -222,11 +237,14 @@ class Body:
 
     def _call(self, s: loops.Call) -> None:
         arguments = [*map(self._expressions.argument, s.arguments), *([self._names[s.scratch]] if s.scratch else [])]
+        if isinstance(s.callee, str) and s.callee in MPI_OPS:
+            self.line(f"{mpi.routine_call(s.callee, arguments, s.attrs)};")
+            return
         if isinstance(s.callee, str):
             self.line(f"{call(f'jt::{s.callee}', *arguments).text};")
             return
         text = call(self._names[s.callee], *arguments, *self._passed_on[s.callee]).text
-        self.line(f"if (const int status = {text}) return status;" if s.callee.can_fail else f"{text};")
+        self.line(f"if (const int status = {text}) {self._on_failure};" if s.callee.can_fail else f"{text};")
 
     def _fail(self, s: loops.Fail) -> None:
         self.line(f"return {self.text(s.status)};")

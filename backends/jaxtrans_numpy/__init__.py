@@ -9,7 +9,10 @@ from jaxtrans.emit.python.file import PythonFile, load_function
 from jaxtrans.ir import Module, Op
 from jaxtrans.passes.hoist import hoist_invariants
 from jaxtrans.passes.inline import inline_calls
+from jaxtrans.passes.threads import plan_threads
 from jaxtrans_numpy.buffers import updates_large_parameter
+from jaxtrans_numpy.linalg import IDIOMS
+from jaxtrans_numpy.parallel import is_worth_threads
 from jaxtrans_numpy.printer import NumpyPrinter, supports
 
 
@@ -20,13 +23,14 @@ class NumpyBackend(Backend):
     suffix = ".py"
     language = "python"
     default_options: ClassVar[Mapping[str, object]] = {"source_comments": False}
+    idioms = IDIOMS
 
     def supports(self, op: Op[Any]) -> bool:
         return supports(op)
 
     def emit(self, module: Module) -> Output:
         # A function may not change its arguments, so it would copy the whole array for each update.
-        module = hoist_invariants(inline_calls(module, updates_large_parameter))
+        module = hoist_invariants(plan_threads(inline_calls(module, updates_large_parameter), is_worth_threads))
         return PythonFile(module, NumpyPrinter, "numpy_helpers", bool(self.options["source_comments"])).emit()
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:

@@ -12,12 +12,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxtrans.ir import OPS, Function, Op, Region, Value
+from jaxtrans.ir.ops import MPI_OPS
 
 _UPDATES = ("put", "update_slice")
 _WHOLE_VIEWS = ("reshape", "transpose", "rev")
 _FRESH = {
     *(name for name, kind in OPS.items() if kind.elementwise and name not in ("real", "imag", "conj")),
     *(name for name in OPS if name.startswith(("reduce_", "cum", "arg"))),
+    *("parallel_for", *MPI_OPS),
     *("iota", "eye", "empty", "concatenate", "stack", "pad", "dot", "sort", "take"),
 }
 _LOOPS = ("for", "while")

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from jaxtrans.emit.python import rules as shared
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Op
-from jaxtrans_numpy import arrays, control, elementwise, indexing, linalg, windows
+from jaxtrans_numpy import arrays, control, elementwise, indexing, linalg, parallel, windows
 from jaxtrans_numpy.base import Printer
 
-_MODULES = (elementwise, arrays, indexing, control, windows, linalg)
+_MODULES = (elementwise, arrays, indexing, control, windows, linalg, parallel)
 
 _CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
     **elementwise.CONDITIONS,
@@ -24,6 +24,7 @@ _ON_NARROW_FLOATS = {
     *("reshape", "transpose", "rev", "broadcast", "slice", "concatenate", "stack", "pad", "empty", "call"),
     *indexing.RULES,
     *control.RULES,
+    *parallel.RULES,
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from jaxtrans.emit.python import mpi
 from jaxtrans.emit.python.expressions import Expr, call, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter as Printer
 from jaxtrans.emit.python.printer import Rule
@@ -65,7 +66,15 @@ def _constraint(p: Printer, op: Op[a.Sharding]) -> Expr:
     return call("lax.with_sharding_constraint", p.expr(op.inputs[0]), sharding)
 
 
+def _exchange(p: Printer, op: Op[a.Exchange]) -> None:
+    helper, arguments, keywords = mpi.helper_call(p, op)
+    results = [call("jax.ShapeDtypeStruct", p.shape(x.shape), p.dtype(x.dtype)) for x in op.outputs]
+    function = call("functools.partial", helper, *arguments, **keywords)
+    mpi.in_order(p, op, call("_at_run_time", function, *(results or ["None"]), *p.exprs_of(op.inputs)))
+
+
 RULES: dict[str, Rule] = {
+    **mpi.rules(_exchange),
     "shard_map": _shard_map,
     "axis_index": lambda p, op: _collective(p, op, "lax.axis_index"),
     "all_reduce": lambda p, op: _collective(p, op, f"lax.p{op.attrs.combine}"),

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from jaxtrans.calling import Caller
 from jaxtrans.check.comparison import Comparison, Tolerance
 from jaxtrans.check.inputs import Input, generate
 from jaxtrans.check.reference import Arrays, Reference
@@ -32,20 +31,21 @@ _MOST_ENDLESS_SECONDS = 5.0
 
 def check(
     emitted: Emitted,
-    caller: Caller,
+    run: Callable[[Sequence[Any]], Any],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     tolerance: Tolerance,
     seed: int,
     *,
-    edited: bool = False,
+    edited: bool,
+    kind: type["Checker"],
 ) -> Report:
-    """Compares what `caller` runs with the reference: on the given arguments, or else on generated ones."""
+    """Compares what `run` gives with the reference: on the given arguments, or else on generated ones."""
     if not all(value is None or value >= 0 for value in (tolerance.rtol, tolerance.atol)):
         raise TranspileError("rtol and atol must not be negative")
     program = emitted.program
     with jax.enable_x64(program.trace.x64), quietly(program):
-        checker = _Checker(emitted, caller, tolerance, allows_repairs=edited or bool(program.rewrites))
+        checker = kind(emitted, run, tolerance, allows_repairs=edited or bool(program.rewrites))
         if args or kwargs:
             arrays = _reference_form(program, program.trace.arguments.flatten(args, kwargs))
             return checker.run([Input("the given arguments", arrays, is_generated=False)], are_trusted=True)
@@ -105,7 +105,7 @@ def _inputs(program: Transformed, seed: int) -> Iterator[Input]:
 
 
 def _reference_form(program: Transformed, leaves: Sequence[Any]) -> list[Any]:
-    types, trace = program.argument_types, program.trace
+    types, trace = [value.type for value in program.reference_module.main.body.params], program.trace
     arrays = Converter(types, trace.arguments.labels, trace.constraints, for_jax=False)(leaves)
     return [typed(array, type_.dtype) for array, type_ in zip(arrays, types)]
 
@@ -134,9 +134,13 @@ def quietly(program: Transformed) -> Iterator[None]:
         logger.removeFilter(drop)
 
 
-class _Checker:
-    def __init__(self, emitted: Emitted, caller: Caller, tolerance: Tolerance, *, allows_repairs: bool) -> None:
-        self._program, self._caller, self._tolerance = emitted.program, caller, tolerance
+class Checker:
+    """One check."""
+
+    def __init__(
+        self, emitted: Emitted, run: Callable[[Sequence[Any]], Any], tolerance: Tolerance, *, allows_repairs: bool
+    ) -> None:
+        self._program, self._run, self._tolerance = emitted.program, run, tolerance
         self._result_tree = emitted.lowered.signature.result
         self._is_jax = emitted.backend.traces_jax
         self._allows_repairs = allows_repairs
@@ -157,13 +161,15 @@ class _Checker:
                 self._skipped["a while loop did not end in time"] += 1
                 endless_seconds += 0 if start is None else time.perf_counter() - before
             elif difference := self._difference(given, are_trusted):
-                lines = [f"differs from {self._subject}: {difference}", f"on {self._describe(given)}"]
-                return self._report("differs", lines)
+                return self._differs(difference, given)
             start = start or time.perf_counter()  # The first input pays for compiling.
             is_slow = time.perf_counter() - start > _ENOUGH_SECONDS or endless_seconds > _MOST_ENDLESS_SECONDS
             if is_slow and self._proving >= _ENOUGH_INPUTS:
                 break
         return self._summary()
+
+    def _differs(self, difference: str, given: Input) -> Report:
+        return self._report("differs", [f"differs from {self._subject}: {difference}", f"on {self._describe(given)}"])
 
     def _difference(self, given: Input, is_trusted: bool) -> str | None:
         try:
@@ -192,7 +198,7 @@ class _Checker:
 
     def _run_emitted(self, given: Input) -> Any:
         arrays = [x.copy() if self._is_jax else as_numpy(x).copy() for x in given.arrays]
-        result = self._caller.run(arrays)
+        result = self._run(arrays)
         if self._is_jax:
             jax.block_until_ready(result)
         for label, before, after in zip(self._program.trace.arguments.labels, given.arrays, arrays):

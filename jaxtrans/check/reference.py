@@ -14,6 +14,7 @@ from jaxtrans.check import rounding
 from jaxtrans.check.bounded import LoopProbe
 from jaxtrans.evaluate import evaluate
 from jaxtrans.leaves import as_numpy
+from jaxtrans.passes.shards import split_shards
 from jaxtrans.pipeline import Transformed
 
 Arrays: TypeAlias = list[NDArray[Any]]
@@ -25,7 +26,7 @@ class Reference:
     """What a program is compared with: the original, or its IR after the user's passes."""
 
     def __init__(self, program: Transformed) -> None:
-        self.module = module = program.reference_module
+        self.module = module = split_shards(program.reference_module)
         self.loops = LoopProbe(module)
         self.ops = frozenset(op.name for op in module.walk())
         self.can_raise = bool(self.ops & {"check", "guard"})

@@ -21,6 +21,8 @@ _SECONDS_TO_SETTLE = 0.03  # For the other side's worker threads to stop spinnin
 def bench(emitted: Emitted, program: Callable[..., Any], target: str) -> str:
     """The best time per call of each side, which gets the arrays that it likes best."""
     trace = emitted.program.trace
+    if emitted.lowered.ranks:
+        raise TranspileError("--bench times one process, so it cannot time a program for MPI")
     found = checker.sample(emitted.program)
     if found is None:
         raise TranspileError("--bench found no input on which the function runs; give values with --arg")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxtrans.ir import Op
+from jaxtrans.ir.ops import MPI_OPS
 
 _LONGEST = 40
 
@@ -22,6 +23,9 @@ _ROLES = {
     **dict.fromkeys(("take", "gather"), "picked"),
     **dict.fromkeys(("put", "scatter", "update_slice"), "updated"),
     **dict.fromkeys(("for", "while", "scan"), "carry"),
+    **dict.fromkeys(("parallel_for", "shard_map"), "shards"),
+    **dict.fromkeys(MPI_OPS, "received"),
+    **dict.fromkeys(("all_reduce", "mpi_allreduce", "mpi_reduce", "mpi_reduce_scatter", "mpi_scan"), "combined"),
     **dict.fromkeys(("where", "cond"), "chosen"),
     **dict.fromkeys(("concatenate", "stack"), "joined"),
     **dict.fromkeys(("sqrt", "cbrt"), "root"),

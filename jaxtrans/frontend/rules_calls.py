@@ -9,7 +9,6 @@ from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from jaxtrans.frontend import derivatives, idioms, version
 from jaxtrans.frontend.rules import Results, Rule, Step
-from jaxtrans.frontend.rules_parallel import is_pmap
 from jaxtrans.frontend.stacks import Owner, owner_of
 from jaxtrans.frontend.values import type_of
 from jaxtrans.ir import Checkpoint, Function, Value
@@ -76,7 +75,7 @@ def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Re
     if (known := idioms.recognize(step, name)) is not None:
         return known
     inner = version.opened(jaxpr)
-    if is_pmap(inner):
+    if version.is_pmap(inner):
         return step.translator.inline(jaxpr, step.inputs)
     is_worth_a_name = _size(step, inner) > (0 if _owner(inner) is Owner.USER else _LARGEST_INLINED)
     is_self_contained = not any(type(effect).__name__ == "NamedAxisEffect" for effect in inner.effects)

@@ -1,6 +1,5 @@
 """Rules for `shard_map`, which `pmap` traces to, for its collectives, and for sharding constraints."""
 
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -18,18 +17,9 @@ _TRACKS_VARIANCE = "tracks variance"
 _IN_MAP = "inside a map"
 
 
-def is_pmap(jaxpr: Any) -> bool:
-    """Whether `jaxpr` is that of the `jit` which `pmap` puts around its `shard_map`."""
-    return any(eqn.primitive.name == "shard_map" and _made_by_pmap(eqn) for eqn in jaxpr.eqns)
-
-
-def _made_by_pmap(eqn: version.Equation) -> bool:
-    codes = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else ()
-    callers = (code.co_filename for code in codes)
-    package = os.path.dirname(jax.__file__)
-    return next(
-        (os.path.basename(file) == "pmap.py" for file in callers if "pmap" in file or package not in file), False
-    )
+def is_in_map(step: Step) -> bool:
+    """Whether the equation is part of what each device does."""
+    return bool(step.translator.memo.get(_IN_MAP))
 
 
 def _names(step: Step, axes: Any) -> tuple[str, ...]:
@@ -37,7 +27,7 @@ def _names(step: Step, axes: Any) -> tuple[str, ...]:
     known = step.translator.memo.setdefault(_NAMES, {})
     axes = axes if isinstance(axes, tuple | list) else (axes,)
     for axis in axes:
-        name = axis if isinstance(axis, str) else "devices"
+        name = axis if isinstance(axis, str) and axis != version.PMAP_AXIS else "devices"
         while axis not in known:
             if name not in known.values():
                 known[axis] = name
@@ -100,9 +90,13 @@ def _shard_map(
         body = b.region(params, build)
     finally:
         memo.update(outer)
+    is_pmap = version.is_pmap(version.opened(jaxpr))
+    for op in body.ops if is_pmap else ():
+        if op.name == "reshape" and op.inputs[0] in params and op.inputs[0].name:
+            op.output.name = op.output.name or f"{op.inputs[0].name}_shard"
     b.span = b.span or next((op.span for op in body.walk() if op.span), None)
     specs = [tuple(_spec(step, spec) for spec in each) for each in (in_specs, out_specs)]
-    attrs = a.ShardMap(_mesh(step, mesh), axes, specs[0], specs[1], tracks, _made_by_pmap(step.eqn))
+    attrs = a.ShardMap(_mesh(step, mesh), axes, specs[0], specs[1], tracks, is_pmap)
     return step.emit("shard_map", attrs, regions=[body])
 
 
@@ -179,7 +173,7 @@ def _pvary(step: Step, axes: Sequence[Any]) -> Results:
 def _constrained(step: Step, sharding: Any) -> Results:
     """Only where a value lives is at stake, so a constraint that has no plain spelling is left out."""
     is_plain = isinstance(sharding, jax.NamedSharding) and sharding.mesh.size > 1 and not sharding.spec.unreduced
-    if not is_plain or not step.translator.traces_jax or step.translator.memo.get(_IN_MAP):
+    if not is_plain or not step.translator.traces_jax or is_in_map(step):
         return step.inputs
     entries = getattr(sharding.spec, "partitions", sharding.spec)
     free = tuple(axis for axis, entry in enumerate(entries) if entry is jax.P.UNCONSTRAINED)

@@ -9,6 +9,7 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from jaxtrans.frontend.names import Site, name_values
 from jaxtrans.frontend.stacks import Frame, Owner, Stacks, owner_of
+from jaxtrans.frontend.version import is_pmap
 from jaxtrans.ir import Span
 
 
@@ -47,7 +48,7 @@ class Sources:
             self._sites[id(site.eqn)] = site
             for inner in jaxprs_in_params(site.eqn.params):
                 is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
-                anonymous = is_function and _definition(inner) is None
+                anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
                 inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous)
                 self._contexts[id(inner.eqns)] = inner.eqns, inherited
         if context.anonymous:

@@ -12,9 +12,10 @@ from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend import foreign, version
 from jaxtrans.frontend.primitives import RULES
 from jaxtrans.frontend.rules import CannotTranslateError, Step, apply_rule
+from jaxtrans.frontend.rules_mpi import with_own_rank
 from jaxtrans.frontend.source import Sources
 from jaxtrans.frontend.values import retrace, trace, type_of
-from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Shape, Signature, Span, Type, Value, rewrite
+from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Shape, Signature, Span, Value, rewrite
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.signature import leaf_paths
 from jaxtrans.passes.dead_code import remove_dead_code
@@ -56,7 +57,7 @@ def translate(
         for key, count in calls.items()
         if count == 1 and (key in translator.incidental or name.endswith(module.functions[key].name))
     }
-    return inline_calls(module, once.__contains__)
+    return with_own_rank(inline_calls(module, once.__contains__))
 
 
 def _leaf_name(parameter: str, path: tuple[Any, ...]) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import core
+from jax._src import core, pmap
 from jax._src.interpreters import mlir
 from jax._src.random import prng
 from jax._src.state import discharge
@@ -17,6 +17,9 @@ Jaxpr = Any
 """A jaxpr with its constants: a `ClosedJaxpr` in JAX 0.10, a `Jaxpr` later."""
 
 Equation = Any
+
+PMAP_AXIS = "_internal_pmap_axis_name"
+"""What `pmap` calls its axis if the user does not name it."""
 
 # For primitives whose lowering hides the traceable function that it ends in: module, function, and its extra
 # arguments.
@@ -47,6 +50,11 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     constants, carries, _ = params["ft_in"].unpack()
     return len(constants), len(carries)
+
+
+def is_pmap(jaxpr: Any) -> bool:
+    """Whether `jaxpr` is that of the `jit` or of the `shard_map` which `pmap` puts around the user's function."""
+    return bool(jaxpr.debug_info.func_filename == pmap.__file__)
 
 
 def is_ref(aval: object) -> bool:

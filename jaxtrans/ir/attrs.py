@@ -353,6 +353,22 @@ class Broadcast(Collective):
     source: int = 0
 
 
+NO_RANK, ANY_RANK = -1, -2
+
+
+@dataclass(frozen=True, slots=True)
+class Exchange:
+    """A call of MPI among all ranks, or else among the one of `groups` that holds this rank."""
+
+    groups: tuple[Ints, ...] | None = None
+    combine: Reduction | None = None
+    root: int | None = None
+    """A position in the group."""
+    send_tag: int | None = None
+    receive_tag: int | None = None
+    """None takes any tag."""
+
+
 @dataclass(frozen=True, slots=True)
 class Call:
     function: str

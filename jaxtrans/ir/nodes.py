@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from jaxtrans.ir.attrs import Call
+from jaxtrans.ir.ranks import Ranks
 from jaxtrans.ir.signature import Signature
 from jaxtrans.ir.types import DType, Shape, Type, dtype_of
 
@@ -176,6 +177,8 @@ class Module:
     """By a unique key. A function comes after those that it calls; derivative rules may come anywhere."""
     notes: tuple[str, ...] = ()
     """Lines for the documentation of the emitted function."""
+    ranks: Ranks | None = None
+    """Set if this is the program of an MPI rank."""
 
     def walk(self) -> Iterator[Op[Any]]:
         """Every op of every function."""

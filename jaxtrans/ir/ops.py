@@ -118,6 +118,15 @@ OPS: dict[str, OpKind] = {
     "ppermute": OpKind(a.Permute, 1),
     "pbroadcast": OpKind(a.Broadcast, 1),
     "sharding_constraint": OpKind(a.Sharding, 1),
+    # MPI's calls, in a module that has `ranks`. An array with a part for each rank has these along its first axis, and
+    # what only the root gets is empty elsewhere. mpi_send(x, target), mpi_recv(source) and mpi_sendrecv(x, target,
+    # source) take ranks, `NO_RANK` or `ANY_RANK` as scalars; what no message fills is zero.
+    "mpi_rank": OpKind(arity=0),
+    **_each(
+        """mpi_allreduce mpi_reduce mpi_reduce_scatter mpi_scan mpi_allgather mpi_gather mpi_scatter mpi_alltoall
+        mpi_bcast mpi_send mpi_recv mpi_sendrecv mpi_barrier""",
+        OpKind(a.Exchange, has_effect=True),
+    ),
     # Only for the paths that a backend lists in `idioms`.
     "library": OpKind(a.Library),
     "optimization_barrier": OpKind(),
@@ -131,4 +140,5 @@ OPS: dict[str, OpKind] = {
     "unsupported_effect": OpKind(a.Refusal, has_effect=True),
 }
 
+MPI_OPS = tuple(name for name in OPS if name.startswith("mpi_"))
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])

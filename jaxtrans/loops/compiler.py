@@ -22,6 +22,7 @@ from jaxtrans.loops.traverse import buffers_of, can_fail, walk
 from jaxtrans.loops.writer import Writer
 from jaxtrans.passes.hoist import hoist_invariants
 from jaxtrans.passes.inline import inline_calls
+from jaxtrans.passes.threads import plan_threads
 from jaxtrans.sizes import definitions
 
 # A function that is called several times stays a function from this many ops on. Loops do not merge across a call,
@@ -29,6 +30,8 @@ from jaxtrans.sizes import definitions
 _FEWEST_SHARED_OPS = 8
 _FEWEST_SHARED_OPS_ON_LARGE_ARRAYS = 200
 _LARGE_ARRAY = 1024
+# From this many operations on, the shards of a map run on threads.
+_LEAST_SHARD_WORK = 50_000
 
 _PLAIN = Target()
 
@@ -40,7 +43,7 @@ def supports(op: Op[Any], target: Target = _PLAIN) -> bool:
 
 def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     """The loop nests for a module of supported ops."""
-    module = hoist_invariants(_inlined(module))
+    module = hoist_invariants(plan_threads(_inlined(module), lambda shard: shard.work >= _LEAST_SHARD_WORK))
     context = Context(target, RULES, Writer(target.drop_zeros))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)

@@ -205,6 +205,8 @@ class Call:
     """Roughly how many simple operations it takes."""
     has_effect: bool = False
     """Whether it must run, and in order, even if nothing reads what it writes."""
+    attrs: Any = None
+    """For a routine of MPI, those of its op."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,8 @@ def find_nan(
         raise TranspileError(f"finding a NaN takes values, but only a type was given for {missing[0]}")
     with jax.enable_x64(traced.x64), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
         module = split_shards(translate(traced.jaxpr, traced.name, traced.signature))
+        if module.ranks:
+            raise TranspileError("finding a NaN runs one process, so it cannot follow mpi4jax's calls")
         # A failed check would end the search, and a print could run twice.
         module = rewrite(module, lambda _, op: () if op.name in ("check", "print") else None)
         arrays = [_host(as_array(x, param.dtype)) for param, x in zip(module.main.body.params, traced.examples)]

@@ -12,6 +12,7 @@ from jaxtrans.ir import OPS, Builder, Constant, Module, Op, Region, Shape, Type,
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.types import I32
+from jaxtrans.passes.inline import inline_calls
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ def reaches(module: Module, op: Op[Any], test: Callable[[Op[Any]], bool]) -> boo
     return False
 
 
+def inline_reaching(module: Module, test: Callable[[Op[Any]], bool]) -> Module:
+    """Inlines each function that runs an op which passes `test`, even at the price of its derivative rule."""
+    functions = module.functions
+    chosen = [key for key, function in functions.items() if any(reaches(module, op, test) for op in function.body.ops)]
+    plain = {key: replace(functions[key], derivative=None) for key in chosen}
+    return inline_calls(replace(module, functions={**functions, **plain}), set(plain.values()).__contains__)
+
+
 def has_effects(module: Module, op: Op[Any]) -> bool:
     """Whether `op` does more than compute its outputs, so that every device has to run it."""
     return reaches(module, op, lambda inner: OPS[inner.name].has_effect)
@@ -79,25 +88,36 @@ def is_parallel(op: Op[Any]) -> bool:
     return isinstance(op.attrs, a.Collective | a.ShardMap)
 
 
-def flattened(module: Module, op: Op[a.ShardMap]) -> tuple[Devices, Region]:
-    """A map's body, with no collective hidden in a call, and with the maps inside it as further axes of its own."""
-    sizes = {name: size for name, size in op.attrs.mesh if name in op.attrs.axes}
-    order = [name for name, _ in op.attrs.mesh]
+def merge_maps(module: Module) -> Module:
+    """`module` with all maps in its main function, each over its whole mesh, and with none inside another."""
+    module = inline_reaching(module, is_parallel)
+    return replace(module, main=replace(module.main, body=_with_merged_maps(module.main.body)))
+
+
+def _with_merged_maps(region: Region) -> Region:
+    ops = [
+        _merged(op) if op.name == "shard_map" else replace(op, regions=tuple(map(_with_merged_maps, op.regions)))
+        for op in region.ops
+    ]
+    return replace(region, ops=tuple(ops))
+
+
+def _merged(op: Op[a.ShardMap]) -> Op[a.ShardMap]:
+    """The maps inside it become further axes of its own."""
+    axes = set(op.attrs.axes)
 
     def rule(b: Builder, inner: Op[Any]) -> Sequence[Value] | None:
-        if inner.name == "call" and reaches(module, inner, is_parallel):
-            return b.inline(module.callee(inner).body, inner.inputs, rule)
         if inner.name == "shard_map":
-            sizes.update({name: size for name, size in inner.attrs.mesh if name in inner.attrs.axes})
-            order.extend(inner.attrs.axes)
-            return run_in_place(b, inner)
+            axes.update(inner.attrs.axes)
+            return _run_in_place(b, inner)
         return inner.inputs if inner.name == "pvary" else None
 
     body = Builder().copy(op.regions[0], rule)
-    return Devices({name: sizes[name] for name in order if name in sizes}), body
+    mesh = tuple((name, size) for name, size in op.attrs.mesh if name in axes)
+    return replace(op, attrs=replace(op.attrs, mesh=mesh, axes=tuple(dict(mesh))), regions=(body,))
 
 
-def run_in_place(b: Builder, op: Op[a.ShardMap]) -> list[Value]:
+def _run_in_place(b: Builder, op: Op[a.ShardMap]) -> list[Value]:
     """A map, as done by one of its devices that has the whole arguments and wants the whole results."""
     (body,), attrs = op.regions, op.attrs
     shards = [own_shard(b, x, spec, param.shape) for x, spec, param in zip(op.inputs, attrs.in_specs, body.params)]
@@ -162,7 +182,7 @@ def varying_values(module: Module, devices: Devices, body: Region, varying: Iter
 
 
 def communicates(op: Op[Any]) -> bool:
-    """Whether `op` is or holds a collective. Calls do not, once a body is `flattened`."""
+    """Whether `op` is or holds a collective. Calls do not, after `merge_maps`."""
     return is_parallel(op) or any(is_parallel(inner) for region in op.regions for inner in region.walk())
 
 

@@ -6,7 +6,6 @@ A value that differs between devices becomes a stack with a row for each. Any ot
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,16 +15,14 @@ from jaxtrans.ir import Builder, Constant, Module, Op, Region, Shape, Type, Valu
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import BOOL, I32
 from jaxtrans.passes.dead_code import remove_dead_code
-from jaxtrans.passes.inline import inline_calls
 from jaxtrans.passes.meshes import (
     Devices,
     communicates,
     deciders,
-    flattened,
     has_effects,
     is_parallel,
+    merge_maps,
     moved,
-    reaches,
     split,
     varying_values,
 )
@@ -36,32 +33,12 @@ def split_shards(module: Module) -> Module:
     """`module` without maps and collectives."""
     if not any(op.name == "shard_map" for op in module.walk()):
         return module
-    # A map in a function may turn out to lie inside another map.
-    module = inline_calls(module, lambda function: any(reaches(module, op, is_parallel) for op in function.body.ops))
+    module = merge_maps(module)
 
-    def flatten(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
+    def rule(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
         return _Map(b, module, op).results() if op.name == "shard_map" else None
 
-    return remove_dead_code(rewrite(_outermost_first(module), flatten, Simplifier))
-
-
-def _outermost_first(module: Module) -> Module:
-    """Rules meet inner ops first, so maps inside maps are merged into the outermost one beforehand."""
-
-    def merged(region: Region) -> Region:
-        ops = []
-        for op in region.ops:
-            if op.name == "shard_map":
-                devices, body = flattened(module, op)
-                mesh = tuple(devices.sizes.items())
-                op = replace(op, attrs=replace(op.attrs, mesh=mesh, axes=tuple(devices.sizes)), regions=(body,))
-            elif op.regions:
-                op = replace(op, regions=tuple(map(merged, op.regions)))
-            ops.append(op)
-        return replace(region, ops=tuple(ops))
-
-    functions = {key: replace(f, body=merged(f.body)) for key, f in module.functions.items()}
-    return replace(module, main=replace(module.main, body=merged(module.main.body)), functions=functions)
+    return remove_dead_code(rewrite(module, rule, Simplifier))
 
 
 class _Map:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from jaxtrans import sizes
+from jaxtrans.emit.python import mpi
 from jaxtrans.emit.python.expressions import Expr, binary, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, indented
 from jaxtrans.ir import DType, Module, Tree, dims, leaf_paths
@@ -15,6 +16,8 @@ def main_definition(p: FunctionPrinter, module: Module) -> str:
     """The text of the main function."""
     signature = module.signature
     names = [p.block.namer.fresh(parameter.name) for parameter in signature.parameters]
+    if module.ranks:
+        p.block.namer.reserve(module.ranks.parameter)
     p.block.statements += [_docstring(module, names), *p.main_checks()]
     _convert_arguments(p, module, names)
     _bind_sizes(p, module)
@@ -22,8 +25,11 @@ def main_definition(p: FunctionPrinter, module: Module) -> str:
     result = tree_text(signature.result, list(map(str, p.main_results())))
     is_bare = isinstance(signature.result, tuple) and len(signature.result) > 1
     p.write(f"return {result[1:-1] if is_bare else result}")
-    definition = indented(f"def {module.main.name}({', '.join(names)}):", p.finish(p.block))
-    return "\n".join([*p.main_decorators(), definition])
+    (docstring, *statements), above = p.finish(p.block), p.main_decorators()
+    if ranks := module.ranks:
+        names.append(f"{ranks.parameter}=MPI.COMM_WORLD")
+        statements, above = mpi.guarded(ranks, statements), [mpi.ON_IMPORT, *above]
+    return "\n".join([*above, indented(f"def {module.main.name}({', '.join(names)}):", [docstring, *statements])])
 
 
 def tree_text(tree: Tree, leaves: list[str]) -> str:
@@ -91,6 +97,8 @@ def _bind_sizes(p: FunctionPrinter, module: Module) -> None:
         name = p.file.size_names[rule.name] = p.block.namer.fresh(rule.name)
         p.write(f"{name} = {size}")
     for param in params:
+        if module.ranks and param.type.is_static and param in p.exprs:
+            p.write(f'_require_shape("{p.expr(param)}", {p.expr(param)}, {p.shape(param.shape)})')
         if any(isinstance(dim, dims.Symbolic) for dim in param.shape):
             name, shape = p.expr(param), p.shape(param.shape)
             message = f'f"{name} has the shape {{{name}.shape}}, but must have {shape} = {{{shape}}}"'

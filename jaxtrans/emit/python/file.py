@@ -45,6 +45,7 @@ _IMPORTS: tuple[Mapping[str, str], ...] = (
         "ml_dtypes": "import ml_dtypes",
         "np": "import numpy as np",
         "lax": "from jax import lax",
+        "io_callback": "from jax.experimental import io_callback",
         "P": "from jax.sharding import PartitionSpec as P",
         "MPI": "from mpi4py import MPI",
     },
@@ -75,7 +76,7 @@ class PythonFile:
         self.globals: list[str] = []
         self._constants: dict[Constant, Expr] = {}
         self._printer = printer
-        self._helpers = _helpers_in(helpers)
+        self._helpers = {**_helpers_in(helpers), **_helpers_in("mpi_helpers")}
         self._weights: dict[Constant, str] = {}
         self._weight_namer = Namer(["file", "allow_pickle"], ascii_only=True)
 

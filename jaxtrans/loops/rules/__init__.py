@@ -1,10 +1,20 @@
 """The rule that lowers each op."""
 
 from jaxtrans.loops.lowering import Rule
-from jaxtrans.loops.rules import control, elementwise, indexing, products, reductions, routines, sorting, views
+from jaxtrans.loops.rules import (
+    control,
+    elementwise,
+    indexing,
+    parallel,
+    products,
+    reductions,
+    routines,
+    sorting,
+    views,
+)
 
 RULES: dict[str, Rule] = {
     name: rule
-    for group in (control, elementwise, indexing, products, reductions, routines, sorting, views)
+    for group in (control, elementwise, indexing, parallel, products, reductions, routines, sorting, views)
     for name, rule in group.RULES.items()
 }

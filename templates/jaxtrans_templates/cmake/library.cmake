@@ -53,7 +53,7 @@ endfunction()
 
 # The library `name` from the files in the current folder, and its example and Python module if they are wanted.
 function(_jaxtrans_add_program name)
-  cmake_parse_arguments(PARSE_ARGV 1 has "WEIGHTS;MPI" "" "")
+  cmake_parse_arguments(PARSE_ARGV 1 has "WEIGHTS" "RANKS" "")
   set(folder "${CMAKE_CURRENT_SOURCE_DIR}")
 
   add_library(${name} ${name}.cpp)
@@ -72,8 +72,10 @@ function(_jaxtrans_add_program name)
     set_source_files_properties(${name}_weights.cpp PROPERTIES
       OBJECT_DEPENDS "${folder}/${name}.weights" COMPILE_OPTIONS -fno-lto)
   endif()
-  if(has_MPI)
+  set(launcher "")
+  if(has_RANKS)
     find_package(MPI REQUIRED COMPONENTS CXX)
+    set(launcher "${MPIEXEC_EXECUTABLE}" ${MPIEXEC_NUMPROC_FLAG} ${has_RANKS} ${MPIEXEC_PREFLAGS})
     target_link_libraries(${name} PUBLIC MPI::MPI_CXX)
   endif()
 
@@ -81,7 +83,11 @@ function(_jaxtrans_add_program name)
     add_executable(${name}_example ${name}_example.cpp)
     target_compile_features(${name}_example PRIVATE cxx_std_17)
     target_link_libraries(${name}_example PRIVATE ${name})
-    add_test(NAME ${name}_example COMMAND ${name}_example "${folder}/${name}_example.bin")
+    if(has_RANKS)
+      add_test(NAME ${name}_example COMMAND ${launcher} "$<TARGET_FILE:${name}_example>" "${folder}/${name}_example.bin")
+    else()
+      add_test(NAME ${name}_example COMMAND ${name}_example "${folder}/${name}_example.bin")
+    endif()
   endif()
 
   if(JAXTRANS_PYTHON_MODULE AND EXISTS "${folder}/${name}_python.cpp")

@@ -31,6 +31,10 @@ class Recording {
     if (file_) fclose(file_);
   }
 
+  void seek(long offset) {
+    if (file_) fseek(file_, offset, SEEK_SET);
+  }
+
   template <class T>
   Array<T> read(size_t size) {
     Array<T> array(size);

@@ -5,6 +5,7 @@ import math
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 
 
 def _mesh(sizes):
@@ -25,3 +26,8 @@ def _varying(x, axes):
     """Tells JAX that `x` may differ between the devices along `axes`."""
     missing = tuple(axis for axis in axes if axis not in jax.typeof(x).manual_axis_type.varying)
     return lax.pcast(x, missing, to="varying") if missing else x
+
+
+def _at_run_time(function, result, *arrays):
+    """Calls `function` on NumPy arrays each time that the program runs, in order, under jit too."""
+    return io_callback(lambda *arrays: function(*map(np.asarray, arrays)), result, *arrays, ordered=True)
