@@ -10,9 +10,9 @@ from jaxtrans_numpy import NumpyBackend
 _ARITHMETIC = """abs neg sign floor ceil round_even sqrt exp log log1p expm1 sin cos tanh atan2 pow add sub mul div rem
 max min eq ne lt le gt ge and or xor not shift_left shift_right_logical shift_right_arithmetic"""
 _ON_COMPLEX = "add sub neg eq ne"
-_OTHERS = """where convert bitcast complex real imag reshape broadcast transpose slice rev pad concatenate iota dimension
-dynamic_slice update_slice take put reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or argmax argmin sort
-dot cond while for call"""
+_OTHERS = """where convert bitcast complex real imag reshape broadcast transpose slice rev pad concatenate iota
+dimension dynamic_slice update_slice take put reduce_sum reduce_prod reduce_max reduce_min reduce_and reduce_or
+argmax argmin sort dot cond while for call"""
 
 
 def core_program(function, *inputs):

@@ -10,6 +10,7 @@ import pytest
 from core_target import on_core, on_jax
 from jax import lax
 
+import jaxtrans
 from jaxtrans.decompositions import bits, complex_math, elementary, gamma, special
 
 TABLE = {name: f for m in (bits, complex_math, elementary, gamma, special) for name, f in m.DECOMPOSITIONS.items()}
@@ -255,3 +256,17 @@ def test_fma_rounds_once():
     edges = grid(np.float64, *[[-INF, -2, -0.0, 0.0, 3, INF, NAN]] * 3)
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(run("fma", *edges), edges[0] * edges[1] + edges[2])
+
+
+def test_bit_counts_of_four_bit_integers():
+    x = np.array([-8, -1, 0, 1, 6], jax.numpy.int4)
+    assert run("population_count", x).tolist() == [1, 4, 0, 1, 2]
+    assert run("clz", x).tolist() == [0, 0, 4, 3, 1]
+
+
+def test_the_numpy_target_takes_the_same_side_of_each_branch_cut():
+    def all_functions(z):
+        return jax.numpy.stack([getattr(lax, name)(z) for name in COMPLEX])
+
+    z = complex_grid(np.complex64, PARTS)
+    assert_close(jaxtrans.transpile(all_functions, z, target="numpy")(z), on_jax(all_functions, z), 1e-5, 1e-7)

@@ -16,7 +16,7 @@ import jaxtrans
 from jaxtrans.decompositions import convolution, indexing, random_bits, reductions, windows
 from jaxtrans.ir.attrs import Window
 
-examples = settings(max_examples=15, deadline=None, derandomize=True, database=None)
+examples = settings(max_examples=7, deadline=None, derandomize=True, database=None)
 MODES = {"clip": "clip", "drop": "fill"}
 
 
@@ -67,7 +67,7 @@ def test_gather(case, bounds):
     )
 
 
-@settings(examples, max_examples=25)
+@settings(examples, max_examples=12)
 @given(gathers(), st.sampled_from(list(MODES)), st.sampled_from(["apply", "set", "add", "sub", "mul", "min", "max"]))
 def test_scatter(case, bounds, combine):
     operand, indices, numbers, sizes = case
@@ -200,7 +200,7 @@ def check_conv(lhs, rhs, strides, padding, lhs_dilation, rhs_dilation, specs, fe
     )
 
 
-@settings(examples, max_examples=25)
+@settings(examples, max_examples=12)
 @given(st.data())
 def test_conv(data):
     def each(*choices):

@@ -80,6 +80,12 @@ def _logistic(p: Printer, op: Op[None]) -> Expr:
     return binary(Expr("1.0"), "/", binary(Expr("1.0"), "+", decay))
 
 
+def _sqrt(p: Printer, op: Op[None]) -> Expr:
+    """On the branch cut JAX takes -0.0 as 0.0, which is what adding zero makes it."""
+    x = p.expr(op.inputs[0])
+    return p.library("sqrt", x if _is_real(op) else binary(x, "+", Expr("0j")))
+
+
 def _is_real(op: Op[Any]) -> bool:
     return op.inputs[0].dtype.kind != "complex"
 
@@ -95,6 +101,7 @@ RULES: dict[str, Rule] = {
     "where": _where,
     "convert": _convert,
     "pow": _pow,
+    "sqrt": _sqrt,
     "logistic": _logistic,
     "complex": lambda p, op: call("_complex", *p.exprs_of(op.inputs)),
 }

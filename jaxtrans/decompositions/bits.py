@@ -1,14 +1,24 @@
 """Ops on the bits of integers and floats."""
 
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions.common import Table, signed_bits, unsigned_bits
 
 
+def _width(x: Array) -> int:
+    return int(ml_dtypes.iinfo(x.dtype).bits)
+
+
+def _as_unsigned(x: Array) -> Array:
+    """The bits of an integer, in at least a byte."""
+    return unsigned_bits(x) if _width(x) >= 8 else x.astype(jnp.uint8) & ((1 << _width(x)) - 1)
+
+
 def population_count(x: Array) -> Array:
-    bits = unsigned_bits(x)
+    bits = _as_unsigned(x)
     ones = np.iinfo(bits.dtype).max
     twos, fours, eights, each_byte = (bits.dtype.type(ones // divisor) for divisor in (3, 5, 17, 255))
     pairs = bits - ((bits >> 1) & twos)
@@ -19,17 +29,17 @@ def population_count(x: Array) -> Array:
 
 
 def clz(x: Array) -> Array:
-    smeared = unsigned_bits(x)
+    smeared = _as_unsigned(x)
     for distance in (1, 2, 4, 8, 16, 32):
-        if distance < 8 * x.dtype.itemsize:
+        if distance < _width(x):
             smeared = smeared | (smeared >> distance)
-    return lax.population_count(~smeared).astype(x.dtype)
+    return (_width(x) - lax.population_count(smeared)).astype(x.dtype)
 
 
 def mulhi(a: Array, b: Array) -> Array:
-    width = 8 * a.dtype.itemsize
+    width = _width(a)
     if width < 64:
-        wide = np.dtype(f"{a.dtype.kind}{2 * a.dtype.itemsize}")
+        wide = np.dtype(f"{'u' if jnp.issubdtype(a.dtype, jnp.unsignedinteger) else 'i'}{2 * a.dtype.itemsize}")
         return ((a.astype(wide) * b.astype(wide)) >> width).astype(a.dtype)
     # The high halves keep the sign; only the product of the low halves needs all 64 bits.
     a_low, a_high = a & 0xFFFFFFFF, a >> 32
@@ -42,7 +52,7 @@ def mulhi(a: Array, b: Array) -> Array:
 
 def nextafter(x: Array, toward: Array) -> Array:
     bits, toward_bits = signed_bits(x), signed_bits(toward)
-    sign_bit = jnp.iinfo(bits.dtype).min
+    sign_bit = np.iinfo(bits.dtype).min
     is_outward = ((bits ^ toward_bits) >= 0) & (toward_bits > bits)
     stepped = jnp.where(is_outward, bits + 1, bits - 1)
     stepped = jnp.where(bits & ~sign_bit == 0, (toward_bits & sign_bit) | 1, stepped)
@@ -52,7 +62,7 @@ def nextafter(x: Array, toward: Array) -> Array:
 
 
 def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
-    info = jnp.finfo(x.dtype)
+    info = np.finfo(x.dtype)
     bits = signed_bits(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         is_odd = (bits >> dropped) & 1
@@ -61,7 +71,7 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
         bias, new_bias = (1 << (info.nexp - 1)) - 1, (1 << (exponent_bits - 1)) - 1
         all_ones = (1 << info.nexp) - 1
         exponent = (bits >> info.nmant) & all_ones
-        zero = bits & jnp.iinfo(bits.dtype).min
+        zero = bits & np.iinfo(bits.dtype).min
         bits = jnp.where(exponent > bias + new_bias, zero | (all_ones << info.nmant), bits)
         bits = jnp.where(exponent <= bias - new_bias, zero, bits)
     return jnp.where(jnp.isnan(x), x, lax.bitcast_convert_type(bits, x.dtype))

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 from jax import Array, lax
 
@@ -55,14 +56,14 @@ def lowest(dtype: Any) -> Array:
     """The identity of `max`."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return jnp.array(-np.inf, dtype)
-    return jnp.array(False if dtype == jnp.bool_ else jnp.iinfo(dtype).min, dtype)
+    return jnp.array(False if dtype == jnp.bool_ else ml_dtypes.iinfo(dtype).min, dtype)
 
 
 def highest(dtype: Any) -> Array:
     """The identity of `min`."""
     if jnp.issubdtype(dtype, jnp.inexact):
         return jnp.array(np.inf, dtype)
-    return jnp.array(True if dtype == jnp.bool_ else jnp.iinfo(dtype).max, dtype)
+    return jnp.array(True if dtype == jnp.bool_ else ml_dtypes.iinfo(dtype).max, dtype)
 
 
 def on_arrays(region: Region, rank: int) -> Region:

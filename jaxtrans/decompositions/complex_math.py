@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions.common import Table, is_complex, real_or_complex, with_sign_of
@@ -127,7 +128,7 @@ def rsqrt(z: Array) -> Array:
 def exp(z: Array) -> Array:
     x, y = z.real, z.imag
     # In two factors where one would overflow, since the cosine or the sine may bring it back.
-    is_large = x > math.log(jnp.finfo(x.dtype).max) - 1
+    is_large = x > math.log(np.finfo(x.dtype).max) - 1
     first = lax.exp(jnp.where(is_large, 0.5 * x, x))
     second = jnp.where(is_large, first, 1)
     return lax.complex(first * lax.cos(y) * second, jnp.where(y == 0, 0, first * lax.sin(y) * second))

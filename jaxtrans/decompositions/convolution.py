@@ -96,8 +96,10 @@ def _weighted_shifts(images: Array, kernel: Array, counts: list[int], strides: I
     def add_tap(total: Array, shifted: list[Array], tap: Array | int) -> Array:
         return total + shifted[0] * lax.expand_dims(weights[tap], range(total.ndim - 1))
 
-    total = jnp.zeros((images.shape[0], *counts, groups), images.dtype)
-    total = fold_windows(add_tap, total, [images.squeeze(-1)], (1, *sizes, 1), (1, *strides, 1), (1, *dilation, 1))
+    zeros = jnp.zeros((images.shape[0], *counts, groups), images.dtype)
+    total: Array = fold_windows(
+        add_tap, zeros, [images.squeeze(-1)], (1, *sizes, 1), (1, *strides, 1), (1, *dilation, 1)
+    )
     return total
 
 

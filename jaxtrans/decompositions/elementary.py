@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions import complex_math
@@ -35,7 +36,7 @@ def exp2(x: Array) -> Array:
 
 def log2(x: Array) -> Array:
     estimate = lax.log(x) * (1 / math.log(2))
-    is_power_of_two = signed_bits(x) & ((1 << jnp.finfo(x.dtype).nmant) - 1) == 0
+    is_power_of_two = signed_bits(x) & ((1 << np.finfo(x.dtype).nmant) - 1) == 0
     return jnp.where(is_power_of_two, jnp.rint(estimate), estimate)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions import coefficients
@@ -78,7 +79,7 @@ def polygamma(order: Array, x: Array) -> Array:
 
 def _depth(shape_parameter: Array, matters: Array, dtype: Any) -> Array:
     """How many terms make the slowest element converge to the precision of `dtype`."""
-    digits = -math.log(jnp.finfo(dtype).eps)
+    digits = -math.log(np.finfo(dtype).eps)
     largest = jnp.max(jnp.where(matters, shape_parameter, 0), initial=0)
     return jnp.minimum(digits * digits / 10 + lax.sqrt(2 * digits * largest), _MOST_TERMS).astype(jnp.int32)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions.common import Ints, Region, Table, is_empty
@@ -135,7 +136,7 @@ def _places(
 def _signed(indices: Array) -> Array:
     """The indices in a signed type that also holds an axis's size."""
     if indices.dtype == jnp.uint64:
-        return jnp.minimum(indices, jnp.iinfo(jnp.int64).max).astype(jnp.int64)
+        return jnp.minimum(indices, np.iinfo(jnp.int64).max).astype(jnp.int64)
     return indices.astype(jnp.int64 if indices.dtype in (jnp.uint32, jnp.int64) else jnp.int32)
 
 
@@ -161,8 +162,10 @@ def _apply(target: Array, index: list[Array], updates: Array, region: Region, un
     flat = update(flat, jnp.where(is_repeat, flat.size, place), updates, jax.vmap(region))
     _, place, updates = lax.sort((~is_repeat, place, updates), is_stable=True, num_keys=1)
     repeats = is_repeat.sum(dtype=jnp.int32)
-    flat = lax.fori_loop(jnp.int32(0), repeats, lambda i, flat: update(flat, place[i], updates[i], region), flat)
-    return flat
+    result: Array = lax.fori_loop(
+        jnp.int32(0), repeats, lambda i, flat: update(flat, place[i], updates[i], region), flat
+    )
+    return result
 
 
 DECOMPOSITIONS: Table = {"gather": gather, "scatter": scatter}

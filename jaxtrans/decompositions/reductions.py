@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from math import prod
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxtrans.decompositions.common import (
@@ -120,7 +121,7 @@ def top_k(x: Array, *, k: int, axis: int) -> tuple[Array, Array]:
 
 def _flip_negatives(bits: Array) -> Array:
     """Between a float's bits and an integer of the same order, both ways."""
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
 
 
 DECOMPOSITIONS: Table = {

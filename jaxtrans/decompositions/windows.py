@@ -120,8 +120,7 @@ def reduce_window(
         combined = combine(*totals, *elements[: len(totals)])
         return [jnp.where(elements[-1], new, old) if has_padding else new for new, old in zip(combined, totals)]
 
-    totals = fold_windows(step, totals, arrays, sizes, strides, window_dilation)
-    return totals
+    return list(fold_windows(step, totals, arrays, sizes, strides, window_dilation))
 
 
 def _choose(best: Sequence[Array], candidate: Sequence[Array], largest: bool) -> list[Array]:

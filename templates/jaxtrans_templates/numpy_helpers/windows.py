@@ -58,17 +58,17 @@ def _threefry2x32(key0, key1, x0, x1):
         # NumPy's cost per call would dominate, so the elements ride 64 bits apart in Python's long integers.
         ones = int.from_bytes(b"\1\0\0\0\0\0\0\0" * count, "little")
         lanes = [int.from_bytes(row.tobytes(), "little") for row in flat.astype("<u8")]
-        mixed = b"".join(x.to_bytes(8 * count, "little") for x in _threefry_rounds(*lanes, ones))
+        mixed = b"".join(x.to_bytes(8 * count, "little") for x in _threefry_rounds(ones, *lanes))
         flat[2:] = np.frombuffer(mixed, "<u8").reshape(2, count)
     else:
         # Pieces of this size stay in the cache.
         for start in range(0, count, 2**15):
             piece = flat[:, start : start + 2**15]
-            piece[2], piece[3] = _threefry_rounds(*piece, 1)
+            piece[2], piece[3] = _threefry_rounds(1, *piece)
     return words[2], words[3]
 
 
-def _threefry_rounds(key0, key1, x0, x1, ones):
+def _threefry_rounds(ones, key0, key1, x0, x1):
     """On uint32 arrays, or on long integers that hold a word wherever `ones` has a bit."""
     mask = 0xFFFFFFFF * ones
     keys = key0, key1, key0 ^ key1 ^ (0x1BD11BDA * ones)
