@@ -16,6 +16,8 @@ def widened(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
     """An op on narrow floats, done in float32 and rounded once, as XLA does it on a CPU."""
     if op.regions or op.name in _NEVER_WIDENED or not any(x.dtype.is_narrow_float for x in op.inputs + op.outputs):
         return None
+    if op.name == "broadcast":  # Simplifying would move the conversion in front of it again.
+        return None
     inputs = [b.convert(x, F32) if x.dtype.is_narrow_float else x for x in op.inputs]
     types = [Type(x.shape, F32) if x.dtype.is_narrow_float else x.type for x in op.outputs]
     return [b.convert(wide, x.dtype) for wide, x in zip(b.emit(op.name, inputs, types, op.attrs), op.outputs)]

@@ -1,0 +1,26 @@
+// One definition a line, each after those that it uses. A program gets only the ones that it needs.
+const f32 = Math.fround;
+const i8 = (x) => (x << 24) >> 24;
+const i16 = (x) => (x << 16) >> 16;
+const i32 = (x) => x | 0;
+const i64 = (x) => BigInt.asIntN(64, x);
+const u8 = (x) => x & 0xff;
+const u16 = (x) => x & 0xffff;
+const u32 = (x) => x >>> 0;
+const u64 = (x) => BigInt.asUintN(64, x);
+const least = (a, b) => (a < b ? a : b);
+const greatest = (a, b) => (a > b ? a : b);
+const magnitude = (x) => (x < 0 ? -x : x);
+const quotient = (a, b) => (b == 0 ? (typeof a == "bigint" ? -1n : -1) : a / b);
+const modulo = (a, b) => (b == 0 ? a : a % b);
+const floorDiv = (a, b) => Math.floor(a / b);
+const floorMod = (a, b) => a - b * floorDiv(a, b);
+const floatPow = (x, y) => (x == 1 || (x == -1 && Math.abs(y) == Infinity) ? 1 : Math.pow(x, y));
+const roundEven = (x) => (Math.abs(x % 1) == 0.5 ? 2 * Math.round(x / 2) : Math.round(x));
+const saturate = (x, low, high) => (x != x ? 0 : x <= low ? low : x >= high ? high : Math.trunc(x));
+const isShift = (amount, bits) => amount >= 0 && amount < bits;
+const shiftLeft = (x, amount, bits) => (isShift(amount, bits) ? x << amount : x ^ x);
+const shiftUnsigned = (x, amount, bits) => (!isShift(amount, bits) ? x ^ x : bits == 64 ? x >> amount : x >>> amount);
+const shiftSigned = (x, amount, bits) => x >> (isShift(amount, bits) ? amount : bits == 64 ? 63n : 31);
+const bitcast = (x, From, To) => new To(From.of(x).buffer)[0];
+const programError = (message) => Object.assign(new Error(message), { name: "ProgramError" });

@@ -1,0 +1,6 @@
+from jaxtrans.testing import BackendSuite
+
+
+class TestJs(BackendSuite):
+    target = "js"
+    lacks = frozenset({"complex", "narrow_floats"})
