@@ -115,7 +115,19 @@ def differentiable(emitted: Emitted, built: FlatFunction) -> FlatFunction:
 
     types = (list(map(_stored_type, jaxpr.in_avals)), list(map(_stored_type, jaxpr.out_avals)))
     program = _Compiled(emitted, emitted.name, original, types, built)
-    return lambda *arrays: _call.bind(*arrays, program=program, axes=(), results=_result_types(emitted.lowered, arrays))
+
+    def function(*arrays: Any) -> Any:
+        results = _result_types(emitted.lowered, arrays)
+        return _call.bind(*_varying_alike(arrays), program=program, axes=(), results=results)
+
+    return function
+
+
+def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
+    """Inside `shard_map`, a cast tells JAX to sum the gradient of an argument that all devices share."""
+    varying = [jax.typeof(array).manual_axis_type.varying for array in arrays]
+    missing = [tuple(frozenset().union(*varying) - axes) for axes in varying]
+    return [jax.lax.pcast(array, axes, to="varying") if axes else array for array, axes in zip(arrays, missing)]
 
 
 def _stored_type(aval: Any) -> Any:
@@ -140,8 +152,11 @@ def _picked(items: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     return [items[position] for position in positions]
 
 
-def _batched_types(*_: Any, program: _Compiled, axes: tuple[_Axis, ...], results: tuple[Any, ...]) -> list[Any]:
-    return [jax.core.ShapedArray((*(axis.size for axis in axes), *type_.shape), type_.dtype) for type_ in results]
+def _batched_types(*operands: Any, program: _Compiled, axes: tuple[_Axis, ...], results: tuple[Any, ...]) -> list[Any]:
+    """The results vary over the same mesh axes as the operands."""
+    like = operands[0] if operands else jax.typeof(0)
+    whole, batch = like.sharding.update(spec=jax.sharding.PartitionSpec()), [axis.size for axis in axes]
+    return [like.update(shape=(*batch, *x.shape), dtype=x.dtype, weak_type=False, sharding=whole) for x in results]
 
 
 @functools.lru_cache(maxsize=256)
@@ -200,7 +215,7 @@ def _transpose(
         program, all_moving = program.tangent_of
         moving = tuple(all_moving[k - len(program.arguments)] for k in linear)
     count = len(program.arguments)
-    point = [jnp.zeros(x.aval.shape, x.aval.dtype) if ad.is_undefined_primal(x) else x for x in operands[:count]]
+    point = [ad.instantiate_zeros(ad.Zero(x.aval)) if ad.is_undefined_primal(x) else x for x in operands[:count]]
     types = [operands[k].aval for k in linear]
     depths = [sum(axis.mapped[k] for axis in axes) for k in linear]
     found = _call.bind(

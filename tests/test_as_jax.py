@@ -97,6 +97,23 @@ def test_gradient_inside_a_checkpointed_scan():
     assert_same_under(gradient, RATES, START)
 
 
+def test_gradient_through_shard_map_sums_over_devices():
+    mesh, specs = jax.sharding.Mesh(jax.devices()[:2], ("i",)), (jax.P(), jax.P("i"))
+
+    def gradient(f):
+        def total(rates, start):
+            return jax.lax.psum(loss_of(f)(rates, start), "i")
+
+        return jax.jit(jax.grad(jax.shard_map(total, mesh=mesh, in_specs=specs, out_specs=jax.P()), (0, 1)))
+
+    assert_same_under(gradient, RATES, normal(3 * mesh.size))
+
+
+def test_linear_transpose():
+    function = embedded(lambda x: 2 * x[::-1], START)
+    assert_close(jax.linear_transpose(function, START)(START), (2 * START[::-1],))
+
+
 def test_forward_and_second_derivatives():
     def cubic(x):
         return jnp.sum(x**3) * x[0]
