@@ -1,5 +1,7 @@
 """Programs for four devices. Each entry makes a function and its arguments, which hold small whole numbers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,7 +36,7 @@ def exchanges(x, axes, groups=None):
         lax.all_to_all(x, axes, 0, 1, tiled=True, axis_index_groups=groups),
         lax.all_to_all(x, axes, 1, 0, tiled=True, axis_index_groups=groups),
         lax.psum_scatter(x, axes, scatter_dimension=1, tiled=True, axis_index_groups=groups),
-        lax.ppermute(x, axes, [(0, 1)]) + lax.axis_index(axes),
+        lax.ppermute(x, tuple(sorted(axes)), [(0, 1)]) + lax.axis_index(axes),
     )
 
 
@@ -175,3 +177,22 @@ def other_dtypes():
         return lax.psum(narrow, "i"), lax.all_gather((*narrow, x > 0), "i"), lax.pmax(x > 2, "i"), lax.psum(x > 0, "i")
 
     return jax.pmap(f, "i"), (numbers(4, 3),)
+
+
+@program
+def extremes_with_nans():
+    x = np.float32([[np.nan, 1, np.nan], [2, np.nan, np.nan], [3, 0, np.nan], [np.inf, -1, np.nan]])
+    return jax.pmap(lambda x: (lax.pmax(x, "i"), lax.pmin(x, "i")), "i"), (x,)
+
+
+@functools.cache
+def case(name):
+    """The function, its arguments, and JAX's result."""
+    f, args = PROGRAMS[name]()
+    return f, args, jax.jit(f)(*args)
+
+
+def assert_same(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
+        np.testing.assert_array_equal(np.asarray(got), np.asarray(wanted), strict=True)

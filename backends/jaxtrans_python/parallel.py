@@ -27,18 +27,20 @@ def _specs(specs: Sequence[a.Spec]) -> str:
 
 def _shard_map(p: Printer, op: Op[a.ShardMap]) -> Expr:
     (body,), attrs = op.regions, op.attrs
+    inputs = list(map(p.variable, op.inputs))
+    sharded = [x for x, spec in zip(inputs, attrs.in_specs) if any(spec)]
     work = function_of(p, body, "per_device", [[param] for param in body.params], ["shard"] * len(body.params))
     mapped = call(
         "jax.shard_map",
         work,
-        mesh=call("_mesh", repr(dict(attrs.mesh))),
+        mesh=call("_mesh", repr(dict(attrs.mesh)), *sharded),
         in_specs=_specs(attrs.in_specs),
         out_specs=_specs(attrs.out_specs),
         axis_names=f"{{{', '.join(map(repr, attrs.axes))}}}" if len(attrs.axes) < len(attrs.mesh) else None,
         check_vma=None if attrs.tracks_variance else "False",
     )
     # Outside of jit, JAX runs a map one op at a time, and only if it is over all axes of its mesh.
-    return call(call("jax.jit", mapped).text, *p.exprs_of(op.inputs))
+    return call(call("jax.jit", mapped).text, *inputs)
 
 
 def _collective(p: Printer, op: Op[Any], name: str, *arguments: str | int, **keywords: str | int | None) -> Expr:
@@ -61,16 +63,15 @@ def _reduce_scatter(p: Printer, op: Op[a.ReduceScatter]) -> Expr:
 
 
 def _constraint(p: Printer, op: Op[a.Sharding]) -> Expr:
-    mesh = call("_mesh", repr(dict(op.attrs.mesh)))
-    sharding = call("jax.NamedSharding", mesh, _spec(op.attrs.spec, op.attrs.unconstrained))
-    return call("lax.with_sharding_constraint", p.expr(op.inputs[0]), sharding)
+    spec = _spec(op.attrs.spec, op.attrs.unconstrained)
+    return call("_sharded", p.expr(op.inputs[0]), repr(dict(op.attrs.mesh)), spec)
 
 
 def _exchange(p: Printer, op: Op[a.Exchange]) -> None:
     helper, arguments, keywords = mpi.helper_call(p, op)
     results = [call("jax.ShapeDtypeStruct", p.shape(x.shape), p.dtype(x.dtype)) for x in op.outputs]
     function = call("functools.partial", helper, *arguments, **keywords)
-    mpi.in_order(p, op, call("_at_run_time", function, *(results or ["None"]), *p.exprs_of(op.inputs)))
+    mpi.in_order(p, op, call("_at_run_time", function, results[0] if results else "None", *p.exprs_of(op.inputs)))
 
 
 RULES: dict[str, Rule] = {

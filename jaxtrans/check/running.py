@@ -25,6 +25,7 @@ def check(
     """`source` is a main file that may have been edited, or else loads the program as it was emitted."""
     ranks, edited = emitted.lowered.ranks, isinstance(source, Path)
     kind = checker.Checker
+    run: Callable[[Sequence[Any]], Any]
     with contextlib.ExitStack() as stack:
         if ranks and ranks.rank is None:
             job = Job(emitted, source if isinstance(source, Path) else stack.enter_context(emitted.on_disk()))

@@ -87,7 +87,8 @@ def _shard_map(
         param.name = param.name or argument.name
     memo.update({_IN_MAP: True, _TRACKS_VARIANCE: tracks})
     try:
-        body = b.region(params, build)
+        with version.inside_map(mesh, newly_manual_axes, check_vma):
+            body = b.region(params, build)
     finally:
         memo.update(outer)
     is_pmap = version.is_pmap(version.opened(jaxpr))

@@ -13,6 +13,7 @@ _LIBRARY_FOLDERS = (
     Path(sysconfig.get_path("purelib")),
 )
 _STATIC = "or make the argument static (static_argnums)"
+_TOO_FEW_DEVICES = ("cannot select an axis to squeeze out", "shard_map applied to the function '_fun'")
 _ADVICE: tuple[tuple[type[Exception], str], ...] = (
     (
         jax.errors.TracerBoolConversionError,
@@ -45,6 +46,11 @@ def explain(error: BaseException) -> str:
     advice = next((text for kind, text in _ADVICE if isinstance(error, kind)), None)
     first_paragraph = str(error).strip().split("\n\n")[0]
     message = advice or f"{type(error).__name__}: {first_paragraph[:1000]}"
+    if any(symptom in first_paragraph for symptom in _TOO_FEW_DEVICES):
+        message += (
+            f"\n  If this is a pmap over more devices than JAX's {jax.device_count()}, "
+            "ask for more with --devices N, or with JAX_NUM_CPU_DEVICES=N in the environment."
+        )
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]
     if not frames:
         return message

@@ -1,14 +1,15 @@
 """All that differs between versions of JAX, and every use of its private modules."""
 
+import contextlib
 import functools
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import core, pmap
-from jax._src.interpreters import mlir
+from jax._src import config, core, pmap, shard_map
+from jax._src.interpreters import ad, mlir
 from jax._src.random import prng
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
@@ -57,6 +58,14 @@ def is_pmap(jaxpr: Any) -> bool:
     return bool(jaxpr.debug_info.func_filename == pmap.__file__)
 
 
+@contextlib.contextmanager
+def inside_map(mesh: Any, axes: Any, check_vma: bool) -> Iterator[None]:
+    """What is traced in this block may use the values and the axes of a `shard_map`'s body."""
+    inner = shard_map._as_manual_mesh(mesh, axes)
+    with shard_map._extend_axis_env(mesh, axes), jax.sharding.use_abstract_mesh(inner), config._check_vma(check_vma):
+        yield
+
+
 def is_ref(aval: object) -> bool:
     """Whether `aval` is the type of a mutable array."""
     return isinstance(aval, AbstractRef)
@@ -81,9 +90,25 @@ def bind(eqn: Equation, *arguments: Any) -> list[Any]:
 
 def has_derivative_rule(primitive: Any) -> bool:
     """Whether JAX can differentiate `primitive`."""
-    from jax._src.interpreters import ad
-
     return primitive in ad.primitive_jvps or primitive in ad.primitive_linearizations
+
+
+def has_own_transpose(primitive: Any) -> bool:
+    """Whether `primitive` is a linear solve, or another library's linear primitive."""
+    rule = ad.primitive_transposes.get(primitive)
+    while isinstance(rule, functools.partial):
+        rule = rule.func
+    return primitive.name == "custom_linear_solve" or (rule is not None and not rule.__module__.startswith("jax."))
+
+
+def forget_forward_rule(eqn: Equation) -> None:
+    """Clears a `custom_vjp`'s memo, which holds many traces but the residuals' structure of the last one only.
+
+    Otherwise our traces would spoil each other, and the user's later ones.
+    """
+    thunk = eqn.params.get("fwd_jaxpr_thunk")
+    if thunk is not None:
+        inspect.getclosurevars(thunk.f).nonlocals.get("cells", {}).clear()
 
 
 def definitions(primitive: Any) -> list[Callable[..., Any]]:

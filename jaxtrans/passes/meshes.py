@@ -59,7 +59,7 @@ _IN_MESH_ORDER = a.Permute
 
 def reaches(module: Module, op: Op[Any], test: Callable[[Op[Any]], bool]) -> bool:
     """Whether `op`, or any op that it runs, passes `test`."""
-    pending, seen = [op], set()
+    pending, seen = [op], set[Region]()
     while pending:
         op = pending.pop()
         if test(op):
@@ -156,6 +156,13 @@ def gathered(b: Builder, x: Value, spec: a.Spec, shape: Shape) -> Value:
 
 def _tiled(names: tuple[str, ...], axis: int) -> a.AllGather:
     return a.AllGather(names, None, axis, tiled=True)
+
+
+def without_nans(b: Builder, x: Value, combine: a.Reduction) -> Value:
+    """Unlike `max` and `min`, JAX's `pmax` and `pmin` on a CPU pass over a NaN, even if they find nothing else."""
+    if combine not in ("max", "min") or x.dtype.kind != "float":
+        return x
+    return b.elementwise("where", b.elementwise("ne", x, x), -math.inf if combine == "max" else math.inf, x)
 
 
 def moved(b: Builder, x: Value, source: int, target: int) -> Value:

@@ -14,7 +14,17 @@ from jaxtrans.ir.ranks import Ranks, Shard
 from jaxtrans.ir.types import I32
 from jaxtrans.passes.dead_code import remove_dead_code
 from jaxtrans.passes.exchanges import communicator_name, exchange
-from jaxtrans.passes.meshes import Devices, first_copy, gathered, merge_maps, moved, own_shard, split, varying_values
+from jaxtrans.passes.meshes import (
+    Devices,
+    first_copy,
+    gathered,
+    merge_maps,
+    moved,
+    own_shard,
+    split,
+    varying_values,
+    without_nans,
+)
 from jaxtrans.passes.simplify import Simplifier
 
 _ALL_RANKS = ("ranks",)
@@ -193,27 +203,19 @@ def _as_exchange(b: Builder, op: Op[Any], size: int) -> Sequence[Value] | None:
     return [b.reshape(_EXCHANGES[op.name](b, op, attrs, len(groups[0])), op.output.shape)]
 
 
-def _combined(b: Builder, name: str, x: Value, shape: Shape, attrs: a.Exchange) -> Value:
-    if attrs.combine not in ("max", "min") or x.dtype.kind != "float":
-        return exchange(b, name, x, shape, attrs)
-    # MPI leaves open what a NaN does to a maximum, so whether there is one travels beside the number.
-    is_nan, mark = b.elementwise("ne", x, x), 1 if attrs.combine == "max" else -1
-    flag = b.elementwise("where", is_nan, Constant(mark, x.dtype), 0)
-    pair = b.op(
-        "stack", [b.elementwise("where", is_nan, 0, x), flag], Type((*x.shape, 2), x.dtype), a.Axis(len(x.shape))
-    )
-    both = exchange(b, name, pair, (*shape, 2), attrs)
-    number, flag = (b.reshape(b.slice_axis(both, len(shape), place, place + 1), shape) for place in range(2))
-    return b.elementwise("where", b.elementwise("eq", flag, mark), np.nan, number)
-
-
 def _all_reduce(b: Builder, op: Op[a.AllReduce], attrs: a.Exchange, count: int) -> Value:
-    return _combined(b, "mpi_allreduce", op.inputs[0], op.output.shape, replace(attrs, combine=op.attrs.combine))
+    return exchange(
+        b,
+        "mpi_allreduce",
+        without_nans(b, op.inputs[0], op.attrs.combine),
+        op.output.shape,
+        replace(attrs, combine=op.attrs.combine),
+    )
 
 
 def _reduce_scatter(b: Builder, op: Op[a.ReduceScatter], attrs: a.Exchange, count: int) -> Value:
-    parts = split(b, op.inputs[0], op.attrs.axis, count, 0)
-    return _combined(b, "mpi_reduce_scatter", parts, parts.shape[1:], replace(attrs, combine=op.attrs.combine))
+    parts = split(b, without_nans(b, op.inputs[0], op.attrs.combine), op.attrs.axis, count, 0)
+    return exchange(b, "mpi_reduce_scatter", parts, parts.shape[1:], replace(attrs, combine=op.attrs.combine))
 
 
 def _all_gather(b: Builder, op: Op[a.AllGather], attrs: a.Exchange, count: int) -> Value:

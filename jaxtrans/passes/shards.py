@@ -25,6 +25,7 @@ from jaxtrans.passes.meshes import (
     moved,
     split,
     varying_values,
+    without_nans,
 )
 from jaxtrans.passes.simplify import Simplifier
 
@@ -66,7 +67,10 @@ class _Map:
 
     def _labels(self, spec: a.Spec, rank: int) -> list[str | int]:
         """The axes of a whole array, once each is cut up into mesh axes, by name, and a shard's axis, by number."""
-        return [label for axis in range(rank) for label in (*(spec[axis] if axis < len(spec) else ()), axis)]
+        labels: list[str | int] = []
+        for axis in range(rank):
+            labels += [*(spec[axis] if axis < len(spec) else ()), axis]
+        return labels
 
     def _shards(self, x: Value, spec: a.Spec, shape: Shape) -> Value:
         b, sizes, labels = self.b, self.devices.sizes, self._labels(spec, len(shape))
@@ -285,6 +289,7 @@ def _where(b: Builder, mask: Value, x: Value, y: Value) -> Value:
 
 def _reduced(m: _Map, op: Op[Any]) -> Value:
     x = m.grouped(op)
+    x = x if x.shape[1] == 1 else without_nans(m.b, x, op.attrs.combine)
     groups, shape = x.shape[:1] if x.shape[0] != 1 else (), x.shape[2:]
     x = m.b.reshape(x, (*groups, *x.shape[1:]))
     total = m.b.op(f"reduce_{op.attrs.combine}", [x], Type((*groups, *shape), x.dtype), a.Axes((len(groups),)))

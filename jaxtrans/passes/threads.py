@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Shape, Value
+from jaxtrans.ir import OPS, Builder, Constant, Function, Module, Op, Region, Shape, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.passes.expansions import EXPANSIONS
 from jaxtrans.passes.meshes import reaches
@@ -28,7 +28,7 @@ class Cost:
 
 
 def plan_threads(module: Module, is_worth_threads: Callable[[Cost], bool]) -> Module:
-    """`module` in which each `parallel_for` has become a plain loop, or else has a single `call` as its region.
+    """`module` in which each `parallel_for` is done without threads, or else has a single `call` as its region.
 
     `is_worth_threads` is asked about one shard. Shards that print are never run at the same time.
     """
@@ -44,7 +44,8 @@ def plan_threads(module: Module, is_worth_threads: Callable[[Cost], bool]) -> Mo
         (body,) = op.regions
         prints = reaches(current, op, lambda inner: inner.name == "print")
         if op.attrs.length == 1 or prints or not is_worth_threads(_cost(current, body)):
-            return EXPANSIONS["scan"](b, op)
+            is_plain = all(OPS[inner.name].elementwise or inner.name == "reshape" for inner in body.ops)
+            return _all_at_once(b, op) if is_plain else EXPANSIONS["scan"](b, op)
         key = f"per_shard/{len(known)}"
         closed = Region((*body.params, *body.captures), body.ops, body.results)
         functions[key] = known[key] = Function("per_shard", Builder().copy(closed))
@@ -57,10 +58,29 @@ def plan_threads(module: Module, is_worth_threads: Callable[[Cost], bool]) -> Mo
     return replace(module, main=replace(module.main, body=Builder().copy(module.main.body, rule)), functions=functions)
 
 
+def _all_at_once(b: Builder, op: Op[a.Scan]) -> list[Value]:
+    """Elementwise ops and reshapes need no loop: they work on the whole stacks."""
+    (body,), count = op.regions, op.attrs.length
+    stacks = dict(zip(body.params, op.inputs))
+
+    def aligned(x: Value, rank: int) -> Value:
+        return b.reshape(stacks[x], (count, *(1,) * (rank - len(x.shape)), *x.shape)) if x in stacks else x
+
+    for inner in body.ops:
+        if stacks.keys().isdisjoint(inner.inputs):
+            b.add(inner)
+            continue
+        outputs = tuple(Value(Type((count, *x.shape), x.dtype), x.name) for x in inner.outputs)
+        rank = 0 if inner.name == "reshape" else len(inner.outputs[0].shape)
+        inputs = tuple(aligned(x, rank) for x in inner.inputs)
+        stacks.update(zip(inner.outputs, b.add(replace(inner, inputs=inputs, outputs=outputs))))
+    return [b.broadcast(stacks.get(x, x), output.shape) for x, output in zip(body.results, op.outputs)]
+
+
 def _cost(module: Module, region: Region) -> Cost:
     ops = work = 0
     for op in region.ops:
-        if op.name == "call" or op.name in ("cond", "while", "for", "scan"):
+        if op.name in ("call", "cond", "while", "for", "scan"):
             for inner in op.regions or [module.callee(op).body]:
                 cost, repeats = _cost(module, inner), _repeats(op)
                 ops, work = ops + repeats * cost.ops, work + repeats * cost.work

@@ -8,11 +8,11 @@ from jax import lax
 from jax.experimental import io_callback
 
 
-def _mesh(sizes):
-    """The first devices, along named axes of the given sizes. Inside a map, that map's mesh."""
-    current = jax.sharding.get_abstract_mesh()
-    if dict(current.shape) == sizes:
-        return current
+def _mesh(sizes, *arrays):
+    """A mesh with these axes: the current one, or the one that an array is on, or else of the first devices."""
+    for mesh in (jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)):
+        if list(mesh.shape.items()) == list(sizes.items()):
+            return mesh
     count, devices = math.prod(sizes.values()), jax.devices()
     if len(devices) < count:
         raise RuntimeError(
@@ -20,6 +20,13 @@ def _mesh(sizes):
             f"on a CPU, set JAX_NUM_CPU_DEVICES={count} before JAX starts"
         )
     return jax.sharding.Mesh(np.reshape(devices[:count], tuple(sizes.values())), tuple(sizes))
+
+
+def _sharded(x, sizes, spec):
+    """Lays `x` out over a mesh with these axes."""
+    mesh = _mesh(sizes, x)
+    place = jax.reshard if mesh.are_all_axes_explicit else lax.with_sharding_constraint
+    return jax.jit(lambda x: place(x, jax.NamedSharding(mesh, spec)))(x)
 
 
 def _varying(x, axes):
