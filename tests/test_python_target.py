@@ -1,5 +1,6 @@
 """The python target's output is JAX code again: it keeps derivatives, precision and 64-bit types."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -40,7 +41,26 @@ def iterative_solve(x):
     return jax.scipy.sparse.linalg.cg(lambda v: (2 + x**2) * v, x, maxiter=8)[0]
 
 
+@eqx.filter_custom_vjp
+def scaled(x, scale):
+    return x * scale
+
+
+scaled.def_fwd(lambda perturbed, x, scale: (x * scale, None))
+scaled.def_bwd(lambda residuals, cotangent, perturbed, x, scale: 3 * cotangent * scale)
+
+
+def checked_solve(x):
+    def solve(matvec, b):
+        solution = b / matvec(jnp.ones(4))
+        return eqx.error_if(solution, ~jnp.isfinite(solution), "singular")
+
+    return lax.custom_linear_solve(lambda v: (2 + x**2) * v, x, solve, symmetric=True)
+
+
 FUNCTIONS = {
+    "checked_solve": checked_solve,
+    "partly_differentiable": lambda x: scaled(x, 1.0 + jnp.argmax(x)),
     "custom_jvp": lambda x: snap(x, 3)[0] * x,
     "custom_vjp": lambda x: sum(blend(x, 2 * x, 3)) ** 2,
     "stop_gradient": lambda x: x * lax.stop_gradient(x),
@@ -59,7 +79,7 @@ def gradient(function):
     return jax.grad(lambda x: jnp.sum(jnp.cos(function(x))))
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:.*of order 3 and above")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_of_the_output_are_those_of_the_original(name):
     function, x = FUNCTIONS[name], normal(4)

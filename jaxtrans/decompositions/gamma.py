@@ -16,6 +16,10 @@ _BERNOULLI = {
     **{2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66},
     **{12: -691 / 2730, 14: 7 / 6, 16: -3617 / 510, 18: 43867 / 798},
 }
+_LANCZOS = (
+    *(676.5203681218851, -1259.1392167224028, 771.3234287776531, -176.6150291621406),
+    *(12.507343278686905, -0.13857109526572012, 9.984369578019572e-6, 1.5056327351493116e-7),
+)
 _ZETA_TERMS = 10
 # Enough for a shape parameter of 1e10, by which the factor in front has lost half its digits.
 _MOST_TERMS = 1e6
@@ -26,12 +30,23 @@ def _asymptotic_terms(x: Array) -> list[tuple[int, float]]:
     return list(_BERNOULLI.items())[: 3 if x.dtype == jnp.float32 else None][::-1]
 
 
+def _lanczos(z: Array) -> Array:
+    """Lanczos's formula with g = 7. Where JAX uses it, its float32 rounding is the whole result near 1 and 2."""
+    shifted, total = z - 1, jnp.ones_like(z)
+    for k, coefficient in enumerate(_LANCZOS, 1):
+        total = total + coefficient / (shifted + k)
+    log_base = math.log(7.5) + lax.log1p(shifted / 7.5)
+    power = (shifted + 0.5 - (shifted + 7.5) / log_base) * log_base
+    return jnp.where(z == math.inf, z, 0.5 * math.log(2 * math.pi) + power + lax.log(total))
+
+
 def lgamma(x: Array) -> Array:
     z = jnp.where(x < 0.5, 1 - x, x)
     near = (z - 1) * (z - 2) * rational(coefficients.LGAMMA, z)
     series = polynomial([number / (n * (n - 1)) for n, number in _asymptotic_terms(x)], 1 / (z * z)) / z
     stirling = (z - 0.5) * (lax.log(z) - 1) + (0.5 * math.log(2 * math.pi) - 0.5 + series)
-    direct = jnp.where(z < 8, near, stirling)
+    is_lanczos = x.dtype == jnp.float32 and value_in_jax(lax.lgamma, 1) != 0
+    direct = _lanczos(z) if is_lanczos else jnp.where(z < 8, near, stirling)
     reflected = math.log(math.pi) - lax.log(lax.sin(math.pi * jnp.abs(x - jnp.rint(x)))) - direct
     is_pole = (x <= 0) & (x == lax.floor(x))
     return jnp.where(is_pole, math.inf, jnp.where(x < 0.5, reflected, direct))

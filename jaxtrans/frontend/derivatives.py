@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
@@ -23,24 +24,36 @@ from jaxtrans.ir import attrs as a
 _DEEPEST_RULE = 2
 _DEPTH = "rule depth"
 
+# Equinox's bookkeeping, whose derivative is that of its definition wherever it has one.
+_PLAIN = ("select_if_vmap", "maybe_set", "nonbatchable", "_nondifferentiable", "nondifferentiable_backward")
 
-def has_while(jaxpr: version.Jaxpr) -> bool:
-    """Whether it holds a loop that JAX cannot run backwards, so that a forward rule would not give gradients."""
+
+def _holds(jaxpr: version.Jaxpr, test: Callable[[Any], bool]) -> bool:
+    eqns = version.opened(jaxpr).eqns
     return any(
-        eqn.primitive.name == "while" or any(map(has_while, jaxprs_in_params(eqn.params)))
-        for eqn in version.opened(jaxpr).eqns
+        test(eqn.primitive) or any(_holds(inner, test) for inner in jaxprs_in_params(eqn.params)) for eqn in eqns
     )
+
+
+def _cannot_be_transposed(body: version.Jaxpr, rule: version.Jaxpr) -> bool:
+    """A solver is linear by its own transpose rule. Once it is expanded into loops and checks, JAX cannot see that."""
+    solves = _holds(rule, lambda primitive: primitive.name not in _PLAIN and version.has_own_transpose(primitive))
+    return solves and _holds(body, lambda primitive: primitive.name in ("while", "cond"))
 
 
 def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: bool) -> Sequence[Value] | None:
     """A call of `body` as a function with the equation's own derivative; None if the plain body is to be used."""
     translator = step.translator
-    varies = any(x.dtype.is_inexact and not isinstance(x, Constant) for x in step.inputs)
-    if not (translator.traces_jax and varies and any(each.dtype.is_inexact for each in step.types)):
+    if not translator.traces_jax or name in _PLAIN or not any(each.dtype.is_inexact for each in step.types):
+        return None
+    places = [place for place, value in enumerate(step.inputs) if _can_vary(step, value)]
+    if not places:
         return None
     depth = translator.memo.get(_DEPTH, 0)
     try:
-        rules = _trace_vjp(step) if reverse_only else _trace_jvp(step)
+        rules = _trace_rules(step, places, reverse_only)
+        if not reverse_only and _cannot_be_transposed(body, rules[0]):
+            rules, reverse_only = _trace_rules(step, places, reverse_only=True), True
     except Exception as error:  # The user's rule may raise anything.
         _warn(step, name, depth, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         return None
@@ -71,6 +84,11 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
     return step.emit("call", a.Call(translator.memo[identity]))
 
 
+def _can_vary(step: Step, value: Value) -> bool:
+    source = step.builder.unbroadcast(value)
+    return value.dtype.is_inexact and not (isinstance(source, Constant) or step.builder.match(source, "stop_gradient"))
+
+
 def _inline_rule(step: Step, rule: version.Jaxpr, *params: Value) -> list[Value]:
     return step.translator.inline(rule, params)
 
@@ -96,6 +114,9 @@ def _structure(region: Region, functions: Mapping[str, Function], numbers: dict[
 
 def _warn(step: Step, name: str, depth: int, reason: str) -> None:
     order = f" of order {depth + 1} and above" if depth else ""
+    if ("warned", name) in step.translator.memo:
+        return
+    step.translator.memo["warned", name] = True
     warnings.warn(
         f"{step.builder.span}: the derivative rule of {name} cannot be kept ({reason}). "
         f"The emitted function gives the same values, but its derivatives{order} may differ.",
@@ -123,44 +144,69 @@ def _inexact(avals: Sequence[Any]) -> list[int]:
     return [place for place, aval in enumerate(avals) if jax.dtypes.issubdtype(aval.dtype, np.inexact)]
 
 
-def _of_inexact(step: Step, primals: Sequence[Any]) -> tuple[Callable[..., Any], list[Any]]:
-    """The equation as a function of its inexact inputs, giving (inexact outputs, all outputs); and those inputs."""
-    places = _inexact(primals)
+def _trace_rules(step: Step, places: Sequence[int], reverse_only: bool) -> list[version.Jaxpr]:
+    """The rules for the inputs at `places`, less those that the original refuses to differentiate."""
+    tracer = _trace_vjp if reverse_only else _trace_jvp
+    try:
+        return tracer(step, places)
+    except Exception:
+        allowed = [place for place in places if len(places) > 1 and _traces(tracer, step, place)]
+        if not allowed or len(allowed) == len(places):
+            raise
+    return tracer(step, allowed)
 
-    def function(*inexact: Any) -> tuple[list[Any], list[Any]]:
-        given = dict(zip(places, inexact))
+
+def _traces(tracer: Callable[..., object], step: Step, place: int) -> bool:
+    try:
+        tracer(step, [place])
+    except Exception:
+        return False
+    return True
+
+
+def _function_of(step: Step, primals: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
+    """The equation as a function of the inputs at `places`, giving (inexact outputs, all outputs)."""
+
+    def function(*varied: Any) -> tuple[list[Any], list[Any]]:
+        given = dict(zip(places, varied))
         outputs = version.bind(step.eqn, *(given.get(place, primal) for place, primal in enumerate(primals)))
         return [outputs[place] for place in _inexact([out.aval for out in step.eqn.outvars])], outputs
 
-    return function, [primals[place] for place in places]
+    return function
 
 
-def _trace_jvp(step: Step) -> list[version.Jaxpr]:
+def _trace_jvp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
     avals = [atom.aval for atom in step.eqn.invars]
 
     def rule(*arguments: Any) -> list[Any]:
-        function, primals = _of_inexact(step, arguments[: len(avals)])
-        _, tangents, outputs = jax.jvp(function, primals, list(arguments[len(avals) :]), has_aux=True)
+        primals, given = arguments[: len(avals)], dict(zip(_inexact(avals), arguments[len(avals) :]))
+        varied = [primals[place] for place in places], [given[place] for place in places]
+        _, tangents, outputs = jax.jvp(_function_of(step, primals, places), *varied, has_aux=True)
         return [*outputs, *tangents]
 
     return [_checked(retrace(rule, avals + [avals[place] for place in _inexact(avals)]))]
 
 
-def _trace_vjp(step: Step) -> list[version.Jaxpr]:
-    structures = []
+def _trace_vjp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
+    avals, structures = [atom.aval for atom in step.eqn.invars], []
 
-    def forward(*arguments: Any) -> list[Any]:
-        function, primals = _of_inexact(step, arguments)
-        _, pullback, outputs = jax.vjp(function, *primals, has_aux=True)
+    def forward(*primals: Any) -> list[Any]:
+        varied = [primals[place] for place in places]
+        version.forget_forward_rule(step.eqn)
+        try:
+            _, pullback, outputs = jax.vjp(_function_of(step, primals, places), *varied, has_aux=True)
+        finally:
+            version.forget_forward_rule(step.eqn)
         residuals, structure = jax.tree.flatten(pullback)
         structures.append(structure)
         return [*outputs, *residuals]
 
-    def backward(*arguments: Any) -> Any:
+    def backward(*arguments: Any) -> list[Any]:
         count = structures[0].num_leaves
-        return jax.tree.unflatten(structures[0], arguments[:count])(list(arguments[count:]))
+        given = dict(zip(places, jax.tree.unflatten(structures[0], arguments[:count])(list(arguments[count:]))))
+        return [given[k] if k in given else jnp.zeros(avals[k].shape, avals[k].dtype) for k in _inexact(avals)]
 
-    first = _checked(retrace(forward, [atom.aval for atom in step.eqn.invars]))
+    first = _checked(retrace(forward, avals))
     outputs, residuals = first.out_avals[: len(step.types)], first.out_avals[len(step.types) :]
     return [first, _checked(retrace(backward, [*residuals, *(outputs[place] for place in _inexact(outputs))]))]
 

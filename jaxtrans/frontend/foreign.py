@@ -17,8 +17,6 @@ _REGISTERED: dict[str, Callable[..., Any]] = {}
 
 # JAX's own primitives whose derivative is not that of their definition.
 _OWN_DERIVATIVE = ("random_gamma", "call_hi_primitive", "linear_call", "remat_opt")
-# Equinox's bookkeeping, whose derivative is that of its definition wherever it has one.
-_PLAIN_DERIVATIVE = ("select_if_vmap", "maybe_set", "nonbatchable", "nondifferentiable", "nondifferentiable_backward")
 
 
 def register_decomposition(primitive: Any, function: Callable[..., Any]) -> None:
@@ -48,7 +46,7 @@ def translate(step: Step) -> Sequence[Value]:
         if jaxpr is None:
             continue
         if _has_own_derivative(primitive, definition):
-            kept = derivatives.call_with_rule(step, name, jaxpr, derivatives.has_while(jaxpr) or _is_reverse_only(step))
+            kept = derivatives.call_with_rule(step, name, jaxpr, _is_reverse_only(step))
             if kept is not None:
                 return kept
         return step.translator.inline(jaxpr, step.inputs, fixed_span=True)
@@ -84,7 +82,7 @@ def _repeats(original: version.Equation, jaxpr: version.Jaxpr) -> bool:
 
 
 def _has_own_derivative(primitive: Any, definition: Callable[..., Any]) -> bool:
-    if primitive.name in _PLAIN_DERIVATIVE or not version.has_derivative_rule(primitive):
+    if not version.has_derivative_rule(primitive):
         return False
     while isinstance(definition, functools.partial):
         definition = definition.func

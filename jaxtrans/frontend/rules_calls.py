@@ -113,7 +113,7 @@ def _linear_solve(step: Step, const_lengths: Any, jaxprs: Any) -> Results:
     if step.translator.traces_jax:
         solve = jaxpr_as_fun(jaxprs.solve)
         whole = step.translator.retrace(lambda *inputs: solve(*(inputs[place] for place in used)), step)
-        if (kept := derivatives.call_with_rule(step, "linear_solve", whole, derivatives.has_while(whole))) is not None:
+        if (kept := derivatives.call_with_rule(step, "linear_solve", whole, reverse_only=False)) is not None:
             return kept
     return _inline(step, jaxprs.solve, [step.inputs[place] for place in used])
 
