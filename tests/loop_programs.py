@@ -160,7 +160,15 @@ class Steps:
 
 
 _SAME_SHAPE = [
-    getattr(Steps, name) for name in "arithmetic dear centre flip roll update update scatter set_row".split()
+    Steps.arithmetic,
+    Steps.dear,
+    Steps.centre,
+    Steps.flip,
+    Steps.roll,
+    Steps.update,
+    Steps.update,
+    Steps.scatter,
+    Steps.set_row,
 ]
 _CONTROL = [Steps.repeat, Steps.scan, Steps.iterate, Steps.branch]
 _SIMPLE = [

@@ -48,10 +48,10 @@ _ANY = "where convert"
 _NUMBERS = f"{_ANY} add sub mul div neg abs sign square integer_pow pow eq ne"
 _ORDERED = "lt le gt ge min max"
 _ELEMENTARY = "sqrt rsqrt exp expm1 log log1p logistic sin cos tan sinh cosh tanh"
-_INTEGER = f"""{_NUMBERS} {_ORDERED} clamp rem and or xor not mulhi clz population_count shift_left shift_right_logical
-shift_right_arithmetic"""
-_FLOAT = f"""{_NUMBERS} {_ORDERED} {_ELEMENTARY} clamp rem floor ceil round round_even cbrt exp2 log2 asin acos atan atan2
-asinh acosh atanh erf erfc is_finite nextafter fma reduce_precision complex"""
+_INTEGER = f"""{_NUMBERS} {_ORDERED} clamp rem and or xor not mulhi clz population_count shift_left
+shift_right_logical shift_right_arithmetic"""
+_FLOAT = f"""{_NUMBERS} {_ORDERED} {_ELEMENTARY} clamp rem floor ceil round round_even cbrt exp2 log2 asin acos atan
+atan2 asinh acosh atanh erf erfc is_finite nextafter fma reduce_precision complex"""
 _OPS_BY_KIND = {
     "bool": f"{_ANY} {_ORDERED} eq ne and or xor not add mul".split(),
     "int": _INTEGER.split(),

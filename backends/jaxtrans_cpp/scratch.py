@@ -46,5 +46,5 @@ def fft(rows: Size, n: Size) -> Size:
 
 
 def sort_bytes(n: Size, itemsize: int) -> Size:
-    """For every routine of sort.h on a row of n elements. Unlike the others it is in bytes, as `jt::sort_scratch_bytes`."""
+    """For every routine of sort.h on a row of n elements. Unlike the others, it is in bytes."""
     return 4 * max(itemsize, 4) * n + (0 if isinstance(n, int) and n <= _INSERTION_LIMIT else _SORT_COUNT_BYTES)

@@ -15,7 +15,7 @@ from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_element
 from jaxtrans.loops.costs import FUNCTION_COST, op_cost
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.target import Target
-from jaxtrans.loops.usage import Usage
+from jaxtrans.loops.usage import Usage, with_late_updates
 from jaxtrans.loops.writer import Writer
 
 # A value that is wanted in several places is worked out in each, up to this price.
@@ -43,10 +43,10 @@ class Lowering:
 
     def __init__(self, context: Context, region: Region, arrays: dict[Value, Array]) -> None:
         self.context, self.writer = context, context.writer
-        self.usage = Usage(region)
+        self._region = with_late_updates(region)
+        self.usage = Usage(self._region)
         # For the buffers that the current op makes.
         self.name = "value"
-        self._region = region
         self._arrays = arrays
         self._pending: list[Value] = []
         self._step = 0
@@ -54,8 +54,9 @@ class Lowering:
     def run(self, arguments: Sequence[Array], marks_backward_pass: bool = False) -> list[Array]:
         """Writes the region's statements, and gives its results."""
         self._arrays.update(zip(self._region.params, arguments, strict=True))
-        for self._step, op in enumerate(self._region.ops):
-            if marks_backward_pass and self._step and op.span and op.span.backward:
+        for step, op in enumerate(self._region.ops):
+            self._step = step
+            if marks_backward_pass and step and op.span and op.span.backward:
                 self.writer.add(n.Comment("Backward pass"))
                 marks_backward_pass = False
             self._lower(op)

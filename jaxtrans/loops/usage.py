@@ -8,6 +8,22 @@ from jaxtrans.ir import OPS, Op, Region, Value
 _REARRANGES = frozenset(["reshape", "transpose", "rev", "broadcast"])
 
 
+def with_late_updates(region: Region) -> Region:
+    """Moves each update behind the other readers of its operand, as far as it can, so that it may work in place."""
+    last_reader = {value: op for op in region.ops for value in op.uses}
+    waiting: list[Op[Any]] = []
+    ops: list[Op[Any]] = []
+    for op in region.ops:
+        due = [update for update in waiting if update.output in op.uses]
+        ops += due
+        waits = op.name in ("put", "update_slice") and last_reader[op.inputs[0]] is not op
+        (waiting if waits else ops).append(op)
+        free = [update for update in waiting if last_reader[update.inputs[0]] is op and update not in due]
+        ops += free
+        waiting = [update for update in waiting if update not in due and update not in free]
+    return Region(region.params, (*ops, *waiting), region.results)
+
+
 class Usage:
     """The uses of a region's values."""
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -97,6 +98,10 @@ class Writer:
         """The result of a scalar op. Without `dtype`, it is a bool or has the last operand's type."""
         value = n.Apply(op, operands, dtype or (BOOL if op in COMPARISONS else operands[-1].dtype), attrs)
         return fold(value, self._drop_zeros) or self.remember(value, lambda: self.let(value))
+
+    def combine(self, op: str, values: Iterable[Expression]) -> Expression:
+        """One or more values, joined from left to right."""
+        return functools.reduce(functools.partial(self.apply, op), values)
 
     def convert(self, value: Expression, dtype: DType) -> Expression:
         return self.apply("convert", value, dtype=dtype)

@@ -163,7 +163,7 @@ def _overwrites(block: Block) -> Iterator[tuple[Buffer, Buffer]]:
 
 
 def coalesce(block: Block, outputs: Sequence[Buffer]) -> Block:
-    """`block` with as few copies as possible. A buffer may now have several `Allocate` statements, and an output too."""
+    """`block` with as few copies as possible. Any buffer, even an output, may now have several `Allocate`s."""
     statements = list(walk(block))
     overwrites = list(_overwrites(block))
     copied = {buffer for s in statements if isinstance(s, n.Copy) for buffer in (s.target, s.source)}
@@ -174,7 +174,7 @@ def coalesce(block: Block, outputs: Sequence[Buffer]) -> Block:
     liveness.before(block, frozenset(outputs).intersection(ages), 0)
     groups = _Groups(ages, set(outputs), liveness.clashes)
     # A copy in a deeper loop runs more often, so it has the first choice.
-    sites = sorted(reversed(liveness.sites), key=lambda site: -site.depth)
+    sites = sorted(liveness.sites, key=lambda site: site.depth)[::-1]
     for _, level in itertools.groupby(sites, key=lambda site: site.depth):
         level_sites = list(level)
         for site in level_sites:

@@ -78,7 +78,8 @@ def _merge_all(block: Block) -> list[Statement]:
 
 def _merge_back(done: list[tuple[Statement, Effects]], loop: n.For, effects: Effects) -> bool:
     """Moves `loop` up into an earlier one. What it needs from in between moves up before them both."""
-    needed, moved = Effects(set(), set()), []
+    needed = Effects(set(), set())
+    moved: list[int] = []
     for place in range(len(done) - 1, max(len(done) - _WINDOW, 0) - 1, -1):
         earlier, its_effects = done[place]
         blocks_needed = bool(its_effects.conflicts(needed))

@@ -2,7 +2,6 @@
 
 import functools
 from collections import defaultdict
-from dataclasses import replace
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n

@@ -2,7 +2,7 @@
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
+from jaxtrans.loops.nodes import Block, Buffer, Expression, Variable
 from jaxtrans.loops.traverse import Effects, Substitution, bodies, reads_in, walk, writes
 
 

@@ -1,6 +1,5 @@
 """Ops that make each element from scalars."""
 
-import functools
 from typing import Any
 
 from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
@@ -60,7 +59,7 @@ def _bitcast(lowering: Lowering, op: Op[None], x: Array) -> Array:
             writer.apply("shift_left", writer.convert(bits, new), literal(k * old.bits, new))
             for k, bits in enumerate(pieces)
         ]
-        return writer.apply("bitcast", functools.reduce(functools.partial(writer.apply, "or"), shifted), dtype=dtype)
+        return writer.apply("bitcast", writer.combine("or", shifted), dtype=dtype)
 
     return Computed(writer, op.output.shape, dtype, piece if old.bits > new.bits else joined, [x], 4)
 

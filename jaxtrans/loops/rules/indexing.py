@@ -56,7 +56,7 @@ def _starts(writer: Writer, x: Array, shape: Shape, starts: Sequence[Array], rul
 def _places(x: Array, indices: Sequence[Array], at: Index, rules: Any) -> tuple[Index, Expression]:
     sizes = x.shape[rules.axis :]
     found = [_locate(x.writer, index.at(at), size, size - 1, rules) for index, size in zip(indices, sizes)]
-    is_valid = functools.reduce(functools.partial(x.writer.apply, "and"), [valid for _, valid in found], _TRUE)
+    is_valid = x.writer.combine("and", [_TRUE, *(valid for _, valid in found)])
     return tuple(place for place, _ in found), is_valid
 
 

@@ -73,7 +73,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
 
             def element(index: Index) -> Expression:
                 terms = (x.at(index + rest) for rest in every_index(tail))
-                return functools.reduce(functools.partial(writer.apply, op), terms)
+                return writer.combine(op, terms)
 
             return Computed(writer, shape, x.dtype, element, [x], length - 1 + (length - 1) * x.cost)
     block = _ROW_BLOCK if column is None else _COLUMN_BLOCK
@@ -127,7 +127,7 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
             def add(j: Dim) -> None:
                 index = unpick((*outer, j), order)
                 terms = [x.at((*index[:rank], rest[0] + k, *rest[1:])) for k in range(group)]
-                result.set(index, functools.reduce(functools.partial(writer.apply, op), terms), op)
+                result.set(index, writer.combine(op, terms), op)
 
             writer.loop(0, shape[column], add)
 

@@ -1,6 +1,5 @@
 """Ops that only rearrange elements. They become maps of indices, not copies."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -58,7 +57,7 @@ def patched(base: Array, patch: Array, starts: Index) -> Array:
                 tests.append(writer.apply("not", writer.is_below(i, start)))
             if not at_most(whole, start + size):
                 tests.append(writer.is_below(i, start + size))
-        is_inside = functools.reduce(functools.partial(writer.apply, "and"), tests, literal(True, BOOL))
+        is_inside = writer.combine("and", [literal(True, BOOL), *tests])
         if is_inside == literal(False, BOOL):
             return base.at(index)
         value = patch.at(tuple(writer.clamp(i - start, size - 1) for i, start, size in zip(index, starts, patch.shape)))

@@ -44,7 +44,7 @@ JT_INLINE T times(T x, RealOf<T> factor) { return number<T>(re(x) * factor, im(x
 template <class T>
 JT_INLINE T over(T x, RealOf<T> divisor) { return number<T>(re(x) / divisor, im(x) / divisor); }
 template <class T>
-JT_INLINE RealOf<T> square(T x) { return re(x) * re(x) + im(x) * im(x); }
+JT_INLINE RealOf<T> squared_norm(T x) { return re(x) * re(x) + im(x) * im(x); }
 template <class T>
 JT_INLINE RealOf<T> size(T x) { return (re(x) < 0 ? -re(x) : re(x)) + (im(x) < 0 ? -im(x) : im(x)); }
 
@@ -120,7 +120,7 @@ inline RealOf<T> norm(Index count, const T* x) {
   if (scale == 0) return 0;
   RealOf<T> sum = 0, lost = 0;
   for (Index i = 0; i < count; ++i) {
-    const RealOf<T> term = square(over(x[i], scale)) - lost, next = sum + term;
+    const RealOf<T> term = squared_norm(over(x[i], scale)) - lost, next = sum + term;
     lost = (next - sum) - term;
     sum = next;
   }
