@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxtrans.errors import ProgramError
 from jaxtrans.frontend.tracing import x64_enabled
 from jaxtrans.ir import leaf_paths, map_tree
 from jaxtrans.leaves import Converter, is_key, typed
@@ -42,7 +43,14 @@ class Caller:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the loaded function like the original."""
         options = {self._communicator: kwargs.pop(self._communicator)} if self._communicator in kwargs else {}
-        result = self.run(self._convert(self._trace.arguments.flatten(args, kwargs)), **options)
+        arrays = self._convert(self._trace.arguments.flatten(args, kwargs))
+        try:
+            result = self.run(arrays, **options)
+        except RuntimeError as error:
+            # Emitted Python stands alone, so it can raise only the base class.
+            if type(error) is RuntimeError and not self._is_jax:
+                raise ProgramError(*error.args) from error
+            raise
         if self._has_plain_result:
             return result
         leaves = self._result_leaves(result)

@@ -11,6 +11,8 @@ from jaxtrans_cpp.spelling import fresh, new_namer, string
 from jaxtrans_cpp.statements import wrapped
 
 _OWN_NAMES = ("py", "Input", "inputs", "outputs", "output", "result", "dict", "call", "extent")
+# Stands for the length of an axis in the formula of a size. No size has this name.
+_EXTENT = "#"
 
 
 def binding_source(module: Module, interface: Interface) -> str:
@@ -22,8 +24,8 @@ def binding_source(module: Module, interface: Interface) -> str:
     definitions = sizes.definitions([argument.type for argument in interface.arguments])
     size_names: dict[Any, str] = {definition.name: fresh(namer, definition.name) for definition in definitions}
 
-    def size(dim: Dim, **more: str) -> str:
-        return Expressions({**size_names, **more}, {}).index(dim).text
+    def size(dim: Dim) -> str:
+        return Expressions(size_names, {}).index(dim).text
 
     def shape(dimensions: Shape) -> str:
         return f"{{{', '.join(map(size, dimensions))}}}"
@@ -40,8 +42,8 @@ def binding_source(module: Module, interface: Interface) -> str:
         pointers.append(f"inputs[{position}].data({shape(() if is_empty else argument.type.shape)})")
     lines.append("};")
     for rule in definitions:
-        extent = {"#": f"inputs[{rule.leaf}].extent({rule.axis})"}
-        lines.append(f"const jt::Index {size_names[rule.name]} = {size(rule.formula(dims.variable('#')), **extent)};")
+        size_names[_EXTENT] = f"inputs[{rule.leaf}].extent({rule.axis})"
+        lines.append(f"const jt::Index {size_names[rule.name]} = {size(rule.formula(dims.variable(_EXTENT)))};")
         lines.append(f"inputs[{rule.leaf}].require({size_names[rule.name]} >= 1);")
     outputs = [f'output("{_dtype_name(r.type.dtype.name)}", {shape(r.type.shape)})' for r in interface.results]
     pointers += [f"{function}_weights()"] * bool(interface.weights_file)
@@ -52,7 +54,7 @@ def binding_source(module: Module, interface: Interface) -> str:
         lines.append('if (comm.is_none()) comm = py::module_::import("mpi4py.MPI").attr("COMM_WORLD");')
         lines.append(f'const MPI_Fint {handle} = comm.attr("py2f")().cast<MPI_Fint>();')
         pointers.append(f"&{handle}")
-    values = ", ".join(size_names.values())
+    values = ", ".join(size_names[rule.name] for rule in definitions)
     lines += [
         f"std::vector<py::array> outputs = {{{', '.join(outputs)}}};",
         f"call({function}_entry, {function}_message, {function}_workspace_bytes({values}),",

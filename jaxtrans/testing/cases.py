@@ -151,22 +151,26 @@ def _complex(z: Any) -> dict[str, Any]:
     return _each("mul div", z, z[::-1]) | _each("exp sqrt abs real conj", z) | {"fft": jnp.fft.fft(z)}
 
 
-_LARGE = np.float32([0.0, -1.5, 2.9, 300, -300, 3e9, -3e9, 1e20, np.inf, np.nan])
-_WITH_NAN = np.float32([[3, 1, 3, 1], [2, np.nan, -np.inf, 5], [-2, 0.5, 4, -2]])
+_LARGE = np.array([0.0, -1.5, 2.9, 300, -300, 3e9, -3e9, 1e20, np.inf, np.nan], np.float32)
+_WITH_NAN = np.array([[3, 1, 3, 1], [2, np.nan, -np.inf, 5], [-2, 0.5, 4, -2]], np.float32)
 _BOOLS = np.array([False, True])
 
 CASES = [
     Case("scalars", lambda x, n, flag: jnp.where(flag, x * n, -x), (np.float32(1.5), np.int32(3), np.True_)),
-    Case("no_arguments", lambda: (jnp.arange(3), np.float32([np.inf, -0.0, 1e-30]), np.int32(-(2**31))), ()),
+    Case("no_arguments", lambda: (jnp.arange(3), np.array([np.inf, -0.0, 1e-30], np.float32), np.int32(-(2**31))), ()),
     Case("float32", _float_arithmetic, _pairs(_floats(np.float32))),
-    Case("float32_rounds_each_op", lambda x, y: lax.optimization_barrier(x + y) - x, tuple(np.float32([2**24, 1]))),
+    Case(
+        "float32_rounds_each_op",
+        lambda x, y: lax.optimization_barrier(x + y) - x,
+        tuple(np.array([2**24, 1], np.float32)),
+    ),
     Case("elementary", _elementary, (_floats(np.float32),)),
-    Case("special", lambda x: _each("lgamma digamma erf_inv bessel_i0e", x), (np.float32([0.1, 0.5, 0.9]),)),
+    Case("special", lambda x: _each("lgamma digamma erf_inv bessel_i0e", x), (np.array([0.1, 0.5, 0.9], np.float32),)),
     *(Case(name, _integer_arithmetic, _pairs(_integers(name))) for name in ("int8", "uint16", "int32", "uint32")),
     Case("bool", _logic, _pairs(_BOOLS)),
     Case("conversions", _conversions, (_LARGE, *map(_integers, ("int8", "int32", "uint32")), _BOOLS)),
     Case("shapes", _shapes, (normal(2, 3, 4),)),
-    Case("indices_out_of_range", _indexing, (normal(4, 3), np.int32([1, -1, 1, 9, -9]))),
+    Case("indices_out_of_range", _indexing, (normal(4, 3), np.array([1, -1, 1, 9, -9], np.int32))),
     Case("reductions", _reductions, (_WITH_NAN,)),
     Case("long_sum", jnp.sum, (np.full(100_000, 0.1, np.float32),)),
     Case(
@@ -177,7 +181,7 @@ CASES = [
     Case("weights", _network_gradient, (normal(2, 130),)),
     Case("windows", _windows, (normal(1, 2, 4, 6), normal(3, 2, 3, 3))),
     Case("linear_algebra", _linear_algebra, (normal(3, 3), normal(3))),
-    Case("random", _random, (np.uint32([0, 42]),)),
+    Case("random", _random, (np.array([0, 42], np.uint32),)),
     Case("awkward_names", _awkward_names, ({"a'\"*/\\\n": normal(2)}, [normal(2, seed=1)], normal(1), normal(2))),
     Case("float64", _float_arithmetic, _pairs(_floats(np.float64)), "64_bits"),
     *(Case(name, _integer_arithmetic, _pairs(_integers(name)), "64_bits") for name in ("int64", "uint64")),
