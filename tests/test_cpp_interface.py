@@ -50,13 +50,13 @@ def test_two_exports_link_into_a_c_program(tmp_path):
 
 
 def test_names_and_keys_stay_text():
-    def sqrt(int, NAN, workspace, θ, table):
+    def select(int, NAN, workspace, θ, table):
         jt = jnp.sin(int) * NAN
         return {key: value + jt - workspace * θ for key, value in table.items()}
 
     arguments = (1.0, 2.0, 3.0, normal(9), dict.fromkeys(["*/", "a\nb", "??/", "back\\", '"'], 1.5))
-    program = jaxtrans.transpile(sqrt, *arguments, target="cpp")
-    assert "int sqrt_function(" in program.source
+    program = jaxtrans.transpile(select, *arguments, target="cpp", name="select")
+    assert "int select_function(" in program.source
     assert program.check(*arguments)
 
 

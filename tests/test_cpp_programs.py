@@ -46,6 +46,10 @@ def library(a):
     return factors, jnp.fft.irfft2(jnp.fft.rfft2(a) ** 2), lax.top_k(a, 3), jnp.argsort(a, 0)[:2]
 
 
+def transposes(x):
+    return x[:, :130].T + x[:130], x.T * 2, jax.nn.softmax(x[:, :10])
+
+
 def weighted(x):
     return jnp.tanh(x @ normal(3, 9000, seed=1)) * normal(9000, seed=2)
 
@@ -56,6 +60,7 @@ PROGRAMS = [
     (indexing, (normal(10, 12), EXTREMES)),
     (long_reductions, (1 + normal(7 * 1001 * 9),)),
     (library, (normal(20, 30),)),
+    (transposes, (normal(144, 144),)),
     (weighted, (normal(3),)),
 ]
 
@@ -80,7 +85,7 @@ def test_vector_lanes_keep_nan_and_accuracy():
     x = normal(4, 100)
     x[1, 57], x[2], x[3] = np.nan, -np.inf, np.abs(x[3])
     *extremes, total = cpp(f, x, SPECIAL[:2])(x, np.float32([0.1, 0.7]))
-    assert_close(extremes, list(f(x, SPECIAL[:2])[:4]), 0)
+    assert_close(extremes, list(f(jnp.asarray(x), SPECIAL[:2])[:4]), 0)
     assert total == pytest.approx(800_000, rel=1e-5)
 
 

@@ -42,6 +42,16 @@ def wrapped(line: str, indent: str = "") -> list[str]:
     return [*lines, prefix + line]
 
 
+def _handles_structs(statement: Statement) -> bool:
+    """Under `omp simd`, g++ keeps 16-bit floats and complex numbers in memory, and the loop stays scalar."""
+
+    def is_struct(value: Expression) -> bool:
+        is_inside = isinstance(value, Apply) and any(map(is_struct, value.operands))
+        return is_inside or value.dtype.is_narrow_float or value.dtype.kind == "complex"
+
+    return isinstance(statement, loops.Let | loops.Accumulate | loops.Store) and is_struct(statement.value)
+
+
 class Body:
     """Prints a procedure's body."""
 
@@ -178,7 +188,9 @@ class Body:
 
     def _hint(self, loop: loops.For) -> str | None:
         ops = loops.accumulations(loop)
-        is_simd = loop.simd and not any(variable.dtype.kind == "complex" for variable in ops)
+        is_simd = loop.simd and not any(map(_handles_structs, loop.body))
+        if loop.simd and not is_simd and not ops and loop.threads is None:
+            return "JT_INDEPENDENT"
         if isinstance(loop.threads, dims.Symbolic):
             return f"JT_PARALLEL_{'SIMD' if is_simd else 'FOR'}_IF({self._index(loop.threads)} > 0)"
         if loop.threads is not None:

@@ -16,6 +16,7 @@ from jaxtrans.loops.passes.nests import collapse, scalarize, unroll
 from jaxtrans.loops.passes.placement import place
 from jaxtrans.loops.passes.reuse import reuse_values
 from jaxtrans.loops.passes.schedule import schedule
+from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
@@ -86,8 +87,9 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     outputs = tuple(n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results)
     body = writer.block(lambda: _write(context, region, inputs, outputs, is_main))
     body = fuse(collapse(remove_dead(body, outputs), writer, only_small=True))
-    body = scalarize(body, writer)
-    body = scalarize(unroll(collapse(body, writer), writer), writer)
+    # Nests of different shapes can turn out to be the same flat loop.
+    body = fuse(collapse(scalarize(body, writer), writer))
+    body = tile(scalarize(unroll(body, writer), writer), writer)
     body = coalesce(remove_dead(reuse_values(body), outputs), outputs)
     body = inline_values(schedule(body, writer, target, target.threads))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]

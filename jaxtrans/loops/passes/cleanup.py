@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from jaxtrans.loops import nodes as n
+from jaxtrans.loops.folding import literal
 from jaxtrans.loops.indices import variables_of
 from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
 from jaxtrans.loops.traverse import (
@@ -132,6 +133,8 @@ def _without_negation(value: n.Apply) -> n.Apply:
         left, right = value.operands
         if isinstance(right, n.Apply) and right.op == "neg":
             return n.Apply("sub" if value.op == "add" else "add", (left, *right.operands), value.dtype)
+        if isinstance(right, n.Literal) and value.op == "add" and value.dtype.kind == "float" and right.value < 0:
+            return n.Apply("sub", (left, literal(-right.value, value.dtype)), value.dtype)
         if isinstance(left, n.Apply) and left.op == "neg" and value.op == "add" and not isinstance(right, n.Literal):
             return n.Apply("sub", (right, *left.operands), value.dtype)
     return value

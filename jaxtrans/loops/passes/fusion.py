@@ -14,7 +14,7 @@ from jaxtrans.loops.traverse import Effects, Rewriter, Substitution, buffers_of,
 
 # How many statements back a partner is looked for, and how many a merged loop may hold.
 _WINDOW = 48
-_MOST_STATEMENTS = 600
+_MOST_STATEMENTS = 2000
 # A row up to this size stays in the first-level cache, and on the stack.
 _MOST_ROW_BYTES = 1 << 14
 

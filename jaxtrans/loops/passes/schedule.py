@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.costs import trips, work
+from jaxtrans.loops.arrays import VECTOR_LENGTH
+from jaxtrans.loops.costs import FUNCTION_COST, trips, work
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import is_straight
@@ -34,9 +35,18 @@ def schedule(block: Block, writer: Writer, target: Target, may_thread: bool) -> 
             return map_bodies(statement, lambda body: schedule(body, writer, target, may_thread))
         threads = _surplus_work(statement, target) if may_thread else None
         body = schedule(statement.body, writer, target, may_thread and threads is None)
-        return replace(statement, body=body, simd=is_straight(body), threads=threads)
+        return replace(statement, body=body, simd=is_straight(body) and not _is_short_sum(statement), threads=threads)
 
     return tuple(map(visit, block))
+
+
+def _is_short_sum(loop: n.For) -> bool:
+    """Adding up the lanes at the end would take longer than such a loop does without them."""
+    return (
+        typical(trips(loop)) < 2 * VECTOR_LENGTH
+        and typical(work(loop.body)) < FUNCTION_COST
+        and bool(accumulations(loop))
+    )
 
 
 def _surplus_work(loop: n.For, target: Target) -> Dim | None:

@@ -3,12 +3,13 @@
 from typing import Any
 
 from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
-from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform
-from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.arrays import VECTOR_LENGTH, Array, Computed, Stored, Uniform
+from jaxtrans.loops.costs import FUNCTION_COST, op_cost
 from jaxtrans.loops.folding import fits, literal, position
-from jaxtrans.loops.indices import Index
+from jaxtrans.loops.indices import Index, typical
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
+from jaxtrans.loops.passes.nests import SHORT_LOOP
 
 
 def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: object = None) -> Array:
@@ -25,7 +26,14 @@ def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: 
 
 def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     spread = [operand.broadcast(op.output.shape) for operand in operands]
-    return mapped(op.name, *spread, dtype=op.output.dtype, attributes=op.attrs)
+    shape = op.output.shape
+    row = typical(shape[-1]) if shape else 0
+    has_odd_rows = SHORT_LOOP < row < 3 * VECTOR_LENGTH and row % SHORT_LOOP and typical(op.output.type.size) >= 8 * row
+    if op_cost(op.name) < FUNCTION_COST or not has_odd_rows:
+        return mapped(op.name, *spread, dtype=op.output.dtype, attributes=op.attrs)
+    # Row by row, much of a dear function would fall outside the vector lanes, so it gets one flat loop to itself.
+    flat = [x if isinstance(x, Uniform) else x.contiguous("operand") for x in spread]
+    return mapped(op.name, *flat, dtype=op.output.dtype, attributes=op.attrs).stored(lowering.name)
 
 
 def _iota(lowering: Lowering, op: Op[None]) -> Array:

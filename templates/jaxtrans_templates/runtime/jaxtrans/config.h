@@ -24,6 +24,13 @@
 #define JT_SIMD_WITH(...)
 #endif
 
+// For a loop on structs, which g++ keeps in memory under `omp simd`.
+#ifdef __clang__
+#define JT_INDEPENDENT JT_SIMD
+#else
+#define JT_INDEPENDENT JT_PRAGMA(GCC ivdep)
+#endif
+
 #ifdef _OPENMP
 #define JT_PARALLEL_FOR JT_PRAGMA(omp parallel for schedule(static))
 #define JT_PARALLEL_FOR_IF(...) JT_PRAGMA(omp parallel for schedule(static) if (__VA_ARGS__))

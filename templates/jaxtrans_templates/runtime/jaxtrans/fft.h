@@ -7,13 +7,6 @@
 #include "jaxtrans/complex.h"
 #include "jaxtrans/config.h"
 
-// Under `omp simd`, g++ keeps the loop's complex variables in memory.
-#ifdef __clang__
-#define JT_FFT_INDEPENDENT JT_SIMD
-#else
-#define JT_FFT_INDEPENDENT JT_PRAGMA(GCC ivdep)
-#endif
-
 namespace jt {
 namespace fourier {
 
@@ -81,7 +74,7 @@ struct Pass {
       const Index source = g * count, target = Radix * source;
       const auto root = [&](Index r) { return roots[r < Radix ? g * r * root_step : 0]; };
       const Complex<T> w1 = root(1), w2 = root(2), w3 = root(3), w4 = root(4);
-      JT_FFT_INDEPENDENT
+      JT_INDEPENDENT
       for (Index q = 0; q < count; ++q) {
         const Index i = source + q, o = target + q;
         const Complex<T> a = x[i], b = x[i + stride];
@@ -129,7 +122,7 @@ struct Pass {
         for (Index j = 1, power = r; j < radix; ++j, power += power + r < radix ? r : r - radix) {
           const Index turn = g * r + power * groups;
           const Complex<T> w = roots[(turn < groups * radix ? turn : turn - groups * radix) * root_step];
-          JT_FFT_INDEPENDENT
+          JT_INDEPENDENT
           for (Index q = 0; q < count; ++q) y.set(target + q, y[target + q] + x[source + j * stride + q] * w);
         }
       }
@@ -338,7 +331,5 @@ JT_NOINLINE void irfft(Index rows, Index n, const Complex<T>* x, T* y, void* scr
 }
 
 }  // namespace jt
-
-#undef JT_FFT_INDEPENDENT
 
 #endif  // JAXTRANS_FFT_H

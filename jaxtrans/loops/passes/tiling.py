@@ -1,0 +1,60 @@
+"""Walks a transposed array in tiles, so that each line of the cache is used up before it is dropped."""
+
+from dataclasses import replace
+
+from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import nodes as n
+from jaxtrans.loops.folding import position
+from jaxtrans.loops.indices import linear_form, typical
+from jaxtrans.loops.nodes import INDEX, Block, Statement
+from jaxtrans.loops.passes.nests import is_straight
+from jaxtrans.loops.traverse import Substitution, accumulations, index_in, map_bodies, operands, parts
+from jaxtrans.loops.writer import Writer
+
+_SIDE = 16
+_SHORTEST_TILED_SIDE = 128
+
+
+def tile(block: Block, writer: Writer) -> Block:
+    """`block` with every pair of loops tiled whose inner one runs across the rows of an array."""
+
+    def visit(statement: Statement) -> Statement:
+        if isinstance(statement, n.For) and len(statement.body) == 1:
+            (inner,) = statement.body
+            if isinstance(inner, n.For) and _crosses_rows(statement, inner):
+                return _tiled(statement, inner, writer)
+        return map_bodies(statement, lambda body: tile(body, writer))
+
+    return tuple(map(visit, block))
+
+
+def _crosses_rows(outer: n.For, inner: n.For) -> bool:
+    for loop in (outer, inner):
+        if not loop.independent or loop.start != 0 or linear_form(loop.stop)[0]:
+            return False
+        if typical(loop.stop) < _SHORTEST_TILED_SIDE:
+            return False
+    if not is_straight(inner.body) or accumulations(inner):
+        return False
+    steps = [linear_form(index_in(part))[0] for statement in inner.body for part in parts(operands(statement))]
+    return any(step.get(outer.counter) == 1 and typical(step.get(inner.counter, 0)) >= _SIDE for step in steps)
+
+
+def _tiled(outer: n.For, inner: n.For, writer: Writer) -> n.For:
+    def cut(loop: n.For) -> tuple[n.For, Block, n.For, Dim]:
+        """The loop over tiles, what works out a tile's side, the loop within a tile, and the old counter."""
+        count = (loop.stop + _SIDE - 1) // _SIDE
+        tiles, within = writer.counter(0, count), writer.counter(0, _SIDE)
+        first = _SIDE * dims.variable(tiles)
+        side: Dim = _SIDE
+        with writer.scope() as setup:
+            if loop.stop % _SIDE != 0:
+                left = writer.apply("min", position(_SIDE, INDEX), position(loop.stop - first, INDEX))
+                side = writer.index(left, (1, _SIDE))
+        over_tiles, in_tile = replace(loop, counter=tiles, stop=count), replace(loop, counter=within, stop=side)
+        return over_tiles, tuple(setup), in_tile, first + dims.variable(within)
+
+    (tile_rows, height, rows, row), (tile_columns, width, columns, column) = cut(outer), cut(inner)
+    body = Substitution({outer.counter: row, inner.counter: column}).block(inner.body)
+    one_tile = replace(rows, body=(replace(columns, body=body),))
+    return replace(tile_rows, body=(*height, replace(tile_columns, body=(*width, one_tile))))
