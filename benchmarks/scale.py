@@ -44,9 +44,7 @@ def main(target="numpy"):
     runs = [json.loads(subprocess.check_output([sys.executable, __file__, target, str(size)])) for size in SIZES]
     for run in runs:
         print(
-            "{equations} equations: JAX traces in {tracing:.2f} s, jaxtrans adds {own:.2f} s, {megabytes:.0f} MB".format(
-                **run
-            )
+            "{equations} equations: JAX traces in {tracing:.2f} s, we add {own:.2f} s, {megabytes:.0f} MB".format(**run)
         )
     small, large = runs
     growth = (large["tracing"] + large["own"]) / (small["tracing"] + small["own"])

@@ -1,4 +1,4 @@
-"""The applications of the JaxDecompiler paper, as the original and on every target. Allreduce is in test_parallel.py."""
+"""The applications of the JaxDecompiler paper, as the original and on every target. Allreduce is separate."""
 
 import functools
 import os

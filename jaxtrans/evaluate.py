@@ -137,6 +137,10 @@ def _scan(node: Node, *inputs: Any) -> Any:
     return [*carries, *rows]
 
 
+def _call(node: Node, *inputs: Any) -> list[Any]:
+    return node.regions[0](*inputs)
+
+
 _CONTROL: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while": _while,
@@ -144,5 +148,5 @@ _CONTROL: dict[str, Callable[..., Any]] = {
     "scan": _scan,
     "parallel_for": _scan,
     "sharding_constraint": lambda node, x: x,
-    "call": lambda node, *inputs: node.regions[0](*inputs),
+    "call": _call,
 }

@@ -263,7 +263,7 @@ RULES: dict[str, Rule] = {
     "reshape": lambda node, x: lax.reshape(x, node.shape),
     "broadcast": lambda node, x: _broadcast(x, node.shape),
     "bitcast": lambda node, x: lax.bitcast_convert_type(x, node.dtype),
-    "eye": lambda node: jnp.eye(*node.shape, dtype=node.dtype),
+    "eye": lambda node: jnp.eye(node.shape[0], node.shape[1], dtype=node.dtype),
     "iota": lambda node: lax.iota(node.dtype, node.shape[0]),
     "empty": _empty,
     "dimension": lambda node: jnp.asarray(node.attrs.size).astype(node.dtype),

@@ -5,6 +5,7 @@ any sublist is a program too, and shrinking works. Values are either exact (smal
 smooth; only exact ones reach comparisons, sorts and indices, so rounding cannot change a result by much.
 """
 
+import functools
 import os
 import random
 from dataclasses import dataclass
@@ -211,7 +212,7 @@ def carried(s, body, carries, *extra):
 
 def branch(s):
     likes = [s.pick(), s.pick()]
-    branches = [lambda body=s.nested(): carried(s, body, likes) for _ in range(s.random.randint(2, 3))]
+    branches = [functools.partial(carried, s, s.nested(), likes) for _ in range(s.random.randint(2, 3))]
     return lax.cond(s.index() > 3, *branches) if len(branches) == 2 else lax.switch(s.index(), branches)
 
 

@@ -11,7 +11,7 @@ from core_target import on_core, on_jax
 from jax import lax
 
 import jaxtrans
-from jaxtrans.decompositions import bits, complex_math, elementary, gamma, special, gamma
+from jaxtrans.decompositions import bits, complex_math, elementary, gamma, special
 
 TABLE = {name: f for m in (bits, complex_math, elementary, gamma, special) for name, f in m.DECOMPOSITIONS.items()}
 FLOATS = [np.float32, np.float64]

@@ -108,6 +108,22 @@ def test_the_output_can_be_jitted_and_vmapped():
     assert_same(jax.jit(jax.vmap(jaxtrans.transpile(function, xs[0])))(xs), jax.vmap(function)(xs))
 
 
+def test_a_name_is_not_reused_while_a_loop_still_has_to_read_it():
+    def f(x):
+        def step(i, total):
+            scaled = total * x
+            return scaled + scaled
+
+        return lax.fori_loop(0, 2, step, x)
+
+    def g(x):
+        loops = [f(x)]
+        x = jnp.sin(x)
+        return loops[0] + x + x
+
+    assert_same(jaxtrans.transpile(g, 1.0)(2.0), g(2.0))
+
+
 def test_precision_and_checkpoints_survive():
     def f(x):
         return FUNCTIONS["checkpoint"](jnp.dot(x, x, precision="highest"))

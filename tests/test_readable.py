@@ -24,7 +24,7 @@ def output(name, target):
 
 @pytest.mark.parametrize(("name", "target"), OUTPUTS)
 def test_golden_files(name, target):
-    """JAX's own derivatives differ between its versions, and then each version has a file."""
+    """JAX's own derivatives differ between its versions, and then a version has a file of its own."""
     source, common = output(name, target), GOLDEN / f"{name}.{target}.txt"
     own = common.with_suffix(f".jax-{jax.__version_info__[1]}.txt")
     path = own if own.exists() else common

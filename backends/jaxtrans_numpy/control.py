@@ -57,11 +57,12 @@ def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str
     names, statements = [], []
     for place, (param, output) in enumerate(zip(params, op.outputs), first):
         initial, is_copied = op.inputs[place], (op, place) in p.plan.copied_inputs
-        if not is_copied and p.is_last_use(initial):
-            names.append(p.expr(initial).text)
-            p.rebind(names[-1], output)
+        takes_over, expr = p.is_last_use(initial), p.expr(initial)
+        if takes_over:
+            names.append(expr.text)
+            p.rebind(expr.text, output)
+            statements += [f"{expr} = {expr}.copy()"] * is_copied
             continue
-        expr = p.expr(initial)
         names.append(
             p.name(output, param.name or ("rows" if p.exprs[initial].text.startswith("np.empty") else "carry"))
         )
@@ -73,7 +74,10 @@ def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str
 
 
 def _loop_body(p: Printer, region: Region, names: Sequence[str]) -> None:
-    p.exprs.update(zip(region.params[len(region.params) - len(names) :], map(Expr, names)))
+    params = region.params[len(region.params) - len(names) :]
+    p.exprs.update(zip(params, map(Expr, names)))
+    p.block.carries.update(zip(names, params))
+    p.block.next_carries.update(zip(region.results, names))
     p.print_ops()
     _assign_all(p, names, p.results(region))
 

@@ -6,8 +6,8 @@ from typing import Any
 from jaxtrans.emit.python import rules as shared
 from jaxtrans.emit.python.constants import number_text
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript
-from jaxtrans.emit.python.printer import Rule
-from jaxtrans.ir import Op, Shape, Value
+from jaxtrans.emit.python.printer import Rule, indented
+from jaxtrans.ir import Constant, Op, Shape, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer
 
@@ -78,19 +78,32 @@ def _writable(p: Printer, op: Op[Any]) -> str:
     return name
 
 
-def _assign(p: Printer, op: Op[Any], indices: list[str], update: Expr) -> None:
-    """Combines `update` into places, none of which is there twice."""
+def _assignment(p: Printer, op: Op[Any], indices: list[str], update: Expr) -> str:
+    """The statement that combines `update` into places, none of which is there twice."""
     combine = op.attrs.combine
     place = f"{_writable(p, op)}[{subscript(indices, len(op.output.shape))}]"
     if combine in _AUGMENTED:
-        p.write(f"{place} {_AUGMENTED[combine]} {update}")
-    else:
-        p.write(f"{place} = {call(_UFUNCS[combine], place, update)}")
+        return f"{place} {_AUGMENTED[combine]} {update}"
+    return f"{place} = {call(_UFUNCS[combine], place, update)}"
+
+
+def _put_if_inside(p: Printer, op: Op[a.Put], update: Expr) -> None:
+    (x, _, *indices), put = op.inputs, op.attrs
+    places = [p.weak(index) if isinstance(index, Constant) else p.variable(index) for index in indices]
+    tests = [
+        f"{p.dim(-size if put.wrap else 0)} <= {place.within(Precedence.SUM)} < {p.dim(size)}"
+        for place, size in zip(places, x.shape[put.axis :])
+    ]
+    assignment = _assignment(p, op, shared.at_axis(put.axis, places, len(x.shape)), update)
+    p.write(indented(f"if {' and '.join(tests)}:", [assignment]))
 
 
 def _put(p: Printer, op: Op[a.Put]) -> None:
     (x, updates, *indices), put = op.inputs, op.attrs
     new = p.expr(updates) if put.combine != "set" or x.dtype.is_narrow_float else p.weak(updates)
+    if put.bounds == "drop" and not any(index.shape for index in indices):
+        _put_if_inside(p, op, new)
+        return
     if put.bounds == "drop":
         arguments = put.axis, sequence(list(map(p.weak, indices))), new
         options = {"combine": _UFUNCS.get(put.combine), "wrap": _no_wrap(put)}
@@ -98,7 +111,7 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
         return
     places = _places(p, op, indices)
     if put.combine == "set" or not any(index.shape for index in indices):
-        _assign(p, op, places, new)
+        p.write(_assignment(p, op, places, new))
         return
     index = subscript(places, len(x.shape))
     index = f"np.s_[{index}]" if put.axis else f"({index})" if len(indices) > 1 else index
@@ -107,7 +120,8 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
 
 def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> None:
     _, update, *starts = op.inputs
-    _assign(p, op, shared.constant_windows(p, op) or _windows(p, op, starts, update.shape), p.expr(update))
+    slices = shared.constant_windows(p, op) or _windows(p, op, starts, update.shape)
+    p.write(_assignment(p, op, slices, p.expr(update)))
 
 
 RULES: dict[str, Rule] = {

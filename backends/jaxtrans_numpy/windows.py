@@ -21,7 +21,8 @@ def _steps(steps: a.Ints) -> str | None:
 
 
 def _padded(p: Printer, x: Expr, fill: Expr, padding: Sequence[tuple[Dim, Dim]], dilation: a.Ints) -> Expr:
-    pad = a.Pad(*(tuple(edges) for edges in zip(*padding)), interior=tuple(gap - 1 for gap in dilation))
+    low, high = zip(*padding)
+    pad = a.Pad(low, high, tuple(gap - 1 for gap in dilation))
     is_needed = any(width != 0 for width in (*pad.low, *pad.high, *pad.interior))
     return call("_pad", x, fill, shared.pad_config(p, pad)) if is_needed else x
 
@@ -69,10 +70,14 @@ def _is_packable(op: Op[a.TopK]) -> bool:
     return _has_elements(op) and x.dtype.name in ("float32", "int32") and op.attrs.axis == len(x.shape) - 1
 
 
+def _top_k(p: Printer, op: Op[a.TopK]) -> Expr:
+    return call("_top_k", p.expr(op.inputs[0]), p.dim(op.attrs.k))
+
+
 RULES: dict[str, Rule] = {
+    "top_k": _top_k,
     "conv": _conv,
     **dict.fromkeys(_UFUNCS, _pool),
-    "top_k": lambda p, op: call("_top_k", p.expr(op.inputs[0]), p.dim(op.attrs.k)),
     "threefry2x32": lambda p, op: call("_threefry2x32", *p.exprs_of(op.inputs)),
 }
 

@@ -86,8 +86,8 @@ def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> Expr:
             f"{p.expr(x).atom}.at[{subscript(slices, len(x.shape))}].{_UPDATES[window.combine]}", p.expr(update)
         )
     if window.combine == "set" and len(starts) == 1:
-        arguments = *p.exprs_of(op.inputs), window.axes[0]
-        return call("lax.dynamic_update_slice_in_dim", *arguments, allow_negative_indices=_no_wrap(window))
+        arguments, (axis,) = p.exprs_of(op.inputs), window.axes
+        return call("lax.dynamic_update_slice_in_dim", *arguments, axis, allow_negative_indices=_no_wrap(window))
     for value in (x, *starts) if window.combine != "set" else ():
         p.variable(value)
     (corner, flags), new = _sliced(p, window, x, starts), p.expr(update)

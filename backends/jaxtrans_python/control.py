@@ -29,7 +29,7 @@ def function_of(
     """A lambda, or the name of a function written here, with one parameter for each group of the region's."""
     with p.inside(region) as block:
         parameters = [_parameter(p, group, hint) for group, hint in zip(groups, hints)]
-        if counter:
+        if counter and p.uses[counter[0]]:
             p.exprs[counter[0]] = replace(p.exprs[counter[0]], is_weak=True, limits=counter[1])
         p.print_ops()
         returned = result() if result else packed(p, region.results)
@@ -41,6 +41,8 @@ def function_of(
 
 
 def _parameter(p: Printer, group: Sequence[Value], hint: str) -> str:
+    if hint == "i" and not p.uses[group[0]]:
+        return "_"
     if len(group) == 1:
         return p.name(group[0], hint)
     if not group:

@@ -48,7 +48,9 @@ def _clamp(p: Printer, op: Op[None]) -> Expr:
     """jnp.clip has another derivative at the ends. JAX cannot differentiate a bound that is only a scalar."""
 
     def whole(x: Value) -> Expr:
-        return p.expr(x) if x.shape == op.output.shape else p.library("broadcast_to", p.expr(x), p.shape(op.output.shape))
+        return (
+            p.expr(x) if x.shape == op.output.shape else p.library("broadcast_to", p.expr(x), p.shape(op.output.shape))
+        )
 
     low, x, high = op.inputs
     ends = [p.expr(end) if isinstance(end, Constant) and not end.shape else whole(end) for end in (low, high)]

@@ -10,7 +10,6 @@ from typing import Any
 from jaxtrans.decompositions import (
     bits,
     complex_math,
-    complex_math,
     convolution,
     elementary,
     fft,

@@ -136,12 +136,12 @@ def _fingerprint(jaxpr: version.Jaxpr) -> Hashable:
 
 
 def _bytes(array: Any) -> bytes:
-    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
 
 
 def _inexact(avals: Sequence[Any]) -> list[int]:
-    return [place for place, aval in enumerate(avals) if jax.dtypes.issubdtype(aval.dtype, np.inexact)]
+    return [place for place, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, np.inexact)]
 
 
 def _trace_rules(step: Step, places: Sequence[int], reverse_only: bool) -> list[version.Jaxpr]:
@@ -188,7 +188,8 @@ def _trace_jvp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
 
 
 def _trace_vjp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
-    avals, structures = [atom.aval for atom in step.eqn.invars], []
+    avals = [atom.aval for atom in step.eqn.invars]
+    structures: list[Any] = []
 
     def forward(*primals: Any) -> list[Any]:
         varied = [primals[place] for place in places]

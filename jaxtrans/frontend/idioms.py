@@ -38,7 +38,7 @@ def _shape(step: Step) -> list[_Keywords]:
 
 
 def _any_axis(step: Step) -> list[_Keywords]:
-    return [{}, *({"axis": axis} for axis in range(len(step.inputs[0].shape)))]
+    return [{}, *(_Keywords(axis=axis) for axis in range(len(step.inputs[0].shape)))]
 
 
 def _any_side(step: Step) -> list[_Keywords]:

@@ -18,9 +18,11 @@ from jaxtrans.frontend.rules import CannotTranslateError, Results, Rule, Step
 REFUSED = {
     "calls back into Python or native code": "pure_callback io_callback debug_callback ffi_call call_exported",
     "has no fixed result; use jax.random": "rng_uniform",
-    "runs on a GPU only": """scaled_matmul coo_spmm coo_spmv csr_spmm csr_spmv dot_product_attention_bwd dot_product_attention_fwd
+    "runs on a GPU only": """scaled_matmul coo_spmm coo_spmv csr_spmm csr_spmv
+        dot_product_attention_bwd dot_product_attention_fwd
         dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd dot_product_attention_bwd_wrapper
-        dot_product_attention_fwd_wrapper dot_product_attention_fp8_bwd_wrapper dot_product_attention_fp8_fwd_wrapper""",
+        dot_product_attention_fwd_wrapper dot_product_attention_fp8_bwd_wrapper
+        dot_product_attention_fp8_fwd_wrapper""",
     "is a collective that JAX cannot run on a CPU": """all_gather_start all_gather_done all_gather_reduced_start
         all_to_all_start all_to_all_done pbroadcast_start pbroadcast_done pbroadcast_dynamic ppermute_start
         ppermute_done psum_start psum_done psum_invariant_start reduce_scatter_start reduce_scatter_done psend precv

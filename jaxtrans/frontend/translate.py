@@ -125,7 +125,7 @@ class Translator:
     def body(
         self, jaxpr: version.Jaxpr, params: Sequence[Value], shapes: Sequence[Shape] = (), span: Span | None = None
     ) -> Region:
-        """`jaxpr` as a function's body. The parameters are first broadcast to `shapes`; all ops get `span`, if given."""
+        """`jaxpr` as a function's body. Parameters are first broadcast to `shapes`; all ops get `span`, if given."""
 
         def build(*params: Value) -> list[Value]:
             self.builder.span = span or self.builder.span

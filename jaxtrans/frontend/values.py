@@ -35,7 +35,7 @@ def element_type(dtype: Any) -> DType:
     """One of JAX's dtypes."""
     if isinstance(dtype, np.dtype):
         return dtype_of(dtype)
-    if not jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key):
+    if not jax.numpy.issubdtype(dtype, jax.dtypes.prng_key):
         raise UnsupportedError(f"arrays of dtype {dtype} cannot be translated")
     implementation = version.key_implementation(dtype)
     return key_dtype(implementation.name, tuple(implementation.key_shape))

@@ -13,7 +13,7 @@ from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL, DType, Shape, Type, broadcast_shapes
 
 Rule: TypeAlias = Callable[["Builder", Op[Any]], Sequence[Value] | None]
-"""Given an op whose inputs and regions are already rewritten: the values that replace its outputs, or None to keep it."""
+"""Given an op whose inputs and regions are rewritten: the values that replace its outputs, or None to keep it."""
 
 
 class Builder:

@@ -1,4 +1,4 @@
-"""The ops of the IR. An op means what the `jax.lax` function of its name means, unless a comment here says otherwise."""
+"""The ops of the IR. An op means what the `jax.lax` function of its name means, unless a comment says otherwise."""
 
 from dataclasses import dataclass
 

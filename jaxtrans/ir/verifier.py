@@ -67,7 +67,8 @@ def _problem(module: Module, op: Op[Any]) -> str | None:
         if op.name == "call":
             fits = _maps(module.callee(op).body, _types(op.inputs), _types(op.outputs))
         else:
-            fits = _elementwise(op) if kind.elementwise else _TYPE_RULES.get(op.name, lambda _: True)(op)
+            rule = _elementwise if kind.elementwise else _TYPE_RULES.get(op.name)
+            fits = rule is None or rule(op)
     except (ValueError, LookupError):
         fits = False
     return None if fits else "has types that do not fit"

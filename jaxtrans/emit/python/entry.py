@@ -100,6 +100,6 @@ def _bind_sizes(p: FunctionPrinter, module: Module) -> None:
         if module.ranks and param.type.is_static and param in p.exprs:
             p.write(f'_require_shape("{p.expr(param)}", {p.expr(param)}, {p.shape(param.shape)})')
         if any(isinstance(dim, dims.Symbolic) for dim in param.shape):
-            name, shape = p.expr(param), p.shape(param.shape)
+            name, shape = p.expr(param).text, p.shape(param.shape)
             message = f'f"{name} has the shape {{{name}.shape}}, but must have {shape} = {{{shape}}}"'
             p.write(indented(f"if {name}.shape != {shape}:", [f"raise ValueError({message})"]))

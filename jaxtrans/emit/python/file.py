@@ -156,7 +156,7 @@ def _helpers_in(folder: str) -> dict[str, str]:
         lines = text.splitlines()
         for node in ast.parse(text).body:
             if isinstance(node, ast.FunctionDef):
-                first = min(each.lineno for each in (node, *node.decorator_list))
+                first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
                 helpers[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
     return helpers
 

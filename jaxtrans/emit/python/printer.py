@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from jaxtrans.emit.python.file import PythonFile
 
 Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
-"""Given the printer: the op's value, a tuple if it has several; or None after writing statements and binding outputs."""
+"""Given the printer: the op's value, a tuple if it has several; or None after writing statements for it."""
 
 _LONGEST_INLINED = 56
 _MOST_SEARCHED = 32
@@ -35,6 +35,10 @@ class Block:
     pending: dict[Value, Op[Any]] = field(default_factory=dict)
     """Values that will be written where they are used."""
     variables: dict[str, Value] = field(default_factory=dict)
+    carries: dict[str, Value] = field(default_factory=dict)
+    """What the variables of the enclosing Python loop hold now."""
+    next_carries: dict[Value, str] = field(default_factory=dict)
+    """Which of those each of the region's results ends up in."""
     last_comment: str = ""
     is_backward: bool = False
 
@@ -192,8 +196,9 @@ class FunctionPrinter:
     def rebind(self, name: str, value: Value) -> None:
         """Makes a variable, whose old value is dead, stand for `value`."""
         self.exprs[value] = Expr(name)
-        if name in self.block.variables:
-            self.block.variables[name] = value
+        for holders in (self.block.variables, self.block.carries):
+            if name in holders:
+                holders[name] = value
 
     def targets(self, values: Sequence[Value], hint: str) -> str:
         """New variables for `values`, as the left side of an assignment."""
@@ -204,16 +209,19 @@ class FunctionPrinter:
         for value in list(self.block.pending):
             self._store(value)
 
-    def _free_variable(self, name: str | None) -> str | None:
-        """The user's own name, if its last value is dead: `x = tanh(x)` then stays so."""
-        holder, pending = self.block.variables.get(name or ""), self.block.pending
-        if holder is None or self._uses_left[holder] or len(pending) > _MOST_SEARCHED:
+    def _free_variable(self, value: Value) -> str | None:
+        """The loop's or the user's own name for `value`, if its last holder is dead: `x = tanh(x)` then stays so."""
+        block = self.block
+        name = block.next_carries.get(value) or value.name or ""
+        holder = (block.carries if value in block.next_carries else block.variables).get(name)
+        # A nested function may read a captured variable later than its place in the text suggests.
+        if holder is None or self._uses_left[holder] or holder in self._shared or len(block.pending) > _MOST_SEARCHED:
             return None
-        return None if any(name in names_in(self.exprs[value].text) for value in pending) else name
+        return None if any(name in names_in(self.exprs[other].text) for other in block.pending) else name
 
     def _store(self, value: Value, may_reuse: bool = False) -> None:
         op, expr = self.block.pending.pop(value), self.exprs[value]
-        if name := self._free_variable(value.name) if may_reuse else None:
+        if name := self._free_variable(value) if may_reuse else None:
             self.rebind(name, value)
         else:
             name = self.name(value, role_name(op))
@@ -262,7 +270,8 @@ class FunctionPrinter:
         self.block.pending[value] = op
         may_have_effects = bool(op.regions) or op.name == "call"
         is_shared = self.uses[value] > 1 or value in self._shared
-        if value.name or is_shared or len(expr.text) > _LONGEST_INLINED or (may_have_effects and self.file.has_effects):
+        is_long = len(expr.text) > _LONGEST_INLINED and self.block.region.results != op.outputs
+        if value.name or is_shared or is_long or (may_have_effects and self.file.has_effects):
             self._store(value, may_reuse=True)
 
     def returned(self, values: Sequence[Value]) -> str:
