@@ -8,6 +8,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -18,8 +19,8 @@ from jaxtrans.ranks import find_programs
 
 WORKER = Path(__file__).with_name("parallel_worker.py")
 ROUNDS = 15
-# A round is this many calls, so that asking the ranks for it takes a negligible part of its time.
-CALLS = {"jit": 1000, "python": 200, "numpy": 5000, "cpp": 20_000}
+# A round lasts at least this long, so that asking for it takes a negligible part of its time.
+ROUND_SECONDS = 0.05
 
 
 @contextlib.contextmanager
@@ -28,8 +29,10 @@ def worker(*command, **environment):
     with subprocess.Popen(command, env={**os.environ, **environment}, text=True, **pipes) as process:
 
         def run(contender, count):
+            start = time.perf_counter()
             print(contender, count, file=process.stdin, flush=True)
             assert process.stdout.readline() == "done\n"
+            return time.perf_counter() - start
 
         yield run
 
@@ -49,11 +52,14 @@ def times(request):
         print()
 
 
-def measure(benchmark, times, group, label, run, contender, calls):
+def measure(benchmark, times, group, label, run, contender):
     run(contender, 1)  # Builds it, and checks its result.
+    calls = 1
+    while min(run(contender, calls) for _ in range(2)) < ROUND_SECONDS:
+        calls *= 2
     benchmark.group = group
     benchmark.extra_info.update(contender=label, calls=calls)
-    benchmark.pedantic(run, (contender, calls), rounds=ROUNDS, warmup_rounds=1)
+    benchmark.pedantic(run, (contender, calls), rounds=ROUNDS)
     if benchmark.stats:
         stats = benchmark.stats.stats
         times[group][label] = stats.median / calls, stats.iqr / stats.median / 2
@@ -73,10 +79,10 @@ def job(request):
 class TestRanks:
     """A class, so that no rank is left spinning on a core when the next benchmark starts."""
 
-    @pytest.mark.parametrize("contender", CALLS)
+    @pytest.mark.parametrize("contender", ["jit", "python", "numpy", "cpp"])
     def test_against_mpi4jax(self, benchmark, times, job, contender):
         group, run = job
-        measure(benchmark, times, group, contender, run, contender, CALLS[contender])
+        measure(benchmark, times, group, contender, run, contender)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system cannot confine a process to one core")
@@ -84,4 +90,4 @@ class TestRanks:
 @pytest.mark.parametrize("target", ["numpy", "cpp"])
 def test_pmap_on_cores(benchmark, times, target, cores):
     with worker(sys.executable, WORKER, "cores", str(cores)) as run:
-        measure(benchmark, times, f"compute-bound pmap, {target}", f"{cores} core{'s' * (cores > 1)}", run, target, 2)
+        measure(benchmark, times, f"compute-bound pmap, {target}", f"{cores} core{'s' * (cores > 1)}", run, target)

@@ -98,6 +98,8 @@ function(_jaxtrans_add_program name)
     pybind11_add_module(${name}_python NO_EXTRAS ${name}_python.cpp)
     target_compile_features(${name}_python PRIVATE cxx_std_17)
     target_link_libraries(${name}_python PRIVATE ${name})
+    # Otherwise a function of the same name in the process, such as glibc's `step`, would be called instead.
+    target_link_options(${name}_python PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic>")
     set_target_properties(${name}_python PROPERTIES OUTPUT_NAME ${name})
   endif()
 endfunction()
