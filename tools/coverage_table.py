@@ -5,8 +5,13 @@ from pathlib import Path
 
 from jaxtrans.decompositions import DECOMPOSITIONS
 from jaxtrans.frontend.primitives import REFUSED
-from jaxtrans.ir import OPS, attrs
+from jaxtrans.ir import OPS, Op, Type, Value, attrs
+from jaxtrans.ir.types import F32, U32
+from jaxtrans.loops.rules import RULES as LOOP_RULES
 from jaxtrans.passes.expansions import EXPANSIONS
+from jaxtrans_cpp.expressions import can_print
+from jaxtrans_numpy.printer import NumpyPrinter
+from jaxtrans_python.printer import JaxPrinter
 
 PAGE = Path(__file__).parent.parent / "docs" / "coverage.md"
 
@@ -31,11 +36,13 @@ JAX. `jaxtrans.register_decomposition` can define one of these, too.
 
 
 def direct_rules():
-    from jaxtrans_cpp import DIRECT_OPS
-    from jaxtrans_numpy.printer import NumpyPrinter
-    from jaxtrans_python.printer import JaxPrinter
+    def cpp_prints(name):
+        """The loop layer takes every elementwise op, and C++ has a spelling for some."""
+        scalars = [tuple(Value(Type((), dtype)) for _ in range(OPS[name].arity)) for dtype in (F32, U32)]
+        return any(can_print(Op(name, inputs, inputs[:1], None)) for inputs in scalars)
 
-    return {"python": JaxPrinter.rules, "numpy": NumpyPrinter.rules, "cpp": DIRECT_OPS}
+    cpp = {name for name in LOOP_RULES if name in OPS and (not OPS[name].elementwise or cpp_prints(name))}
+    return {"python": JaxPrinter.rules, "numpy": NumpyPrinter.rules, "cpp": cpp}
 
 
 def quoted(names):

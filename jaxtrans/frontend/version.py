@@ -30,9 +30,8 @@ _HIDDEN_DEFINITIONS: dict[str, tuple[str, str, Mapping[str, object]]] = {
     "random_poisson": ("_src.random.core", "_poisson_impl_local", {}),
     "ragged_dot_general": ("_src.lax.lax", "_ragged_dot_general_impl", {}),
     "bcsr_dot_general": ("experimental.sparse.bcsr", "_bcsr_dot_general_impl", {}),
-    "atan2pi": ("_src.lax.trig", "_atan2pi_impl", {}),
 }
-_WRAPPING_LOWERINGS = ("_trig_unary_lowering", "_exp_log_unary_lowering")
+_WRAPPING_LOWERINGS = ("_trig_unary_lowering", "_trig_binary_lowering", "_exp_log_unary_lowering")
 
 
 def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
@@ -143,8 +142,9 @@ def _lowered_function(primitive: Any) -> Callable[..., Any] | None:
     return None
 
 
-def _in_float32(function: Callable[..., Any], x: Any, **params: Any) -> Any:
-    return function(x.astype("float32")).astype(x.dtype) if x.dtype.itemsize < 4 else function(x)
+def _in_float32(function: Callable[..., Any], *inputs: Any, **params: Any) -> Any:
+    dtype, operands = inputs[0].dtype, jax.numpy.broadcast_arrays(*inputs)
+    return function(*(x.astype("float32") if dtype.itemsize < 4 else x for x in operands)).astype(dtype)
 
 
 def key_implementation(dtype: Any) -> Any:
