@@ -147,6 +147,6 @@ _CONTROL: dict[str, Callable[..., Any]] = {
     "for": _for,
     "scan": _scan,
     "parallel_for": _scan,
-    "sharding_constraint": lambda node, x: x,
+    "sharding_constraint": lambda node, *inputs: inputs,
     "call": _call,
 }
