@@ -85,7 +85,7 @@ def check(name, arrays, dims, elements, expected):
 
 
 @each_dtype
-@pytest.mark.parametrize(("m", "n", "k"), [(130, 70, 90), (49, 300, 60), (16, 200, 100), (1, 900, 1), (900, 1, 3)])
+@pytest.mark.parametrize(("m", "n", "k"), [(130, 170, 190), (49, 300, 60), (16, 200, 100), (1, 900, 1), (900, 1, 3)])
 def test_matmul(dtype, m, n, k):
     a, b = normal(dtype, m, k), normal(dtype, k, n)
     for flip_a, flip_b in np.ndindex(2, 2):
@@ -109,7 +109,7 @@ def test_cholesky(dtype, n):
     x = normal(dtype, n, 2 * n)
     a = np.tril(x @ x.conj().T)
     check("cholesky", [a], [n, n], 0, lax.linalg.cholesky(a, symmetrize_input=False))
-    check("cholesky", [-a], [n, n], 0, np.full_like(a, np.nan))
+    check("cholesky", [-a], [n, n], 0, np.tril(np.full_like(a, np.nan)))
 
 
 @each_dtype

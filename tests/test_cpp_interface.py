@@ -55,8 +55,8 @@ def test_names_and_keys_stay_text():
         return {key: value + jt - workspace * θ for key, value in table.items()}
 
     arguments = (1.0, 2.0, 3.0, normal(9), dict.fromkeys(["*/", "a\nb", "??/", "back\\", '"'], 1.5))
-    program = jaxtrans.transpile(select, *arguments, target="cpp", name="select")
-    assert "int select_function(" in program.source
+    program = jaxtrans.transpile(select, *arguments, target="cpp")
+    assert "int select(" not in program.source
     assert program.check(*arguments)
 
 

@@ -86,7 +86,7 @@ def test_vector_lanes_keep_nan_and_accuracy():
     x[1, 57], x[2], x[3] = np.nan, -np.inf, np.abs(x[3])
     *extremes, total = cpp(f, x, SPECIAL[:2])(x, np.float32([0.1, 0.7]))
     assert_close(extremes, list(f(jnp.asarray(x), SPECIAL[:2])[:4]), 0)
-    assert total == pytest.approx(800_000, rel=1e-5)
+    assert total == pytest.approx(800_000, rel=3e-6)
 
 
 def test_one_build_serves_every_size(tmp_path):

@@ -35,16 +35,6 @@ _SYSTEM_NAMES = """I assert complex errno i386 imaginary linux noreturn offsetof
 stdout unix"""
 _RESERVED = frozenset([*f"{_KEYWORDS} {_SYSTEM_NAMES} jt workspace weights status comm".split(), *C_TYPES.values()])
 
-_MATH = """acos acosh asin asinh atan atan2 atanh cabs cbrt ceil conj copysign cos cosh drem erf erfc exp exp10 exp2
-expm1 fabs fdim finite floor fma fmax fmin fmod frexp gamma hypot ilogb isinf isnan j0 j1 jn ldexp lgamma log log10
-log1p log2 logb lrint lround modf nan nearbyint nextafter pow remainder remquo rint round roundeven scalb scalbn
-signbit significand sin sincos sinh sqrt tan tanh tgamma trunc y0 y1 yn"""
-_LIBRARY = """abort abs accept access alarm alloca atoi bcopy bind bzero calloc clock close connect div dup exit ffs
-fork fprintf fputs free getc index kill labs link listen main malloc memcmp memcpy memmove memset mmap nice open pause
-pipe poll printf putchar puts qsort raise rand random read realloc remove rename rewind rindex select send signal
-sleep socket srand stat strcmp strlen sync system time times truncate wait write"""
-# A function with C linkage and one of these names would clash with the C library's, or replace it.
-_C_LIBRARY = frozenset([*_LIBRARY.split(), *(name + suffix for name in _MATH.split() for suffix in ("", "f", "l"))])
 _MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9_]{2,}")
 
 
@@ -64,9 +54,9 @@ def fresh(namer: Namer, hint: str) -> str:
 
 
 def global_name(name: str) -> str:
-    """The name of a program's C function."""
+    """The name of a C function. A program's name already avoids those of the C library."""
     stem = name if name.isascii() else identifier(name, ascii_only=True)
-    return f"{stem}_function" if stem in _RESERVED or stem in _C_LIBRARY or _MACRO_LIKE.fullmatch(stem) else stem
+    return f"{stem}_function" if stem in _RESERVED or _MACRO_LIKE.fullmatch(stem) else stem
 
 
 def number(value: Any, dtype: DType) -> str:

@@ -14,11 +14,12 @@ from jaxtrans.loops.folding import integer_limits, literal, position
 from jaxtrans.loops.indices import Index, pick, typical, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
+from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.target import Target
 
 # A longer reduction is made in blocks. That keeps sums accurate, and gives threads work whose result does not depend
 # on their number. Along a row, each vector lane only adds up its own share of a block.
-_ROW_BLOCK = 2048
+_ROW_BLOCK = 1024
 _COLUMN_BLOCK = 256
 _MOST_WRITTEN_OUT_TERMS = 128
 _SHORT_AXIS = 4
@@ -40,6 +41,10 @@ def _neutral(op: str, dtype: DType) -> n.Literal:
         ends: Any = integer_limits(dtype) if dtype.is_integer else (-np.inf, np.inf)
         return literal(ends[op == "min"], dtype)
     return literal(np.invert(np.zeros((), dtype.numpy)) if op == "and" else int(op == "mul"), dtype)
+
+
+def _wider(dtype: DType) -> DType:
+    return dtype_of(_WIDER.get(dtype.name, dtype.name))
 
 
 def fastest_axis(array: Array) -> int | None:
@@ -84,9 +89,11 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
         partial = _reduce_tail(x, rank + 1, op, f"partial_{name}", column)
     else:
         partial = _accumulate(x, rank, op, f"partial_{name}", column, rows)
-    if isinstance(partial.size, int):
-        return _reduce_tail(partial, rank, op, name, column)
-    return _accumulate(partial, rank, op, name, column)
+    finish = _reduce_tail if isinstance(partial.size, int) else _accumulate
+    if op != "add" or typical(dims.product(partial.shape[rank:])) <= _SHORT_AXIS:
+        return finish(partial, rank, op, name, column)
+    wide = mapped("convert", partial, dtype=_wider(x.dtype))
+    return mapped("convert", finish(wide, rank, op, name, column), dtype=x.dtype)
 
 
 def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, block: int | None = None) -> Array:
@@ -168,7 +175,7 @@ def _cumulative(lowering: Lowering, op: Op[attrs.Cumulative], x: Array) -> Array
         x.shape[axis + 1 :],
     )
     is_long = not isinstance(length, int) or length > _LONGEST_NARROW_RUN
-    wide = dtype_of(_WIDER.get(x.dtype.name, x.dtype.name)) if is_long and scalar_op == "add" else x.dtype
+    wide = _wider(x.dtype) if is_long and scalar_op == "add" else x.dtype
     if x.cost >= VECTOR_LENGTH and not inner:
         x = x.stored("terms")
     result = Stored.allocate(writer, lowering.name, x.shape, x.dtype)

@@ -27,6 +27,8 @@ inline constexpr Index pack_bytes = 32768;
 inline constexpr Index line_bytes = 64;
 // With a side this short, BLAS spends about as long on copying its operands as on multiplying them.
 inline constexpr Index thin_side = 48;
+// With wide vectors, the kernels here keep up with BLAS for longer, and beat it on power-of-two row lengths.
+inline constexpr Index side_for_blas = vector_bytes >= 32 ? 128 : thin_side;
 // In multiplications.
 inline constexpr double work_for_blas = 64 * 64 * 64, work_for_complex_blas = 512, work_per_thread = 1 << 17;
 
@@ -344,7 +346,7 @@ JT_NOINLINE void multiply(const Product<T>& p) {
     for (Index i = 0; i < p.m * p.n; ++i) p.c.at(i / p.n, i % p.n) = T{};
     return;
   }
-  const bool is_large = has_kernels ? least(least(p.m, p.n), p.k) > thin_side && p.work() > work_for_blas
+  const bool is_large = has_kernels ? least(least(p.m, p.n), p.k) > side_for_blas && p.work() > work_for_blas
                                     : p.work() > work_for_complex_blas;
   if (is_large && blas::takes<T>(blas::gemm, p.m, p.n, p.k, p.a.row_step, p.a.column_step, p.b.row_step,
                                  p.b.column_step, p.c.row_step)) {
