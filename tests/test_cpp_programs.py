@@ -50,6 +50,12 @@ def transposes(x):
     return x[:, :130].T + x[:130], x.T * 2, jax.nn.softmax(x[:, :10])
 
 
+def borrowed(x):
+    early = jnp.cumsum(x, 0)[::-1]
+    late = jnp.cumsum(early[:, ::-1], 1).max(0)
+    return late, lax.fori_loop(0, 3, lambda i, y: y.at[i].add(jnp.cumsum(y * x, 0)[::-1].max(0)), x * late)
+
+
 def weighted(x):
     return jnp.tanh(x @ normal(3, 9000, seed=1)) * normal(9000, seed=2)
 
@@ -61,6 +67,7 @@ PROGRAMS = [
     (long_reductions, (1 + normal(7 * 1001 * 9),)),
     (library, (normal(20, 30),)),
     (transposes, (normal(144, 144),)),
+    (borrowed, (normal(100, 96),)),
     (weighted, (normal(3),)),
 ]
 

@@ -106,6 +106,10 @@ def test_the_workspace_is_reused(lowered):
     assert lowered(f, f32(200, 200)).main.workspace_bytes <= 2 * 200 * 200 * 4
 
 
+def test_an_output_lends_its_memory_until_it_is_written(lowered):
+    assert lowered(lambda x: x * jnp.cumsum(x, 0)[::-1].max(0), f32(256, 256)).main.workspace_bytes == 0
+
+
 @pytest.mark.parametrize("limit", [0, 2000, 20_000])
 def test_the_stack_is_bounded(lowered, limit):
     def f(x):

@@ -175,7 +175,8 @@ class Body:
             self.line(f"{'alignas(16) ' * (s.buffer.dtype is loops.SCRATCH)}{element} {name}[{max(s.buffer.size, 1)}];")
         else:
             pointer = f"{element}*" if s.buffer in self._swapped else f"{element}* const"
-            self.line(f"{pointer} {name} = jt::at<{element}>(workspace, {self._index(s.offset)});")
+            memory = self._names[s.within] if s.within else "workspace"
+            self.line(f"{pointer} {name} = jt::at<{element}>({memory}, {self._index(s.offset)});")
 
     def _index(self, index: Dim) -> str:
         return self._expressions.index(index).text

@@ -141,6 +141,8 @@ class Allocate:
     buffer: Buffer
     offset: Dim | None = None
     """Its place in the workspace, in bytes, or None for the stack. A language without pointers may ignore this."""
+    within: Buffer | None = None
+    """An output, not yet in use, that lends it the memory. `offset` then counts from the start of that."""
 
 
 @dataclass(frozen=True, slots=True)

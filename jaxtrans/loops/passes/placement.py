@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 
 from jaxtrans.ir import Dim, DType
 from jaxtrans.loops import nodes as n
+from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import bodies, buffers_of, map_bodies, walk
 
 _ALIGNMENT = 64
 _LARGEST_STACK_BUFFER = 1 << 12
+_LEAST_BORROWED_BYTES = 1 << 15
 # Buffers whose distance is a multiple of a page compete for the same lines of the cache.
 _PAGE, _STAGGER = 1 << 12, 5 * _ALIGNMENT
 
@@ -42,6 +44,9 @@ class _Placer:
         self._outputs = set(outputs)
         self._own = {s.buffer for s in walk(block) if isinstance(s, n.Allocate)} - self._outputs
         self._lives: dict[Buffer, _Life] = {}
+        # The outermost statement that first names each output.
+        self._first_use: dict[Buffer, tuple[int, int]] = {}
+        self._lenders: dict[Buffer, Buffer] = {}
         self._times: dict[tuple[int, int], tuple[int, int]] = {}
         self._threaded: set[int] = set()
         self._clock, self._blocks = itertools.count(), itertools.count()
@@ -66,6 +71,8 @@ class _Placer:
             for buffer in buffers_of(statement):
                 if buffer in self._own:
                     self._lives.setdefault(buffer, _Life(here, here, [buffer])).last = here
+                elif buffer in self._outputs:
+                    self._first_use.setdefault(buffer, here[0])
             for body in bodies(statement):
                 self._record(
                     body, here, is_threaded or (isinstance(statement, n.For) and statement.threads is not None)
@@ -97,7 +104,8 @@ class _Placer:
     def lay_out(self) -> Dim:
         """Each element type has a part of its own: a compiler may reorder accesses of different types."""
         classes: dict[tuple[DType, Dim | None], list[Buffer]] = defaultdict(list)
-        for buffer in self._in_workspace:
+        self._borrow_outputs()
+        for buffer in (buffer for buffer in self._in_workspace if buffer not in self._lenders):
             classes[buffer.dtype, None if isinstance(buffer.size, int) else buffer.size].append(buffer)
         total: Dim = 0
         for (_, size), buffers in sorted(classes.items(), key=lambda entry: entry[0][1] is not None):
@@ -107,6 +115,19 @@ class _Placer:
             self.offsets.update({buffer: total + place * unit for buffer, place in places.items()})
             total += end * unit
         return total
+
+    def _borrow_outputs(self) -> None:
+        """A large buffer whose life ends before a large output is first written can lie in that output."""
+        large = [b for b in self._in_workspace if isinstance(b.bytes, int) and b.bytes >= _LEAST_BORROWED_BYTES]
+        for output, statement in reversed(self._first_use.items()):
+            if not isinstance(room := output.bytes, int) or room < _LEAST_BORROWED_BYTES:
+                continue
+            start = self._times[statement][0]
+            sizes = {b: typical(_rounded(b.bytes)) for b in large if b.dtype is output.dtype and b not in self._lenders}
+            sizes = {b: size for b, size in sizes.items() if size <= room and self._lives[b].end < start}
+            for buffer, place in self._pack(sizes)[0].items():
+                if place + sizes[buffer] <= room:
+                    self.offsets[buffer], self._lenders[buffer] = place, output
 
     def _pack(self, sizes: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
         """Largest first, each in the lowest gap that is free all its life."""
@@ -122,7 +143,7 @@ class _Placer:
                 place = max(place, high)
             places[buffer] = place
             taken.append((place, place + sizes[buffer], life))
-        return places, max(high for _, high, _ in taken)
+        return places, max((high for _, high, _ in taken), default=0)
 
     def restart(self) -> None:
         self._blocks = itertools.count()
@@ -131,7 +152,10 @@ class _Placer:
         number = next(self._blocks)
         result: list[Statement] = []
         for position, statement in enumerate(block):
-            result += [n.Allocate(b, self.offsets.get(b)) for b in self._starting.get((number, position), ())]
+            result += [
+                n.Allocate(b, self.offsets.get(b), self._lenders.get(b))
+                for b in self._starting.get((number, position), ())
+            ]
             if not isinstance(statement, n.Allocate):
                 result.append(map_bodies(statement, self.rewrite))
         return tuple(result)
