@@ -15,7 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 RUNTIME = ROOT / "templates" / "jaxtrans_templates" / "runtime"
-HEADERS = sorted(f"jaxtrans/{path.name}" for path in (RUNTIME / "jaxtrans").glob("*.h"))
+# ranks.h needs an MPI, and is compiled by the tests that run on ranks.
+HEADERS = sorted(f"jaxtrans/{path.name}" for path in (RUNTIME / "jaxtrans").glob("*.h") if path.name != "ranks.h")
 STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-fno-exceptions", "-fno-rtti", f"-I{RUNTIME}"]
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 

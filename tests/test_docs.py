@@ -27,6 +27,22 @@ def test_the_readmes_examples(tmp_path):
     assert (tmp_path / "slope" / "CMakeLists.txt").exists()
 
 
+@pytest.mark.parametrize("name", ["api", "compat", "passes"])
+def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = blocks(ROOT / "docs" / f"{name}.md", "python")[0]
+    assert "assert " in script
+    exec(script, {})
+
+
+def test_the_edit_in_the_walk_through_is_a_repair(tmp_path):
+    model, edited = blocks(ROOT / "docs" / "mending-a-gradient.md", "python")
+    (tmp_path / "model.py").write_text(model)
+    (tmp_path / "grad.py").write_text(f"import numpy as np\n\n\n{edited}")
+    command = [sys.executable, "-m", "jaxtrans", "model.py", "--grad", "--target", "numpy", "--verify", "grad.py"]
+    assert "repaired" in subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)

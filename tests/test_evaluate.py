@@ -39,7 +39,8 @@ def test_every_op_has_a_rule():
     taken_apart = {
         name for name, kind in OPS.items() if kind.attrs and issubclass(kind.attrs, (a.ShardMap, a.Collective))
     }
-    assert RULES.keys() | _CONTROL.keys() == OPS.keys() - taken_apart
+    needs_ranks = {name for name in OPS if name.startswith("mpi_")}
+    assert RULES.keys() | _CONTROL.keys() == OPS.keys() - taken_apart - needs_ranks
 
 
 i32, f32 = np.int32, np.float32

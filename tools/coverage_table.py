@@ -5,8 +5,7 @@ from pathlib import Path
 
 from jaxtrans.decompositions import DECOMPOSITIONS
 from jaxtrans.frontend.primitives import REFUSED
-from jaxtrans.ir import OPS, Op, Type, Value, attrs
-from jaxtrans.ir.types import F32, U32
+from jaxtrans.ir import OPS, Op, Type, Value, attrs, dtype_of
 from jaxtrans.loops.rules import RULES as LOOP_RULES
 from jaxtrans.passes.expansions import EXPANSIONS
 from jaxtrans_cpp.expressions import can_print
@@ -38,7 +37,8 @@ JAX. `jaxtrans.register_decomposition` can define one of these, too.
 def direct_rules():
     def cpp_prints(name):
         """The loop layer takes every elementwise op, and C++ has a spelling for some."""
-        scalars = [tuple(Value(Type((), dtype)) for _ in range(OPS[name].arity)) for dtype in (F32, U32)]
+        dtypes = map(dtype_of, ("float32", "uint32", "complex64"))
+        scalars = [tuple(Value(Type((), dtype)) for _ in range(OPS[name].arity)) for dtype in dtypes]
         return any(can_print(Op(name, inputs, inputs[:1], None)) for inputs in scalars)
 
     cpp = {name for name in LOOP_RULES if name in OPS and (not OPS[name].elementwise or cpp_prints(name))}
