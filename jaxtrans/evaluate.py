@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxtrans.errors import TranspileError
+from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.ir import Constant, Module, Op, Region, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.passes.shards import split_shards
@@ -70,7 +70,10 @@ class Evaluator:
         regions = [self.module.callee(op).body] if op.name == "call" else op.regions
         runners = [lambda *args, region=region: self.region(region, args, outer) for region in regions]
         node = Node(self.resolve(op.attrs), shapes, [output.dtype for output in op.outputs], runners)
-        result = (_CONTROL.get(op.name) or RULES[op.name])(node, *inputs)
+        rule = _CONTROL.get(op.name) or RULES.get(op.name)
+        if rule is None:
+            raise UnsupportedError(f"{op.span}: {op.name} needs MPI ranks, so it cannot be run step by step")
+        result = rule(node, *inputs)
         return list(result) if isinstance(result, (list, tuple)) else [result]
 
     def resolve(self, thing: Any) -> Any:

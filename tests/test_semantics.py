@@ -31,6 +31,11 @@ def out_of_range(x, i):
     return reads, writes, lax.dynamic_slice(x, (i[0], i[1]), (2, 2)), lax.dynamic_update_slice(x, x[:2], (i[3], 0))
 
 
+def huge_indices(x, i):
+    rows = lax.GatherDimensionNumbers((1,), (0,), (0,))
+    return lax.gather(x, i[:, None], rows, (1, 3), mode="clip"), lax.dynamic_slice(x, (i[0], i[1]), (2, 2))
+
+
 def aliases(x, n):
     doubled = 2 * x
     row, turned = doubled[0], doubled.T
@@ -78,6 +83,7 @@ CASES = {
     integers: (np.int32([7, -7, 9, LOWEST, HIGHEST, -9]), np.int32([-2, 2, 0, -1, 32, 33])),
     floats: (SPECIAL, np.roll(SPECIAL, 1)),
     out_of_range: (TABLE, np.int32([-1, 5, -7, 4, 1])),
+    huge_indices: (TABLE, np.uint32([2**32 - 1, 1, 2**31])),
     aliases: (TABLE, np.int32(3)),
     sampling: (random.key(3), np.int32(1)),
     mutable: (TABLE, np.int32(4)),
@@ -90,6 +96,11 @@ CASES = {
 @pytest.mark.parametrize("function", CASES, ids=lambda function: function.__name__)
 def test_results_are_exactly_those_of_jax(function, target):
     assert_matches_jax(function, *CASES[function], target=target, tol=0)
+
+
+@pytest.mark.parametrize("target", ["python", "numpy"])
+def test_casts_to_four_bits_saturate(target):
+    assert_matches_jax(lambda x: x.astype(jnp.int4).astype("int32"), SPECIAL, target=target, tol=0)
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpp"])

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from jaxtrans.emit.python import rules as shared
@@ -62,7 +63,11 @@ def _where(p: Printer, op: Op[None]) -> Expr | None:
 def _convert(p: Printer, op: Op[None]) -> Expr:
     (x,), target = op.inputs, op.output.dtype
     if x.dtype.is_inexact and target.is_integer:
-        return call("_saturate", p.expr(x), p.dtype(target))
+        if is_native(target):
+            return call("_saturate", p.expr(x), p.dtype(target))
+        limits = ml_dtypes.iinfo(target.numpy)
+        inside = method(call("_saturate", p.expr(x), "np.int8"), "clip", int(limits.min), int(limits.max))
+        return method(inside, "astype", p.dtype(target))
     if p.weak(x).is_weak and x.dtype.is_integer and target.name in ("float32", "float64", "int64"):
         return call(p.dtype(target), p.weak(x))
     # ml_dtypes has no casts between some of its own types.
@@ -112,7 +117,4 @@ CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
     **dict.fromkeys(_REAL_ONLY.split(), _is_real),
     "pow": lambda op: _is_real(op) and op.inputs[0].dtype is op.inputs[1].dtype,
     "integer_pow": lambda op: _is_real(op) and abs(op.attrs.exponent) < 128,
-    "convert": lambda op: (
-        not (op.inputs[0].dtype.is_inexact and op.output.dtype.is_integer and op.output.dtype.bits < 8)
-    ),
 }

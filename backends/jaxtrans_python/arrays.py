@@ -20,11 +20,21 @@ def _flag(is_set: bool, text: str = "True") -> str | None:
     return text if is_set else None
 
 
+def _index(p: Printer, index: Value, size: dims.Dim, attrs: Any) -> Expr:
+    if attrs.bounds == "inside":
+        return p.weak(index)
+    # jax.numpy narrows indices to int32, which would bring a huge one back into range.
+    if index.dtype.name in ("uint32", "uint64"):
+        return p.library("minimum", p.expr(index), p.dim(size))
+    if index.dtype.name == "int64" and not attrs.wrap:
+        return p.library("clip", p.expr(index), -1, p.dim(size))
+    # A Python number out of range would be an error, or wrap, whatever the mode.
+    return p.expr(index) if isinstance(index, Constant) else p.weak(index)
+
+
 def _indices(p: Printer, op: Op[Any], indices: list[Value]) -> list[str]:
-    """A Python number out of range would be an error, or wrap, whatever the mode."""
-    is_plain = op.attrs.bounds == "inside"
-    exprs = [p.expr(index) if isinstance(index, Constant) and not is_plain else p.weak(index) for index in indices]
-    return shared.at_axis(op.attrs.axis, exprs, len(op.inputs[0].shape))
+    shape, axis = op.inputs[0].shape, op.attrs.axis
+    return shared.at_axis(axis, [_index(p, i, size, op.attrs) for i, size in zip(indices, shape[axis:])], len(shape))
 
 
 def _no_wrap(attrs: Any) -> str | None:
