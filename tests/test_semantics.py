@@ -98,6 +98,11 @@ def test_results_are_exactly_those_of_jax(function, target):
     assert_matches_jax(function, *CASES[function], target=target, tol=0)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_conj_takes_real_and_complex_numbers(target):
+    assert_matches_jax(lambda x: (lax.conj(x), lax.conj_p.bind(x * 1j)), normal(3), target=target)
+
+
 @pytest.mark.parametrize("target", ["python", "numpy"])
 def test_casts_to_four_bits_saturate(target):
     assert_matches_jax(lambda x: x.astype(jnp.int4).astype("int32"), SPECIAL, target=target, tol=0)

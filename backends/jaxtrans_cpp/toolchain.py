@@ -35,6 +35,13 @@ _OPTIONAL_FLAGS = (
     ("-fno-trapping-math",),
     # GCC otherwise copies the code after each special case of a math function, and a SIMD loop runs every copy.
     ("-fno-thread-jumps",),
+    # A math function is one long chain of dependent steps. These make GCC interleave four iterations, as Clang does.
+    ("-funroll-loops",),
+    ("--param=max-unroll-times=4",),
+    ("--param=max-unrolled-insns=600",),
+    ("--param=max-average-unrolled-insns=600",),
+    ("-fschedule-insns",),
+    ("-fsched-pressure",),
     ("-fopenmp", "-fopenmp-simd"),
     # These three keep a kernel's names to itself: one process may load many kernels called `f`, or one called `step`.
     ("-fno-semantic-interposition",),

@@ -112,7 +112,7 @@ RULES: dict[str, Rule] = {
     "one_minus_square": _one_minus_square,
     "fmuladd": _multiply_add,
     "integer_pow": lambda step, y: step.emit("integer_pow", a.Exponent(int(y))),
-    "conj": lambda step, input_dtype: step.emit("conj", inputs=[step.builder.convert(step.inputs[0], step.type.dtype)]),
+    "conj": lambda step, **_: step.emit("conj", inputs=[step.builder.convert(step.inputs[0], step.type.dtype)]),
     "reduce_precision": lambda step, exponent_bits, mantissa_bits: step.emit(
         "reduce_precision", a.FloatFormat(exponent_bits, mantissa_bits)
     ),
