@@ -300,7 +300,7 @@ RULES: dict[str, Rule] = {
     **{
         name: _keywords(getattr(lax.linalg, name))
         for name in """lu hessenberg householder_product cholesky_update triangular_solve tridiagonal_solve ormqr qr
-        tridiagonal eig schur""".split()  # noqa: SIM905
+        tridiagonal eig schur""".split()
     },
     "cholesky": _keywords(lax.linalg.cholesky, symmetrize_input=False),
     "eigh": _keywords(lax.linalg.eigh, symmetrize_input=False),

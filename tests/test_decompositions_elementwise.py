@@ -50,7 +50,7 @@ def exactly(function, *inputs):
 
 
 REAL = """square rsqrt cbrt exp2 logistic tan asin acos atan sinh cosh asinh acosh atanh round erf erfc erf_inv lgamma
-digamma bessel_i0e bessel_i1e""".split()  # noqa: SIM905
+digamma bessel_i0e bessel_i1e""".split()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -172,7 +172,7 @@ def test_zeta_is_accurate(dtype):
 
 
 COMPLEX = """abs sign conj square sqrt rsqrt exp exp2 expm1 log log1p logistic sin cos tan sinh cosh tanh asin acos atan
-asinh acosh atanh""".split()  # noqa: SIM905
+asinh acosh atanh""".split()
 PARTS = [-7, -1.5, -1, -0.3, -1e-6, -0.0, 0.0, 1e-6, 0.3, 1, 1.5, 7]
 
 

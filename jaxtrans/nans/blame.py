@@ -25,7 +25,7 @@ ELEMENT_BITS = 36
 
 _MOVES = frozenset(
     """reshape broadcast transpose rev concatenate stack slice pad dynamic_slice update_slice take put gather scatter
-    optimization_barrier""".split()  # noqa: SIM905
+    optimization_barrier""".split()
 )
 _AS_MINIMUM = {
     **dict.fromkeys(["reduce_sum", "reduce_prod", "reduce_max", "reduce_min"], "reduce_min"),

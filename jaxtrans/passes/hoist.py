@@ -37,5 +37,3 @@ def _extract(body: Region, before: list[Op[Any]]) -> Region:
         else:
             before.append(op)
     return replace(body, ops=tuple(kept))
-
-
