@@ -85,6 +85,16 @@ def test_random_programs_under_sanitizers(seed, tmp_path):
     assert_close(run_sanitized(cpp(function, *arguments), arguments, want, tmp_path), want)
 
 
+def test_a_threaded_loop_over_math_functions_keeps_its_outputs_apart():
+    def f(x, scale):
+        return jnp.tanh(scale * x), jnp.exp(x) + x
+
+    x = np.linspace(-3, 3, 300_001, dtype=np.float32)
+    program = cpp(f, x, 0.5)
+    assert "jt::on_threads" in program.source
+    np.testing.assert_allclose(program(x, 0.5), f(x, 0.5), rtol=1e-5, atol=1e-6)
+
+
 def test_vector_lanes_keep_nan_and_accuracy():
     def f(x, y):
         return x.max(1), x.min(1), x.argmax(1), (x > 0).any(1), jnp.tile(y, 1_000_000).sum()

@@ -22,6 +22,9 @@ _INDENT = "  "
 _WIDTH = 120
 _COUNTERS = "ijklmn"
 _COMPOUND = {"add": "+", "mul": "*", "and": "&", "or": "|", "xor": "^"}
+_POLYNOMIALS = frozenset(
+    "exp exp2 expm1 log log2 log1p tanh logistic sin cos tan erf erfc pow sinh cosh atan atan2 asin acos".split()
+)
 _PRINT_FORMAT = re.compile(r":([ +]?0?\d*(?:\.\d+)?[eEfFgG])")
 
 
@@ -52,6 +55,10 @@ def _handles_structs(statement: Statement) -> bool:
     return isinstance(statement, loops.Let | loops.Accumulate | loops.Store) and is_struct(statement.value)
 
 
+def _has_long_chain(value: Expression) -> bool:
+    return isinstance(value, Apply) and (value.op in _POLYNOMIALS or any(map(_has_long_chain, value.operands)))
+
+
 class Body:
     """Prints a procedure's body."""
 
@@ -61,6 +68,7 @@ class Body:
         statements = list(loops.walk(procedure.body))
         self._accumulators = {s.variable: s.op for s in statements if isinstance(s, loops.Accumulate)}
         self._swapped = {b for s in statements if isinstance(s, loops.Swap) for b in (s.target, s.source)}
+        self._inputs, self._outputs = set(procedure.inputs), procedure.outputs
         self._expressions = Expressions(names, self._accumulators)
         self._declared: set[Variable | Buffer] = set()
         self._depth = 1
@@ -204,7 +212,29 @@ class Body:
         clauses = [f"reduction({operator} : {', '.join(names)})" for operator, names in groups.items()]
         return f"JT_SIMD_WITH({' '.join(clauses)})"
 
+    def _lone_outputs(self, loop: loops.For) -> list[Buffer]:
+        """What a long threaded SIMD loop writes, if it touches only parameters, which are known not to overlap."""
+        if self._hint(loop) != "JT_PARALLEL_SIMD" or loops.can_fail(loop.body):
+            return []
+        body = list(loops.walk(loop.body))
+        touched = {x for s in body for x in (*loops.reads(s), *loops.writes(s)) if isinstance(x, Buffer)}
+        if touched & self._swapped or not touched <= {*self._inputs, *self._outputs}:
+            return []
+        is_long = any(_has_long_chain(s.value) for s in body if isinstance(s, loops.Let | loops.Store))
+        return [output for output in self._outputs if is_long and output in touched]
+
+    def _shared_loop(self, loop: loops.For, outputs: list[Buffer]) -> None:
+        parameters = ", ".join(f"{type_name(output.dtype)}* JT_RESTRICT {self._names[output]}" for output in outputs)
+        self.line(f"jt::on_threads([&]({parameters}) JT_NOINLINE {{")
+        self._depth += 1
+        self._loop(loop, "JT_SHARED_SIMD")
+        self._depth -= 1
+        self.line(f"}}, {', '.join(self._names[output] for output in outputs)});")
+
     def _for(self, loop: loops.For) -> None:
+        if outputs := self._lone_outputs(loop):
+            self._shared_loop(loop, outputs)
+            return
         if loop.threads is None or not loops.can_fail(loop.body):
             self._loop(loop)
             return
@@ -216,7 +246,7 @@ class Body:
         self._on_failure = outer
         self.line(f"if ({failure} != 0) return {failure};")
 
-    def _loop(self, loop: loops.For) -> None:
+    def _loop(self, loop: loops.For, pragma: str | None = None) -> None:
         outer, self._namer = self._namer, self._namer.child()
         hint = loop.counter.name or next((name for name in _COUNTERS if not outer.is_taken(name)), "i")
         i = self._names[loop.counter] = fresh(self._namer, hint)
@@ -224,7 +254,7 @@ class Body:
         steps = (
             f"{self._index(loop.stop - 1)}; {i} >= {start}; --{i}" if loop.reverse else f"{start}; {i} < {stop}; ++{i}"
         )
-        if pragma := self._hint(loop):
+        if pragma := pragma or self._hint(loop):
             self.line(pragma)
         with self._scope(f"for (jt::Index {i} = {steps}) {{"):
             (self._statements if loop.simd else self.block)(loop.body)

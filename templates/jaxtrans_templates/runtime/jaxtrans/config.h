@@ -35,11 +35,13 @@
 #define JT_PARALLEL_FOR JT_PRAGMA(omp parallel for schedule(static))
 #define JT_PARALLEL_FOR_IF(...) JT_PRAGMA(omp parallel for schedule(static) if (__VA_ARGS__))
 #define JT_PARALLEL_SIMD JT_PRAGMA(omp parallel for simd schedule(static))
+#define JT_SHARED_SIMD JT_PRAGMA(omp for simd schedule(static) nowait)
 #define JT_PARALLEL_SIMD_IF(...) JT_PRAGMA(omp parallel for simd schedule(static) if (parallel : __VA_ARGS__))
 #else
 #define JT_PARALLEL_FOR
 #define JT_PARALLEL_FOR_IF(...)
 #define JT_PARALLEL_SIMD JT_SIMD
+#define JT_SHARED_SIMD JT_SIMD
 #define JT_PARALLEL_SIMD_IF(...) JT_SIMD
 #endif
 
