@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad
 from support import assert_same, normal, source_of
 
@@ -122,6 +122,15 @@ def test_a_name_is_not_reused_while_a_loop_still_has_to_read_it():
         return loops[0] + x + x
 
     assert_same(jaxtrans.transpile(g, 1.0)(2.0), g(2.0))
+
+
+def test_the_gradient_of_pooling_also_scatters_integers():
+    def f(source, x):
+        window = {"window_dimensions": (2,), "window_strides": (1,), "padding": ((0, 0),)}
+        return primitives.select_and_scatter_add_p.bind(source, x, select_prim=lax.ge_p, **window)
+
+    arguments = np.uint16([1, 2, 4]), np.uint16([3, 9, 5, 7])
+    assert_same(jaxtrans.transpile(f, *arguments)(*arguments), np.uint16([0, 3, 0, 4]))
 
 
 def test_precision_and_checkpoints_survive():

@@ -22,6 +22,9 @@ class PythonBackend(Backend):
     idioms = PATHS
 
     def supports(self, op: Op[Any]) -> bool:
+        # It is printed as the gradient of pooling, and only floats have one.
+        if op.name == "select_and_scatter_add" and op.output.dtype.kind != "float":
+            return False
         return op.name in JaxPrinter.rules
 
     def emit(self, module: Module) -> Output:
