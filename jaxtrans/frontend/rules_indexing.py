@@ -9,7 +9,7 @@ from jax.lax import GatherScatterMode
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules import CannotTranslateError, Results, Rule, Step
 from jaxtrans.frontend.rules_shapes import iota_along
-from jaxtrans.frontend.values import shape_of
+from jaxtrans.frontend.values import ints_of, shape_of
 from jaxtrans.ir import Builder, Constant, Dim, Shape, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
@@ -22,10 +22,6 @@ _BOUNDS: dict[GatherScatterMode, a.Bounds] = {
     GatherScatterMode.FILL_OR_DROP: "drop",
     GatherScatterMode.PROMISE_IN_BOUNDS: "promise",
 }
-
-
-def _ints(numbers: Sequence[Any]) -> a.Ints:
-    return tuple(map(int, numbers))
 
 
 def _bounds(mode: GatherScatterMode) -> a.Bounds:
@@ -81,7 +77,7 @@ def _gather(
     if bounds == "drop" and x.dtype.kind == "key":
         raise CannotTranslateError('reading PRNG keys with mode="fill"; use mode="clip"')
     fill = np.asarray(fill_value).astype(x.dtype.numpy).item() if bounds == "drop" else None
-    offset, collapsed, start_map, batching, index_batching = map(_ints, dimension_numbers)
+    offset, collapsed, start_map, batching, index_batching = map(ints_of, dimension_numbers)
     attrs = a.Gather(offset, collapsed, start_map, batching, index_batching, shape_of(slice_sizes), bounds, fill)
     if (0 in step.type.shape or 0 in x.shape) and x.dtype.kind != "key":
         return step.builder.full(step.type, fill or 0)
@@ -128,7 +124,7 @@ def _scatter(combine: a.Combine) -> Rule:
         if any(0 in x.shape for x in step.inputs[::2]):
             return step.inputs[0]
         bounds: a.Bounds = "clip" if _bounds(mode) == "clip" else "drop"
-        window, inserted, axes, batching, index_batching = map(_ints, dimension_numbers)
+        window, inserted, axes, batching, index_batching = map(ints_of, dimension_numbers)
         numbers = window, inserted, axes, batching, index_batching
         if combine == "set" and update_jaxpr is not None:
             region = step.translator.region(version.closed(update_jaxpr, update_consts))

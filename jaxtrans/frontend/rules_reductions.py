@@ -8,7 +8,7 @@ from jax import lax
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules import CannotTranslateError, Results, Rule, Step
 from jaxtrans.frontend.rules_shapes import iota_along
-from jaxtrans.frontend.values import dim_of, shape_of
+from jaxtrans.frontend.values import dim_of, ints_of, shape_of
 from jaxtrans.ir import Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import I32
@@ -16,12 +16,8 @@ from jaxtrans.ir.types import I32
 _EXACT_ALGORITHMS = ("DEFAULT", "F32_F32_F32", "F64_F64_F64")
 
 
-def _ints(numbers: Sequence[Any]) -> a.Ints:
-    return tuple(map(int, numbers))
-
-
 def _reduction(name: str) -> Rule:
-    return lambda step, axes: step.emit(name, a.Axes(tuple(sorted(_ints(axes)))))
+    return lambda step, axes: step.emit(name, a.Axes(tuple(sorted(ints_of(axes)))))
 
 
 def _position(name: str) -> Rule:
@@ -33,7 +29,7 @@ def _cumulative(name: str) -> Rule:
 
 
 def _reduce(step: Step, computation: Any, jaxpr: Any, dimensions: Sequence[int]) -> Results:
-    return step.emit("reduce", a.Axes(tuple(sorted(_ints(dimensions)))), regions=[step.translator.region(jaxpr)])
+    return step.emit("reduce", a.Axes(tuple(sorted(ints_of(dimensions)))), regions=[step.translator.region(jaxpr)])
 
 
 def _window(
@@ -41,8 +37,8 @@ def _window(
 ) -> a.Window:
     ones = (1,) * len(window_dimensions)
     edges = tuple((dim_of(low), dim_of(high)) for low, high in padding)
-    dilations = _ints(base_dilation or ones), _ints(window_dilation or ones)
-    return a.Window(shape_of(window_dimensions), _ints(window_strides), edges, *dilations)
+    dilations = ints_of(base_dilation or ones), ints_of(window_dilation or ones)
+    return a.Window(shape_of(window_dimensions), ints_of(window_strides), edges, *dilations)
 
 
 def _window_reduction(name: str) -> Rule:
@@ -116,7 +112,11 @@ def _operands(step: Step) -> list[Value]:
 def _dot(step: Step, dimension_numbers: Any, precision: Any = None, preferred_element_type: Any = None) -> Results:
     contracting, batch = dimension_numbers
     attrs = a.Dot(
-        _ints(contracting[0]), _ints(contracting[1]), _ints(batch[0]), _ints(batch[1]), _precision(step, precision)
+        ints_of(contracting[0]),
+        ints_of(contracting[1]),
+        ints_of(batch[0]),
+        ints_of(batch[1]),
+        _precision(step, precision),
     )
     return step.emit("dot", attrs, _operands(step))
 
@@ -134,13 +134,13 @@ def _conv(
     preferred_element_type: Any = None,
 ) -> Results:
     attrs = a.Conv(
-        strides=_ints(window_strides),
+        strides=ints_of(window_strides),
         padding=tuple((dim_of(low), dim_of(high)) for low, high in padding),
-        lhs_dilation=_ints(lhs_dilation),
-        rhs_dilation=_ints(rhs_dilation),
-        lhs_spec=_ints(dimension_numbers.lhs_spec),
-        rhs_spec=_ints(dimension_numbers.rhs_spec),
-        out_spec=_ints(dimension_numbers.out_spec),
+        lhs_dilation=ints_of(lhs_dilation),
+        rhs_dilation=ints_of(rhs_dilation),
+        lhs_spec=ints_of(dimension_numbers.lhs_spec),
+        rhs_spec=ints_of(dimension_numbers.rhs_spec),
+        out_spec=ints_of(dimension_numbers.out_spec),
         feature_groups=int(feature_group_count),
         batch_groups=int(batch_group_count),
         precision=_precision(step, precision),

@@ -31,6 +31,11 @@ def shape_of(sizes: Sequence[Any]) -> Shape:
     return tuple(map(dim_of, sizes))
 
 
+def ints_of(numbers: Sequence[Any]) -> tuple[int, ...]:
+    """Axes or strides, which JAX may give as NumPy integers."""
+    return tuple(map(int, numbers))
+
+
 def element_type(dtype: Any) -> DType:
     """One of JAX's dtypes."""
     if isinstance(dtype, np.dtype):
