@@ -80,11 +80,8 @@ def _binary(left: Code, operator: str, right: Code, level: Level) -> Code:
     # Below a sum, compilers warn about mixed operators, and readers stumble over them.
     tight = {Level.LOGICAL: Level.COMPARISON, Level.BITWISE: Level.UNARY}.get(level, level + 1)
     chains = level >= Level.SUM or (left.operator == operator and level != Level.COMPARISON)
-    left_text = (
-        f"({left.text})"
-        if level == Level.COMPARISON and left.operator == "!"
-        else left.within(level if chains else tight)
-    )
+    looks_negated = left.operator == "!" and level in (Level.COMPARISON, Level.BITWISE)
+    left_text = f"({left.text})" if looks_negated else left.within(level if chains else tight)
     return Code(f"{left_text} {operator} {right.within(tight)}", level, operator)
 
 
@@ -102,6 +99,8 @@ class Expressions:
 
     def __init__(self, names: dict[Variable | Buffer | str, str], accumulators: dict[Variable, str]) -> None:
         self._names, self._accumulators = names, accumulators
+        self.avoids_branches = False
+        """g++ cannot vectorize a loop in which a bool comes out of a branch, as it does with && and ||."""
 
     def index(self, index: Dim) -> Code:
         if isinstance(index, int):
@@ -137,6 +136,8 @@ class Expressions:
             index = self.index(value.index)
             return index if value.dtype is INDEX else call(type_name(value.dtype), index)
         operands = [self.code(operand) for operand in value.operands]
+        if self.avoids_branches and value.dtype.kind == "bool" and value.op in _WITHOUT_BRANCHES:
+            return _WITHOUT_BRANCHES[value.op](*operands)
         return _RULES.get(value.op, _function)(value, *operands)
 
     def _variable(self, variable: Variable) -> Code:
@@ -199,8 +200,20 @@ def _not(value: Apply, x: Code) -> Code:
     return _unary("!", x) if value.dtype.kind == "bool" else _narrowed(_unary("~", x), value.dtype)
 
 
+def _both(left: Code, right: Code) -> Code:
+    return _binary(left, "&", right, Level.BITWISE)
+
+
+def _either(left: Code, right: Code) -> Code:
+    return _binary(left, "|", right, Level.BITWISE)
+
+
 def _where(value: Apply, condition: Code, if_true: Code, if_false: Code) -> Code:
-    return Code(f"{condition.within(Level.LOGICAL)} ? {if_true.within(Level.LOGICAL)} : {if_false.text}", Level.CHOICE)
+    if value.dtype.kind == "complex":
+        return call("jt::select", condition, if_true, if_false)
+    # Clang warns of a bitwise operator before the question mark.
+    test = condition.within(Level.COMPARISON if condition.level == Level.BITWISE else Level.LOGICAL)
+    return Code(f"{test} ? {if_true.within(Level.LOGICAL)} : {if_false.text}", Level.CHOICE)
 
 
 def _whole_power(base: Code, exponent: int, dtype: DType) -> Code:
@@ -244,6 +257,11 @@ def _converted(x: Code, source: DType, target: DType) -> Code:
     return call(type_name(target), x)
 
 
+_WITHOUT_BRANCHES: dict[str, Callable[..., Code]] = {
+    **dict.fromkeys(("and", "mul", "min"), _both),
+    **dict.fromkeys(("or", "add", "max"), _either),
+    "where": lambda test, a, b: _either(_both(a, test), _both(b, _unary("!", test))),
+}
 _RULES: dict[str, Callable[..., Code]] = {
     **dict.fromkeys([*_ARITHMETIC, *_BITWISE, "min", "max"], _two_operands),
     **dict.fromkeys(_COMPARISONS, lambda value, a, b: _binary(a, _COMPARISONS[value.op], b, Level.COMPARISON)),

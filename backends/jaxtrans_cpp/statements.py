@@ -257,7 +257,9 @@ class Body:
         if pragma := pragma or self._hint(loop):
             self.line(pragma)
         with self._scope(f"for (jt::Index {i} = {steps}) {{"):
+            self._expressions.avoids_branches = loop.simd
             (self._statements if loop.simd else self.block)(loop.body)
+            self._expressions.avoids_branches = False
         self._namer = outer
 
     def _while(self, loop: loops.While) -> None:

@@ -9,6 +9,8 @@ from jaxtrans.loops.traverse import bodies, operands, parts
 
 # The price of an elementary function.
 FUNCTION_COST = 24
+# About ten microseconds in vector lanes, which is several times what waking the threads takes.
+LEAST_THREADED_WORK = 200_000
 
 _FUNCTIONS = """exp exp2 expm1 log log2 log1p logistic pow cbrt sin cos tan asin acos atan atan2 sinh cosh tanh asinh
 acosh atanh erf erfc erf_inv lgamma digamma"""

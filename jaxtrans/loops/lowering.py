@@ -7,13 +7,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxtrans.emit.names import role_name
 from jaxtrans.ir import OPS, Constant, Op, Region, Value
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
 from jaxtrans.loops.costs import FUNCTION_COST, op_cost
-from jaxtrans.loops.indices import typical
+from jaxtrans.loops.folding import position
+from jaxtrans.loops.indices import dot, typical
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.usage import Usage, with_late_updates
 from jaxtrans.loops.writer import Writer
@@ -25,6 +27,7 @@ _MOST_COST = 400
 _MOST_DEPTH = 40
 # An elementary function of this many elements goes in a loop, for the sake of vector lanes.
 _FEWEST_LANES = 4
+_MOST_COUNTED = 1 << 30
 
 
 @dataclass
@@ -138,7 +141,21 @@ class Lowering:
         rows = data.view(np.uint8).reshape(data.size, -1)
         if (rows[:64] == rows[0]).all() and (rows == rows[0]).all():
             return Uniform(self.writer, value.shape, n.Literal(rows[0].tobytes(), value.dtype))
+        if value.dtype.is_integer and (steps := _steps(value.array)) is not None:
+            first = int(data[0])
+            return Computed(
+                self.writer, value.shape, value.dtype, lambda i: position(first + dot(i, steps), value.dtype), [], 0
+            )
         return Stored(self.writer, value.shape, self.writer.constant(value.name or "table", value.dtype, data))
+
+
+def _steps(table: NDArray[Any]) -> list[int] | None:
+    """By how much the integers change along each axis, if they do so evenly, as those of `arange` do."""
+    if table.min() < -_MOST_COUNTED or table.max() > _MOST_COUNTED:
+        return None
+    changes = [np.diff(table.astype(np.int64), axis=axis).ravel() for axis in range(table.ndim)]
+    is_even = all((change == change[:1]).all() for change in changes)
+    return [int(change[0]) if change.size else 0 for change in changes] if is_even else None
 
 
 Lower: TypeAlias = Callable[..., "Array | Sequence[Array]"]

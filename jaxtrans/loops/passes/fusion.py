@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.costs import FUNCTION_COST, trips, work
+from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
 from jaxtrans.loops.indices import at_most, limits, linear_form, typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.passes.nests import SHORT_LOOP
-from jaxtrans.loops.traverse import Effects, Rewriter, Substitution, buffers_of, map_bodies, operands, parts, walk
+from jaxtrans.loops.traverse import Effects, Rewriter, Substitution, accumulations, bodies, buffers_of, map_bodies, operands, parts, walk
 
 # How many statements back a partner is looked for, and how many a merged loop may hold.
 _WINDOW = 48
@@ -111,6 +111,10 @@ def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: 
 def _pays(first: n.For, second: n.For) -> bool:
     statements = [*walk(first.body), *walk(second.body)]
     if len(statements) > _MOST_STATEMENTS or any(isinstance(s, n.Call | n.While | n.If) for s in statements):
+        return False
+    # A loop that accumulates runs on one thread.
+    free = [loop for loop in (first, second) if not accumulations(loop)]
+    if len(free) == 1 and any(map(bodies, free[0].body)) and not at_most(work(free), LEAST_THREADED_WORK):
         return False
     # Beside a long inner loop, a dear scalar body would lose its vector lanes.
     flat = [loop for loop in (first, second) if not any(map(_is_long_loop, walk(loop.body)))]

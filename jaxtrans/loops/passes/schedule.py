@@ -5,7 +5,7 @@ from dataclasses import replace
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import VECTOR_LENGTH
-from jaxtrans.loops.costs import FUNCTION_COST, trips, work
+from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import is_straight
@@ -13,8 +13,6 @@ from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import accumulations, map_bodies, walk
 from jaxtrans.loops.writer import Writer
 
-# About ten microseconds in vector lanes, which is several times what waking the threads takes.
-_LEAST_THREADED_WORK = 200_000
 _LEAST_THREADED_COPY_BYTES = 1 << 20
 _FEW_ITERATIONS = 8
 
@@ -50,7 +48,7 @@ def _is_short_sum(loop: n.For) -> bool:
 
 
 def _surplus_work(loop: n.For, target: Target) -> Dim | None:
-    surplus = work([loop]) - _LEAST_THREADED_WORK
+    surplus = work([loop]) - LEAST_THREADED_WORK
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
     # Each thread needs buffers of its own, and has them on its stack.

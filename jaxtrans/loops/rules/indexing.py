@@ -9,13 +9,13 @@ from typing import Any
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, broadcast_shapes
 from jaxtrans.ir.builder import taken_shape
-from jaxtrans.ir.types import BOOL
+from jaxtrans.ir.types import BOOL, I32
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
 from jaxtrans.loops.costs import op_cost
-from jaxtrans.loops.folding import literal, position
-from jaxtrans.loops.indices import Index, is_below, limits, typical, variables_of
+from jaxtrans.loops.folding import as_index, fits, literal, position
+from jaxtrans.loops.indices import Index, at_most, is_below, limits, typical, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
-from jaxtrans.loops.nodes import INDEX, Expression, Literal
+from jaxtrans.loops.nodes import INDEX, Expression, Literal, Variable
 from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.rules.reductions import combiner
 from jaxtrans.loops.rules.views import patched
@@ -31,6 +31,11 @@ def _locate(writer: Writer, value: Expression, size: Dim, last: Dim, rules: Any)
     if rules.bounds == "inside" and not rules.wrap:
         return writer.index(value, (0, last)), _TRUE
     index = writer.index(value)
+    if at_most(0, index) and at_most(index, last):
+        return index, _TRUE
+    has_limits = as_index(value) is not None or (isinstance(value, Variable) and value.limits is not None)
+    if not has_limits and value.dtype.bits <= 32 and fits(size, I32):
+        return _locate_in_32_bits(writer, value, size, last, rules)
     if rules.wrap and is_below(index, 0) is not False:
         is_negative = writer.apply("lt", position(index, INDEX), position(0, INDEX))
         known = limits(index)
@@ -39,9 +44,21 @@ def _locate(writer: Writer, value: Expression, size: Dim, last: Dim, rules: Any)
     if rules.bounds == "inside":
         return index, _TRUE
     place = writer.clamp(index, last)
-    return place, writer.apply(
-        "eq", position(place, INDEX), position(index, INDEX)
-    ) if rules.bounds == "drop" else _TRUE
+    is_valid = writer.apply("eq", position(place, INDEX), position(index, INDEX)) if rules.bounds == "drop" else _TRUE
+    return place, is_valid
+
+
+def _locate_in_32_bits(writer: Writer, value: Expression, size: Dim, last: Dim, rules: Any) -> tuple[Dim, Expression]:
+    """Indices as narrow as the data share its vector lanes."""
+    dtype = value.dtype if value.dtype.bits == 32 else I32
+    value, zero = writer.convert(value, dtype), literal(0, dtype)
+    if rules.wrap and dtype is I32:
+        value = writer.apply(
+            "where", writer.apply("lt", value, zero), writer.apply("add", value, position(size, dtype)), value
+        )
+    place = value if rules.bounds == "inside" else writer.apply("clamp", zero, value, position(last, dtype))
+    is_valid = writer.apply("eq", place, value) if rules.bounds == "drop" else _TRUE
+    return writer.index(writer.convert(place, I32), (0, last)), is_valid
 
 
 def _starts(writer: Writer, x: Array, shape: Shape, starts: Sequence[Array], rules: Any) -> tuple[Index, Expression]:

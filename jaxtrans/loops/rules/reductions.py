@@ -11,7 +11,7 @@ from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import VECTOR_LENGTH, Array, Computed, Stored, Uniform, every_index, from_elements, is_small
 from jaxtrans.loops.folding import integer_limits, literal, position
-from jaxtrans.loops.indices import Index, pick, typical, unpick
+from jaxtrans.loops.indices import Index, at_most, pick, typical, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.rules.elementwise import mapped
@@ -84,16 +84,22 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     block = _ROW_BLOCK if column is None else _COLUMN_BLOCK
     if isinstance(length, int) and length <= 2 * block:
         return _accumulate(x, rank, op, name, column)
-    rows = block // max(1, typical(dims.product(tail[1:])))
+    rows = _even_block(tail[0], block // max(1, typical(dims.product(tail[1:]))))
     if rows <= 1 or tail[0] == 1:
         partial = _reduce_tail(x, rank + 1, op, f"partial_{name}", column)
     else:
         partial = _accumulate(x, rank, op, f"partial_{name}", column, rows)
     finish = _reduce_tail if isinstance(partial.size, int) else _accumulate
-    if op != "add" or typical(dims.product(partial.shape[rank:])) <= _SHORT_AXIS:
+    if op != "add" or at_most(dims.product(partial.shape[rank:]), _SHORT_AXIS):
         return finish(partial, rank, op, name, column)
     wide = mapped("convert", partial, dtype=_wider(x.dtype))
     return mapped("convert", finish(wide, rank, op, name, column), dtype=x.dtype)
+
+
+def _even_block(length: Dim, most: int) -> int:
+    """A size for blocks that fill whole vectors, and if possible leave no shorter block at the end."""
+    sizes = range(most - most % (2 * VECTOR_LENGTH), most // 2, -2 * VECTOR_LENGTH)
+    return next((size for size in sizes if length % size == 0), most)
 
 
 def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, block: int | None = None) -> Array:

@@ -30,13 +30,16 @@ struct Complex {
   }
 
   // Smith's method: dividing through by b's larger part avoids the overflow of |b|^2.
-  friend inline Complex operator/(Complex a, Complex b) {
+  friend JT_INLINE Complex operator/(Complex a, Complex b) {
     const bool tall = abs(b.re) < abs(b.im);
-    const Complex top = tall ? Complex(a.im, -a.re) : a, bottom = tall ? Complex(b.im, -b.re) : b;
+    const Complex top = choose(tall, {a.im, -a.re}, a), bottom = choose(tall, {b.im, -b.re}, b);
     const T ratio = bottom.im / bottom.re, scale = bottom.re + bottom.im * ratio;
     const Complex quotient = Complex(top.re + top.im * ratio, top.im - top.re * ratio) / scale;
-    return is_nan(quotient.re) && is_nan(quotient.im) ? limit_of_quotient(a, b) : quotient;
+    return choose(is_nan(quotient.re) & is_nan(quotient.im), limit_of_quotient(a, b), quotient);
   }
+
+  // Part by part, since g++ cannot vectorize a choice between structs.
+  static JT_INLINE Complex choose(bool first, Complex a, Complex b) { return {first ? a.re : b.re, first ? a.im : b.im}; }
 
   JT_INLINE Complex& operator+=(Complex z) { return *this = *this + z; }
   JT_INLINE Complex& operator-=(Complex z) { return *this = *this - z; }
@@ -44,17 +47,21 @@ struct Complex {
   JT_INLINE Complex& operator/=(Complex z) { return *this = *this / z; }
 
  private:
-  bool finite() const { return is_finite(re) && is_finite(im); }
-  bool infinite() const { return abs(re) == inf<T> || abs(im) == inf<T>; }
-  Complex direction() const { return {copysign(T(abs(re) == inf<T>), re), copysign(T(abs(im) == inf<T>), im)}; }
+  JT_INLINE bool finite() const { return is_finite(re) & is_finite(im); }
+  JT_INLINE bool infinite() const { return (abs(re) == inf<T>) | (abs(im) == inf<T>); }
+  static JT_INLINE T direction(T part) { return copysign(abs(part) == inf<T> ? T(1) : T(0), part); }
 
-  static Complex limit_of_quotient(Complex a, Complex b) {
-    if (b == Complex(0)) return a * copysign(inf<T>, b.re);
-    if (a.infinite() && b.finite()) return a.direction() * Complex(b.re, -b.im) * inf<T>;
-    if (a.finite() && b.infinite()) return a * Complex(b.re, -b.im).direction() * T(0);
-    return {nan<T>, nan<T>};
+  static JT_INLINE Complex limit_of_quotient(Complex a, Complex b) {
+    const bool grows = a.infinite() & b.finite(), vanishes = a.finite() & b.infinite();
+    const Complex top = choose(grows, {direction(a.re), direction(a.im)}, a);
+    const Complex bottom = choose(vanishes, {direction(b.re), direction(-b.im)}, {b.re, -b.im});
+    const T size = grows ? inf<T> : vanishes ? T(0) : nan<T>;
+    return choose(b == Complex(0), a * copysign(inf<T>, b.re), top * bottom * size);
   }
 };
+
+template <class T>
+JT_INLINE Complex<T> select(bool first, Complex<T> a, Complex<T> b) { return Complex<T>::choose(first, a, b); }
 
 namespace detail {
 
@@ -70,7 +77,7 @@ JT_INLINE T scale_part(T size, T factor) { return factor == 0 ? factor * copysig
 
 // exp(x) (re + i im) * weight, where exp(x) alone may overflow.
 template <class T>
-inline Complex<T> times_exp(T x, T re, T im, T weight = 1) {
+JT_INLINE Complex<T> times_exp(T x, T re, T im, T weight = 1) {
   const bool large = x > 80;
   const T first = exp(large ? x / 2 : x), second = large ? first * weight : weight;
   return {scale_part(second, scale_part(first, re)), scale_part(second, scale_part(first, im))};
@@ -92,12 +99,12 @@ template <class T>
 JT_INLINE T abs(Complex<T> z) { return hypot(z.re, z.im); }
 
 template <class T>
-inline Complex<T> sign(Complex<T> z) { return z == Complex<T>(0) ? Complex<T>(0) : z / abs(z); }
+JT_INLINE Complex<T> sign(Complex<T> z) { return select<T>(z == Complex<T>(0), 0, z / abs(z)); }
 
 template <class T>
-inline Complex<T> exp(Complex<T> z) {
-  if (abs(z.re) == inf<T> && !is_finite(z.im)) return z.re < 0 ? Complex<T>(0) : Complex<T>(z.re, nan<T>);
-  return detail::times_exp(z.re, cos(z.im), sin(z.im));
+JT_INLINE Complex<T> exp(Complex<T> z) {
+  const Complex<T> without_angle = select<T>(z.re < 0, 0, {z.re, nan<T>});
+  return select((abs(z.re) == inf<T>) & !is_finite(z.im), without_angle, detail::times_exp(z.re, cos(z.im), sin(z.im)));
 }
 
 template <class T>
@@ -108,11 +115,12 @@ inline Complex<T> expm1(Complex<T> z) {
 }
 
 template <class T>
-inline Complex<T> log(Complex<T> z) {
-  const T large = max(abs(z.re), abs(z.im)), small = min(abs(z.re), abs(z.im)), angle = atan2(z.im, z.re);
-  if (large == 0 || !is_finite(large)) return {log(abs(z)), angle};
-  if (large > T(0.5) && large < 2) return {log1p((large - 1) * (large + 1) + small * small) / 2, angle};
-  return {log(large) + log1p(small / large * (small / large)) / 2, angle};
+JT_INLINE Complex<T> log(Complex<T> z) {
+  const T large = max(abs(z.re), abs(z.im)), small = min(abs(z.re), abs(z.im)), ratio = small / large;
+  const bool near_one = (large > T(0.5)) & (large < 2);
+  const T excess = near_one ? (large - 1) * (large + 1) + small * small : ratio * ratio;
+  const T usual = log(near_one ? T(1) : large) + log1p(excess) / 2, size = abs(z);
+  return {large == 0 ? -inf<T> : is_finite(large) ? usual : size, atan2(z.im, z.re)};
 }
 
 template <class T>
@@ -122,14 +130,13 @@ inline Complex<T> log1p(Complex<T> z) {
 }
 
 template <class T>
-inline Complex<T> sqrt(Complex<T> z) {
-  if (abs(z.im) == inf<T>) return {inf<T>, z.im};
-  if (z == Complex<T>(0)) return {0, z.im};
+JT_INLINE Complex<T> sqrt(Complex<T> z) {
   // Scaling by an even power of two keeps the sum below clear of overflow and of subnormals.
-  const T root_scale = abs(z.re) > 1 || abs(z.im) > 1 ? T(0.5) : T(0x1p30);
+  const T root_scale = ((abs(z.re) > 1) | (abs(z.im) > 1)) ? T(0.5) : T(0x1p30);
   const Complex<T> scaled = z * (root_scale * root_scale);
   const T large = sqrt((abs(scaled.re) + abs(scaled)) / 2) / root_scale, small = abs(z.im) / (2 * large);
-  return z.re < 0 ? Complex<T>(small, copysign(large, z.im)) : Complex<T>(large, copysign(small, z.im));
+  const Complex<T> root = select<T>(z.re < 0, {small, copysign(large, z.im)}, {large, copysign(small, z.im)});
+  return select<T>(abs(z.im) == inf<T>, {inf<T>, z.im}, select<T>(z == Complex<T>(0), {0, z.im}, root));
 }
 
 template <class T>

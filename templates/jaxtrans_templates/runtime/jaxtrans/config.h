@@ -48,6 +48,10 @@
 #ifdef __clang__
 // JT_SIMD is a hint: a loop that stays scalar is still right.
 #pragma clang diagnostic ignored "-Wpass-failed"
+// SIMD loops join conditions with & and |, which make no branches.
+#if __has_warning("-Wbitwise-instead-of-logical")
+#pragma clang diagnostic ignored "-Wbitwise-instead-of-logical"
+#endif
 #endif
 
 namespace jt {

@@ -172,7 +172,7 @@ JT_INLINE T pow(T x, T y) {
   const T in_range = exp_of_sum(y_high * logarithm.high, (y - y_high) * logarithm.high + y * logarithm.low);
   const T estimate = y * log_limits(base, logarithm.high);
   T power = exp_limits(estimate, is_nan(estimate) ? estimate : in_range);
-  power = base == 1 || y == 0 ? T(1) : power;
+  power = ((base == 1) | (y == 0)) ? T(1) : power;
   const T whole = trunc(y), odd = whole == y ? abs(y - 2 * trunc(y / 2)) : T(0);
   power = flip_sign(power, bits(odd == 1 ? x : T(0)));
   return ((x < 0) & (x > -inf<T>) & (whole != y)) ? nan<T> : power;

@@ -24,8 +24,6 @@ JT_BUILTIN(round_even, rint)
 
 JT_INLINE float copysign(float x, float sign) { return __builtin_copysignf(x, sign); }
 JT_INLINE double copysign(double x, double sign) { return __builtin_copysign(x, sign); }
-JT_INLINE float hypot(float x, float y) { return __builtin_hypotf(x, y); }
-JT_INLINE double hypot(double x, double y) { return __builtin_hypot(x, y); }
 JT_INLINE float nextafter(float x, float toward) { return __builtin_nextafterf(x, toward); }
 JT_INLINE double nextafter(double x, double toward) { return __builtin_nextafter(x, toward); }
 JT_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -73,6 +71,18 @@ template <class T>
 JT_INLINE T power_of_two(Unsigned<T> biased_exponent) { return bit_cast<T>(biased_exponent << mantissa_bits<T>); }
 
 }  // namespace detail
+
+// Scaling by a power of two keeps the squares clear of overflow and of subnormals. Infinity wins over NaN.
+template <class T>
+JT_INLINE T hypot(T x, T y) {
+  using detail::by_type;
+  constexpr T shrink = by_type<T>(0x1p-70, 0x1p-600), grow = by_type<T>(0x1p100, 0x1p600);
+  const T size = abs(x) + abs(y);
+  const bool large = size > by_type<T>(0x1p60, 0x1p500), small = size < by_type<T>(0x1p-48, 0x1p-450);
+  const T scale = large ? shrink : small ? grow : T(1), undo = large ? 1 / shrink : small ? 1 / grow : T(1);
+  const T length = sqrt((x * scale) * (x * scale) + (y * scale) * (y * scale)) * undo;
+  return ((abs(x) == inf<T>) | (abs(y) == inf<T>)) ? inf<T> : length;
+}
 
 // Halves round away from zero.
 template <class T>

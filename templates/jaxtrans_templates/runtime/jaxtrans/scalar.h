@@ -192,7 +192,7 @@ constexpr Index floor_mod(Index a, Index b) { return a % b + (a % b != 0 && (a <
 template <class Int, class Float>
 JT_INLINE Int saturate(Float x) {
   constexpr Float low = Float(detail::lowest<Int>), past_high = Float(detail::highest<Int> / 2 + 1) * 2;
-  const Int inside = Int(x > low && x < past_high ? x : Float(0));
+  const Int inside = Int(((x > low) & (x < past_high)) ? x : Float(0));
   return x >= past_high ? detail::highest<Int> : x <= low ? detail::lowest<Int> : inside;
 }
 
