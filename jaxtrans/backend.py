@@ -59,7 +59,7 @@ class Backend(ABC):
     traces_jax: ClassVar[bool] = False
     """Whether the output is JAX code. It then gets tracers and typed keys, and the IR keeps derivative rules."""
     idioms: ClassVar[frozenset[str]] = frozenset()
-    """Public JAX functions, such as `jax.numpy.linalg.solve`, that it wants as one `library` op."""
+    """Public JAX functions, such as `jax.numpy.linalg.solve`, that it wants as one `library` op. JAX code gets all."""
 
     def __init__(self, options: Mapping[str, object] | None = None) -> None:
         if unknown := [key for key in options or {} if key not in self.default_options]:
@@ -109,10 +109,14 @@ def from_flat(module: Module, run: Callable[[list[Any], list[int], list[Any]], S
     body, paths = module.main.body, dict(leaf_paths(module.signature.arguments))
     types = [value.type for value in body.params]
 
+    @functools.lru_cache(maxsize=256)
+    def solved(*given: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+        known = sizes.solve(types, given)
+        return tuple(known.values()), tuple(tuple(sizes.concrete(dim, known) for dim in y.shape) for y in body.results)
+
     def function(*arguments: Any) -> Any:
         arrays: list[Any] = [functools.reduce(operator.getitem, paths[k], arguments) for k in range(len(types))]
-        known = sizes.solve(types, [array.shape for array in arrays])
-        shapes = [tuple(sizes.concrete(dim, known) for dim in value.shape) for value in body.results]
-        return map_tree(run(arrays, list(known.values()), shapes).__getitem__, module.signature.result)
+        values, shapes = solved(*[array.shape for array in arrays])
+        return map_tree(run(arrays, list(values), list(shapes)).__getitem__, module.signature.result)
 
     return function

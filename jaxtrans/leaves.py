@@ -29,11 +29,6 @@ def as_numpy(leaf: Any) -> NDArray[Any]:
     return np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
 
 
-def integer_range(dtype: DType) -> range:
-    """All values of an integer dtype."""
-    return range(2**dtype.bits) if dtype.kind == "uint" else range(-(2 ** (dtype.bits - 1)), 2 ** (dtype.bits - 1))
-
-
 def typed(leaf: Any, dtype: DType) -> Any:
     """The keys whose data `leaf` is, if `dtype` is that of keys."""
     return jax.random.wrap_key_data(leaf, impl=dtype.name) if dtype.kind == "key" and not is_key(leaf) else leaf
@@ -107,7 +102,7 @@ class Converter:
         given = np.asarray(given)
         if wanted.is_integer and given.size:
             for extreme in (int(given.min()), int(given.max())):
-                if extreme not in integer_range(wanted):
+                if not wanted.limits[0] <= extreme <= wanted.limits[1]:
                     raise self._error(index, f"holds {extreme}, which is out of range")
         with np.errstate(over="ignore"):
             return given.astype(wanted.numpy)

@@ -13,7 +13,7 @@ from jax import lax
 from jax.extend.random import threefry2x32_p
 
 from jaxtrans.errors import ProgramError, UnsupportedError
-from jaxtrans.ir import OPS, DType
+from jaxtrans.ir import OPS, DType, dtype_of
 from jaxtrans.ir import attrs as a
 
 
@@ -153,13 +153,8 @@ def _reduce_window(window: a.Window, *fold: Any) -> Any:
 
 
 def _window_extreme(window: a.Window, largest: bool, x: Any) -> Any:
-    if x.dtype == np.bool_:
-        return _reduce_window(window, x, not largest, lax.max if largest else lax.min)
-    if jnp.issubdtype(x.dtype, jnp.integer):
-        initial: float = np.iinfo(x.dtype).min if largest else np.iinfo(x.dtype).max
-    else:
-        initial = -np.inf if largest else np.inf
-    return _reduce_window(window, x, np.array(initial, x.dtype), lax.max if largest else lax.min)
+    initial = dtype_of(x.dtype).identity("max" if largest else "min")
+    return _reduce_window(window, x, initial, lax.max if largest else lax.min)
 
 
 def _chosen(node: Node) -> Callable[[Any], Any]:

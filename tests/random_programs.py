@@ -221,7 +221,12 @@ def loop(s):
     stop = s.random.choice([3, s.index() % 4])
     if s.random.random() < 0.6:
         return lax.fori_loop(0, stop, lambda i, state: carried(s, body, state, i), carries)
-    return lax.while_loop(lambda c: c[0] * 2 < stop, lambda c: (c[0] + 1, carried(s, body, c[1])), (0, carries))
+    test = s.nested()
+
+    def goes_on(state):
+        return (state[0] * 2 < stop) & (small(test(*state[1]).pick()).ravel()[0] != 5)
+
+    return lax.while_loop(goes_on, lambda state: (state[0] + 1, carried(s, body, state[1])), (0, carries))
 
 
 def scan(s):

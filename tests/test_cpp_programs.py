@@ -56,6 +56,21 @@ def borrowed(x):
     return late, lax.fori_loop(0, 3, lambda i, y: y.at[i].add(jnp.cumsum(y * x, 0)[::-1].max(0)), x * late)
 
 
+def particles(x, velocity):
+    def step(_, state):
+        x, velocity = state
+        gap = x[None] - x[:, None]
+        velocity += 0.01 * (gap / (1 + (gap**2).sum(-1, keepdims=True))).sum(1) + jnp.roll(x, 1, 0) / 50
+        return x + 0.01 * velocity, velocity
+
+    return lax.fori_loop(0, 4, step, (x, velocity)), jnp.abs(x[:, None] - x).max(-1).sum(0)
+
+
+def phases(z, cut):
+    chosen = jnp.where((abs(z) < cut) & jnp.isfinite(z.real), jnp.exp(z) / z, jnp.log(z))
+    return chosen, jnp.sqrt(z), jnp.where(z.real > 0, z.imag > 0, z.imag < -1) | (cut < 0)
+
+
 def weighted(x):
     return jnp.tanh(x @ normal(3, 9000, seed=1)) * normal(9000, seed=2)
 
@@ -68,6 +83,8 @@ PROGRAMS = [
     (library, (normal(20, 30),)),
     (transposes, (normal(144, 144),)),
     (borrowed, (normal(100, 96),)),
+    (particles, (normal(19, 3), normal(19, 3, seed=1))),
+    (phases, (normal(40) + np.complex64(1j) * normal(40, seed=1), np.float32(1))),
     (weighted, (normal(3),)),
 ]
 

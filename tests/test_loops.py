@@ -14,7 +14,7 @@ from jax import lax
 import jaxtrans
 from jaxtrans import loops
 from jaxtrans.ir import dims
-from jaxtrans.loops import indices
+from jaxtrans.loops import indices, traverse
 from jaxtrans.loops.writer import Writer
 from jaxtrans_cpp import CppBackend
 
@@ -126,6 +126,20 @@ def test_threads_need_work_and_permission(lowered):
         return lowered(jnp.exp, f32(size), **options).main.body[0].threads is not None
 
     assert (is_threaded(100), is_threaded(100_000), is_threaded(100_000, threads=False)) == (False, True, False)
+
+
+def test_a_long_sum_runs_on_threads(lowered):
+    body = lowered(lambda x: jnp.exp(x).sum(), f32(500_000)).main.body
+    assert statements(body, loops.For)[0].threads is not None
+
+
+def test_points_that_are_read_often_are_stored_by_columns(lowered):
+    def f(x):
+        return ((x[:, None] - x) ** 2).sum(-1).max(1)
+
+    (inner,) = [loop for loop in statements(lowered(f, f32(64, 3)).main.body, loops.For) if loops.accumulations(loop)]
+    loads = [part for s in inner.body for part in traverse.parts(traverse.operands(s)) if isinstance(part, loops.Load)]
+    assert {indices.linear_form(load.offset)[0].get(inner.counter, 0) for load in loads} == {0, 1}
 
 
 def test_a_sort_of_which_little_is_used_selects(lowered):

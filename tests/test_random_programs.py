@@ -1,6 +1,7 @@
 """Every target against JAX on random programs. JAXTRANS_EXAMPLES=1000 makes it a long run."""
 
 import jax
+from cpp_support import cpp, run_sanitized
 from hypothesis import given
 from random_programs import examples, programs
 
@@ -27,3 +28,11 @@ def test_python(program):
 @given(programs)
 def test_cpp(program):
     program.assert_matches(transpiled(program, "cpp"))
+
+
+@examples(4)
+@given(programs)
+def test_cpp_under_sanitizers(tmp_path_factory, program):
+    compiled = cpp(program.function, *program.arguments)
+    want, folder = jax.jit(program.function)(*program.arguments), tmp_path_factory.mktemp("program")
+    program.assert_matches(lambda *arguments: run_sanitized(compiled, arguments, want, folder))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, random
-from support import TARGETS, assert_matches_jax, normal
+from support import TARGETS, assert_matches_jax, assert_same, normal
 
 import jaxtrans
 
@@ -78,6 +78,19 @@ def nothing(empty, x):
     return empty.sum(0), empty.T @ empty, jnp.concatenate([empty, x[None]]), scanned, lax.reduce_max(empty, (0,))
 
 
+def shared_updates(x, i):
+    updates = x[0, :2]
+    return x[:, 0].at[i].add(updates), x[:, 1].at[i].max(updates, mode="clip")
+
+
+def loop_in_condition(x):
+    return lax.while_loop(lambda v: lax.fori_loop(0, 3, lambda _, u: u * 2, v) < 100, lambda v: v + 1, x)
+
+
+def half_powers(x, exponent):
+    return x**0.5, x**exponent
+
+
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 CASES = {
     integers: (np.int32([7, -7, 9, LOWEST, HIGHEST, -9]), np.int32([-2, 2, 0, -1, 32, 33])),
@@ -88,6 +101,9 @@ CASES = {
     sampling: (random.key(3), np.int32(1)),
     mutable: (TABLE, np.int32(4)),
     uneven_loops: (np.int32([1, 9, 100]),),
+    shared_updates: (TABLE + 1, np.int32([[0, 1], [3, 0], [1, 1]])),
+    loop_in_condition: (np.float32(1),),
+    half_powers: (np.float32([-np.inf, -0.0, 4, -1]), np.float32(0.5)),
     nothing: (np.zeros((0, 3), np.float32), TABLE[1]),
 }
 
@@ -111,7 +127,7 @@ def test_casts_to_four_bits_saturate(target):
 @pytest.mark.parametrize("target", ["numpy", "cpp"])
 def test_long_float32_sums_keep_their_digits(target):
     def totals(x):
-        return x.sum(0), x.cumsum(0)[-1]
+        return x.sum(0), x.cumsum(0)[-1], x.ravel() @ x.ravel()
 
     assert_matches_jax(totals, np.full((200_000, 2), 0.1, np.float32), target=target, tol=1e-4)
 
@@ -138,3 +154,28 @@ def test_one_program_serves_every_batch_size(target):
         np.testing.assert_allclose(program(w, x, y), jax.jit(gradient)(w, x, y), rtol=1e-3, atol=1e-5)
     with pytest.raises(jaxtrans.ArgumentError, match="batch = 2"):
         program(w, normal(2, 4), normal(3, 3))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_64_bit_counters_and_indices_keep_their_high_bits(target):
+    def count(start):
+        return lax.fori_loop(start, start + 5, lambda i, total: total + i % 7, 0)
+
+    def update(x, start):
+        return lax.dynamic_update_index_in_dim(x, -1.0, start, 0)
+
+    with jax.enable_x64(True):
+        assert_matches_jax(count, np.int64(2**60 + 1), target=target, tol=0)
+        assert_matches_jax(update, np.zeros(4), np.int64(2**32 + 1), target=target, tol=0)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_symbolic_sizes_may_be_empty_and_their_counters_wrap(target):
+    def edges(x):
+        wrapped = (jnp.arange(x.shape[0]) * 1000 < 0).sum()
+        return lax.pad(x[1:], 0.0, [(1, 1, 1)]), jnp.max(x[1:], initial=-1.0), wrapped
+
+    example = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
+    program = jaxtrans.transpile(edges, example, target=target)
+    for x in (normal(1), normal(2_200_000)):
+        assert_same(program(x), jax.jit(edges)(x), tol=0)

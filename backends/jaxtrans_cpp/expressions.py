@@ -208,6 +208,10 @@ def _either(left: Code, right: Code) -> Code:
     return _binary(left, "|", right, Level.BITWISE)
 
 
+def _choice_of_bools(condition: Code, if_true: Code, if_false: Code) -> Code:
+    return _either(_both(if_true, condition), _both(if_false, _unary("!", condition)))
+
+
 def _where(value: Apply, condition: Code, if_true: Code, if_false: Code) -> Code:
     if value.dtype.kind == "complex":
         return call("jt::select", condition, if_true, if_false)
@@ -258,9 +262,8 @@ def _converted(x: Code, source: DType, target: DType) -> Code:
 
 
 _WITHOUT_BRANCHES: dict[str, Callable[..., Code]] = {
-    **dict.fromkeys(("and", "mul", "min"), _both),
-    **dict.fromkeys(("or", "add", "max"), _either),
-    "where": lambda test, a, b: _either(_both(a, test), _both(b, _unary("!", test))),
+    **{op: _both if symbol == "&&" else _either for op, symbol in _ON_BOOLS.items() if op != "xor"},
+    "where": _choice_of_bools,
 }
 _RULES: dict[str, Callable[..., Code]] = {
     **dict.fromkeys([*_ARITHMETIC, *_BITWISE, "min", "max"], _two_operands),

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrans import loops, sizes
+from jaxtrans import loops
+from jaxtrans.backend import from_flat
 from jaxtrans.errors import BuildError
-from jaxtrans.ir import Module, Type, leaf_paths, map_tree
+from jaxtrans.ir import Module, Type
 from jaxtrans.ranks import load_mpi
 from jaxtrans_cpp import mpi, toolchain
 from jaxtrans_cpp.interface import weights_name
@@ -38,7 +39,6 @@ class Loaded:
         self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
         self._inputs = [value.type for value in module.main.body.params]
         self._outputs = [value.type for value in module.main.body.results]
-        self._paths = dict(leaf_paths(module.signature.arguments))
         self.weights = [_read_weights(path.with_name(weights_name(module)), weights_bytes)] if weights_bytes else []
         self.library = _build(module, path)
         handle, function = open_library(self.library), global_name(module.main.name)
@@ -62,24 +62,21 @@ class Loaded:
                 release_gil or bool(module.ranks),
             )
 
+        self._call_on = functools.cache(lambda kernel: from_flat(module, functools.partial(self._run, kernel)))
         self._kernel_on = kernel
         self._kernel = kernel(load_mpi().COMM_WORLD.py2f()) if module.ranks else kernel()
 
     def __call__(self, *arguments: Any, **communicator: Any) -> Any:
         kernel = self._kernel_on(*(comm.py2f() for comm in communicator.values())) if communicator else self._kernel
-        leaves = [
-            functools.reduce(lambda tree, key: tree[key], self._paths[k], arguments) for k in range(len(self._inputs))
-        ]
-        known = sizes.solve(self._inputs, [np.shape(leaf) for leaf in leaves])
-        values = [known[name] for name in self._size_names]
-        shapes = [[sizes.concrete(dim, known) for dim in type_.shape] for type_ in self._outputs]
-        given = [np.zeros(np.shape(x), bool) if _is_float0(type_) else x for x, type_ in zip(leaves, self._inputs)]
-        results = kernel.call_sized(given, values, shapes, self.workspace_bytes(*values))
-        results = tuple(
+        return self._call_on(kernel)(*arguments)
+
+    def _run(self, kernel: Kernel, arrays: list[Any], sizes: list[int], shapes: list[Any]) -> list[Any]:
+        given = [np.zeros(x.shape, bool) if _is_float0(type_) else x for x, type_ in zip(arrays, self._inputs)]
+        results = kernel.call_sized(given, sizes, shapes, self.workspace_bytes(*sizes))
+        return [
             np.zeros(shape, type_.dtype.numpy) if _is_float0(type_) else result
             for result, shape, type_ in zip(results, shapes, self._outputs)
-        )
-        return map_tree(results.__getitem__, self._signature.result)
+        ]
 
     def bind(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""

@@ -12,6 +12,8 @@ from jaxtrans_numpy.base import Printer
 
 # Up to this many terms, adding one by one in float32 is as good as JAX's sum.
 _LONGEST_PLAIN_SUM = 1024
+# BLAS keeps a sum in each of several vector lanes.
+_LONGEST_PLAIN_DOT = 1 << 16
 # Up to this many multiplications, einsum's own loops beat the copies that BLAS would need.
 _LARGEST_EINSUM = 8192
 
@@ -19,8 +21,8 @@ _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "max", "min": "min", "and": 
 _RUNNING = {"cumsum": "cumsum", "cumprod": "cumprod", "cummax": "maximum.accumulate", "cummin": "minimum.accumulate"}
 
 
-def _needs_wide_sum(x: Value, terms: Dim) -> bool:
-    return x.dtype.name in ("float32", "complex64") and terms not in range(_LONGEST_PLAIN_SUM + 1)
+def _needs_wide_sum(x: Value, terms: Dim, longest_plain: int = _LONGEST_PLAIN_SUM) -> bool:
+    return x.dtype.name in ("float32", "complex64") and terms not in range(longest_plain + 1)
 
 
 def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
@@ -31,7 +33,7 @@ def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
     if kind == "xor" or (kind in ("and", "or") and x.dtype.is_integer):
         return p.library(f"bitwise_{kind}.reduce", p.expr(x), axis=axis or "None")
     dtype = p.dtype(x.dtype) if x.dtype.is_integer and kind in ("sum", "prod") else None
-    return p.library(_REDUCTIONS[kind], p.expr(x), axis=axis, dtype=dtype)
+    return p.library(_REDUCTIONS[kind], p.expr(x), axis=axis, dtype=dtype, initial=shared.initial(p, op))
 
 
 def _position(p: Printer, op: Op[a.Axis]) -> Expr:
@@ -63,10 +65,12 @@ def _sort(p: Printer, op: Op[a.Sort]) -> Expr:
 
 
 def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
-    if product := shared.matrix_product(p, op):
-        return product
     (lhs, rhs), numbers = op.inputs, op.attrs
     inner = dims.product(lhs.shape[axis] for axis in numbers.lhs_contracting)
+    if len(lhs.shape) == len(rhs.shape) == 1 and _needs_wide_sum(lhs, inner, _LONGEST_PLAIN_DOT):
+        return call("_long_sum", binary(p.expr(lhs), "*", p.expr(rhs)))
+    if product := shared.matrix_product(p, op):
+        return product
     if op.output.type.size * inner in range(_LARGEST_EINSUM):
         return p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
     if not numbers.lhs_batch:

@@ -119,6 +119,8 @@ def _while(p: Printer, op: Op[None]) -> None:
     def build() -> str:
         with p.inside(test) as before:
             p.exprs.update(zip(test.params, map(Expr, names)))
+            # The body reads the same variables afterwards.
+            p.uses.update(test.params)
             p.print_ops()
             goes_on = p.expr(test.results[0]).within(Precedence.COMPARISON)
         with p.inside(body) as block:

@@ -56,8 +56,11 @@ def _sign(p: Printer, op: Op[None]) -> Expr:
 def _where(p: Printer, op: Op[None]) -> Expr | None:
     if op.output.shape:
         return shared.RULES["where"](p, op)
-    condition, if_true, if_false = (p.expr(x).within(Precedence.COMPARISON) for x in op.inputs)
-    return Expr(f"{if_true} if {condition} else {if_false}", Precedence.CONDITIONAL)
+    test, *choices = op.inputs
+    is_weak = op.output.dtype.name == "float32" and all(p.weak(x).is_weak for x in choices)
+    if_true, if_false = (p.weak(x) if is_weak else p.expr(x) for x in choices)
+    text = f"{if_true.within(Precedence.COMPARISON)} if {p.expr(test).within(Precedence.COMPARISON)} else {if_false}"
+    return Expr(text, Precedence.CONDITIONAL, is_weak)
 
 
 def _convert(p: Printer, op: Op[None]) -> Expr:
@@ -76,6 +79,10 @@ def _convert(p: Printer, op: Op[None]) -> Expr:
 
 
 def _pow(p: Printer, op: Op[None]) -> Expr:
+    x, y = op.inputs
+    is_safe = shared.has_value(y, lambda y: y != 0.5) or shared.has_value(x, lambda x: x > 0)
+    if op.output.dtype.is_inexact and y.shape != op.output.shape and not is_safe:
+        return call("_power", p.expr(x), p.weak(y))
     base, exponent = p.operands(*op.inputs)
     return binary(base, "**", exponent)
 

@@ -9,6 +9,7 @@ from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, met
 from jaxtrans.emit.python.printer import Rule, indented
 from jaxtrans.ir import Constant, Op, Shape, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.builder import taken_shape
 from jaxtrans_numpy.base import Printer
 
 _UFUNCS = {"add": "np.add", "sub": "np.subtract", "mul": "np.multiply", "min": "np.minimum", "max": "np.maximum"}
@@ -115,6 +116,9 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
         return
     index = subscript(places, len(x.shape))
     index = f"np.s_[{index}]" if put.axis else f"({index})" if len(indices) > 1 else index
+    if updates.shape not in ((), shape := taken_shape(x, indices, put.axis)):
+        # `ufunc.at` reads past the end of updates that it has to broadcast itself.
+        new = p.library("broadcast_to", new, p.shape(shape))
     p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), index, new).text)
 
 

@@ -11,6 +11,7 @@ from jaxtrans.emit.python.expressions import Expr, call, sequence
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Dim, Op, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans_numpy.base import Printer
 
 _UFUNCS = {"window_sum": "np.add", "window_max": "np.maximum", "window_min": "np.minimum"}
@@ -42,8 +43,7 @@ def _conv(p: Printer, op: Op[a.Conv]) -> Expr:
 
 def _pool(p: Printer, op: Op[a.Window]) -> Expr:
     (x,), window = op.inputs, op.attrs
-    low, high = (-np.inf, np.inf) if x.dtype.is_inexact else (np.iinfo(x.dtype.numpy).min, np.iinfo(x.dtype.numpy).max)
-    identity = {"window_sum": 0, "window_max": low, "window_min": high}[op.name]
+    identity = x.dtype.identity(REDUCTIONS[op.name.removeprefix("window_")]).item()
     padded = _padded(p, p.expr(x), _scalar(p, x, identity), window.padding, window.base_dilation)
     sizes, strides = sequence([p.dim(size) for size in window.sizes]), repr(window.strides)
     return call("_pool", _UFUNCS[op.name], padded, sizes, strides, dilation=_steps(window.window_dilation))

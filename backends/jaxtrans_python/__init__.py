@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.python.file import PythonFile, load_function
-from jaxtrans.frontend.idioms import PATHS
 from jaxtrans.ir import Module, Op
 from jaxtrans_python.printer import JaxPrinter
 
@@ -19,7 +18,6 @@ class PythonBackend(Backend):
     language = "python"
     default_options: ClassVar[Mapping[str, object]] = {"source_comments": False}
     traces_jax = True
-    idioms = PATHS
 
     def supports(self, op: Op[Any]) -> bool:
         # It is printed as the gradient of pooling, and only floats have one.

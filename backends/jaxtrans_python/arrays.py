@@ -9,7 +9,7 @@ from jaxtrans.emit.python.printer import FunctionPrinter as Printer
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Constant, DType, Op, Value, dims
 from jaxtrans.ir import attrs as a
-from jaxtrans.passes.algebra import identity_of
+from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans_python.control import function_of, packed
 
 _UPDATES = {"set": "set", "add": "add", "sub": "subtract", "mul": "multiply", "min": "min", "max": "max"}
@@ -26,8 +26,8 @@ def _index(p: Printer, index: Value, size: dims.Dim, attrs: Any) -> Expr:
     # jax.numpy narrows indices to int32, which would bring a huge one back into range.
     if index.dtype.name in ("uint32", "uint64"):
         return p.library("minimum", p.expr(index), p.dim(size))
-    if index.dtype.name == "int64" and not attrs.wrap:
-        return p.library("clip", p.expr(index), -1, p.dim(size))
+    if index.dtype.name == "int64" and not (attrs.wrap and p.weak(index).limits):
+        return p.library("clip", p.expr(index), p.dim(-size - 1 if attrs.wrap else -1), p.dim(size))
     # A Python number out of range would be an error, or wrap, whatever the mode.
     return p.expr(index) if isinstance(index, Constant) else p.weak(index)
 
@@ -154,7 +154,8 @@ def _reduction(name: str, *kinds: str) -> Rule:
         if x.dtype.kind not in kinds or (x.dtype.is_narrow_float and name in ("sum", "prod")):
             return call(f"lax.{op.name}", p.expr(x), repr(op.attrs.axes))
         dtype = _flag(x.dtype.is_integer and name in ("sum", "prod"), p.dtype(x.dtype))
-        return p.library(name, p.expr(x), axis=shared.axis_argument(op.attrs.axes, len(x.shape)), dtype=dtype)
+        axis = shared.axis_argument(op.attrs.axes, len(x.shape))
+        return p.library(name, p.expr(x), axis=axis, dtype=dtype, initial=shared.initial(p, op))
 
     return rule
 
@@ -245,9 +246,9 @@ def _window_arguments(p: Printer, window: a.Window) -> list[str]:
 
 def _pooled(p: Printer, x: Expr | str, dtype: DType, combiner: str, window: a.Window) -> Expr:
     """JAX takes the differentiable path only for a concrete identity."""
-    identity = number_text(identity_of(combiner, dtype).array[()], dtype, "jnp")
+    identity = number_text(dtype.identity(REDUCTIONS[combiner])[()], dtype, "jnp")
     initial = identity if dtype.name == "float32" else call("np.array", identity, p.dtype(dtype))
-    function = {"sum": "lax.add"}.get(combiner, f"lax.{combiner}")
+    function = f"lax.{REDUCTIONS[combiner]}"
     return call("lax.reduce_window", x, initial, function, *_window_arguments(p, window))
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from jaxtrans import sizes
 from jaxtrans.errors import ArgumentError
 from jaxtrans.ir import DType, Module, Type
-from jaxtrans.leaves import as_numpy, integer_range, typed
+from jaxtrans.leaves import as_numpy, typed
 
 Shape: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = NDArray[np.float64]
@@ -131,9 +131,9 @@ def _array(rng: np.random.Generator, style: Style, dtype: DType, shape: Shape) -
         return rng.integers(0, 2**32, shape, np.uint32)
     values = np.asarray(style(rng, shape))
     if dtype.is_integer:
-        limits = integer_range(dtype)
+        limits = dtype.limits
         whole = np.floor(values * (3 if style in (_normal, _positive) else 1))
-        return np.asarray(np.clip(whole if limits[0] else np.abs(whole), limits[0], limits[-1])).astype(dtype.numpy)
+        return np.asarray(np.clip(whole if limits[0] else np.abs(whole), *limits)).astype(dtype.numpy)
     return np.asarray(values + 1j * style(rng, shape) if dtype.kind == "complex" else values).astype(dtype.numpy)
 
 

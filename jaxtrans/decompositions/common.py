@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from jax import Array, lax
+
+from jaxtrans.ir import dtype_of
 
 Table: TypeAlias = dict[str, Callable[..., Any]]
 Region: TypeAlias = Callable[..., Sequence[Array]]
@@ -54,16 +55,12 @@ def with_sign_of(x: Array, magnitude: Array) -> Array:
 
 def lowest(dtype: Any) -> Array:
     """The identity of `max`."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.array(-np.inf, dtype)
-    return jnp.array(False if dtype == jnp.bool_ else ml_dtypes.iinfo(dtype).min, dtype)
+    return jnp.asarray(dtype_of(dtype).identity("max"))
 
 
 def highest(dtype: Any) -> Array:
     """The identity of `min`."""
-    if jnp.issubdtype(dtype, jnp.inexact):
-        return jnp.array(np.inf, dtype)
-    return jnp.array(True if dtype == jnp.bool_ else ml_dtypes.iinfo(dtype).max, dtype)
+    return jnp.asarray(dtype_of(dtype).identity("min"))
 
 
 def on_arrays(region: Region, rank: int) -> Region:

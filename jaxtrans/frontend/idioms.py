@@ -66,11 +66,6 @@ _IDIOMS: dict[str, _Idiom] = {
     "_logaddexp": _Idiom("jax.numpy.logaddexp"),
 }
 
-PATHS = frozenset(idiom.path for idiom in _IDIOMS.values()) | {
-    f"jax.random.{name}" for name in ("key", "split", "fold_in", "bits")
-}
-"""Every function that can appear in a `library` op."""
-
 
 def resolve(path: str) -> Callable[..., Any]:
     """The function at a dotted path."""
@@ -82,7 +77,7 @@ def resolve(path: str) -> Callable[..., Any]:
 def recognize(step: Step, name: str) -> Sequence[Value] | None:
     """The results of a `library` op for this call, if the backend wants one and the call is a public function's."""
     idiom = _IDIOMS.get(name)
-    if idiom is None or idiom.path not in step.translator.idioms or not step.inputs:
+    if idiom is None or not step.translator.wants(idiom.path) or not step.inputs:
         return None
     if idiom.path.startswith("jax.random") and not version.has_default_random_bits():
         return None

@@ -29,7 +29,7 @@ def _public_call(step: Step) -> a.Library | None:
         "random_bits": a.Library("jax.random.bits", (("shape", result.shape), ("dtype", result.dtype))),
     }
     call = calls.get(step.eqn.primitive.name)
-    return call if call and call.path in step.translator.idioms else None
+    return call if call and step.translator.wants(call.path) else None
 
 
 def _on_keys(step: Step, impl: Any = None, shape: Any = (), bit_width: int = 0, num_streams: int = 1) -> Results:

@@ -81,7 +81,7 @@ class Translator:
         self, new_builder: Callable[[], Simplifier], traces_jax: bool, idioms: frozenset[str], taken: Iterable[str] = ()
     ) -> None:
         self.traces_jax = traces_jax
-        self.idioms = idioms
+        self._idioms = idioms
         self.functions: dict[str, Function] = {}
         # Functions that the user did not write as such, which are not worth keeping for one call.
         self.incidental: set[str] = set()
@@ -97,6 +97,10 @@ class Translator:
         self._span_is_fixed = False
         self._depth = 0
         self._equations = 0
+
+    def wants(self, path: str) -> bool:
+        """Whether a call of this public JAX function is to stay one op."""
+        return self.traces_jax or path in self._idioms
 
     def reserve(self, name: str) -> str:
         """A new key for `functions`."""

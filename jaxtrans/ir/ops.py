@@ -141,4 +141,6 @@ OPS: dict[str, OpKind] = {
 }
 
 MPI_OPS = tuple(name for name in OPS if name.startswith("mpi_"))
+REDUCTIONS = {"sum": "add", "prod": "mul", **{name: name for name in ("max", "min", "and", "or", "xor")}}
+"""The op that each `reduce_` op and each running one applies."""
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])

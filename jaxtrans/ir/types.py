@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from jaxtrans.ir.dims import Dim, product
 
@@ -54,6 +54,22 @@ class DType:
         """float16, bfloat16 or one of the still smaller floats."""
         return self.kind == "float" and self.numpy.itemsize < 4
 
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest value of an integer or a bool."""
+        bits = 1 if self.kind == "bool" else self.bits
+        low = -(1 << (bits - 1)) if self.kind == "int" else 0
+        return low, low + (1 << bits) - 1
+
+    def identity(self, combiner: str) -> NDArray[Any]:
+        """The scalar that `add`, `mul`, `min`, `max`, `and`, `or` or `xor` makes of no elements."""
+        if combiner in ("min", "max"):
+            ends = (-np.inf, np.inf) if self.is_inexact else self.limits
+            return np.asarray(ends[combiner == "min"], self.numpy)
+        if combiner == "and":
+            return np.asarray(np.invert(np.zeros((), self.numpy)))
+        return np.asarray(int(combiner == "mul"), self.numpy)
+
     def __repr__(self) -> str:
         if self.kind == "key":
             return "key" if self.name == "threefry2x32" else f"key<{self.name}>"
@@ -89,10 +105,8 @@ def key_dtype(implementation: str, key_shape: tuple[int, ...]) -> DType:
 
 BOOL = dtype_of(np.bool_)
 I32 = dtype_of(np.int32)
-I64 = dtype_of(np.int64)
 U32 = dtype_of(np.uint32)
 F32 = dtype_of(np.float32)
-F64 = dtype_of(np.float64)
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +128,11 @@ class Type:
 
     def __repr__(self) -> str:
         return f"{self.dtype}[{','.join(map(str, self.shape))}]"
+
+
+def without_units(shape: Shape) -> Shape:
+    """`shape` without its dimensions of size 1."""
+    return tuple(dim for dim in shape if dim != 1)
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:

@@ -12,8 +12,9 @@ from jaxtrans.loops.lowering import Context, Lowering
 from jaxtrans.loops.passes.cleanup import inline_values, remove_dead
 from jaxtrans.loops.passes.coalesce import coalesce
 from jaxtrans.loops.passes.fusion import fuse
-from jaxtrans.loops.passes.nests import collapse, scalarize, unroll
+from jaxtrans.loops.passes.nests import collapse, scalarize, unroll, unroll_reductions
 from jaxtrans.loops.passes.placement import place
+from jaxtrans.loops.passes.planes import store_by_columns
 from jaxtrans.loops.passes.reuse import reuse_values
 from jaxtrans.loops.passes.schedule import schedule
 from jaxtrans.loops.passes.tiling import tile
@@ -88,8 +89,8 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     body = writer.block(lambda: _write(context, region, inputs, outputs, is_main))
     body = fuse(collapse(remove_dead(body, outputs), writer, only_small=True))
     # Nests of different shapes can turn out to be the same flat loop.
-    body = fuse(collapse(scalarize(body, writer), writer))
-    body = tile(scalarize(unroll(body, writer), writer), writer)
+    body = fuse(unroll_reductions(collapse(scalarize(body, writer), writer), writer))
+    body = tile(scalarize(unroll(store_by_columns(body, outputs, writer), writer), writer), writer)
     body = coalesce(remove_dead(reuse_values(body), outputs), outputs)
     body = inline_values(schedule(body, writer, target, target.threads))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]

@@ -11,6 +11,8 @@ from jaxtrans.ir.types import BOOL
 from jaxtrans.loops.indices import is_below, limits
 from jaxtrans.loops.nodes import Apply, Expression, Literal, Position
 
+_SMALL = 1 << 10
+
 _EXACT_IN_NUMPY: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
@@ -42,22 +44,24 @@ def as_index(value: Expression) -> Dim | None:
     return int(value.value) if isinstance(value, Literal) and value.dtype.is_integer else None
 
 
-def integer_limits(dtype: DType) -> tuple[int, int]:
-    """The least and the greatest value of an integer type."""
-    low = -(1 << (dtype.bits - 1)) if dtype.kind == "int" else 0
-    return low, low + (1 << dtype.bits) - 1
-
-
 def fits(index: Dim, dtype: DType) -> bool:
     """Whether an integer type holds every value of `index`. As in JAX, symbolic sizes are taken to fit 32 bits."""
     known = limits(index)
     if known is None or not dtype.is_integer:
         return False
-    (low, high), (least, most) = known, integer_limits(dtype)
+    (low, high), (least, most) = known, dtype.limits
     if isinstance(low, int) and isinstance(high, int):
         return least <= low and high <= most
-    is_modest = isinstance(index, int) or all(abs(number) < 1 << 10 for _, number in index.terms)
-    return dtype.kind == "int" and dtype.bits >= 32 and is_modest
+    if dtype.kind != "int" or dtype.bits < 32:
+        return False
+    return all(_is_modest(end, 1 if dtype.bits == 32 else _SMALL) for end in known)
+
+
+def _is_modest(end: Dim, most_times: int) -> bool:
+    """Whether it is a small number beside at most so many times one size."""
+    terms = [((), end)] if isinstance(end, int) else end.terms
+    is_linear = all(len(sizes) <= 1 and abs(number) <= _SMALL for sizes, number in terms)
+    return is_linear and sum(abs(number) for sizes, number in terms if sizes) <= most_times
 
 
 def fold(value: Apply, drop_zeros: bool) -> Expression | None:
@@ -106,7 +110,7 @@ def _at_limit(value: Apply) -> Expression | None:
     dtype = value.operands[0].dtype
     if value.op not in ("lt", "le", "gt", "ge") or dtype.is_inexact:
         return None
-    ends = (0, 1) if dtype is BOOL else integer_limits(dtype)
+    ends = dtype.limits
     left, right = ((int(x.value),) if isinstance(x, Literal) else ends for x in value.operands)
     answers = {getattr(operator, value.op)(a, b) for a in left for b in right}
     return literal(answers.pop(), BOOL) if len(answers) == 1 else None

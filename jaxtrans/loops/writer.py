@@ -15,7 +15,7 @@ from jaxtrans.ir import Dim, DType, dims
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.folding import as_index, fold, integer_limits, literal, position
+from jaxtrans.loops.folding import as_index, fold, literal, position
 from jaxtrans.loops.indices import Index, at_most, is_below, limits, linear_form, typical
 from jaxtrans.loops.nodes import INDEX, Block, Buffer, Expression, Statement, Variable
 
@@ -136,7 +136,7 @@ class Writer:
         if (known := as_index(value)) is not None:
             return known
         if within is None:
-            within = value.limits if isinstance(value, Variable) and value.limits else integer_limits(value.dtype)
+            within = value.limits if isinstance(value, Variable) and value.limits else value.dtype.limits
             if typical(within[1]) > _FAR or typical(within[0]) < -_FAR:
                 within = -_FAR if value.dtype.kind == "int" else 0, _FAR
                 value = self.apply("clamp", literal(within[0], value.dtype), value, literal(_FAR, value.dtype))

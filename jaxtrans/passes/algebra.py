@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxtrans.ir import Constant, DType, Op, Type, Value, broadcast_shapes
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.passes.facts import FactBuilder
 
 Simplification: TypeAlias = Callable[[FactBuilder, Op[Any]], Value | None]
@@ -179,20 +180,8 @@ def _reduction(b: FactBuilder, op: Op[a.Axes]) -> Value | None:
     (x,) = op.inputs
     sizes = [x.shape[axis] for axis in op.attrs.axes]
     if 0 in sizes:
-        return identity_of(op.name.removeprefix("reduce_"), x.dtype)
+        return Constant(x.dtype.identity(REDUCTIONS[op.name.removeprefix("reduce_")]))
     return b.reshape(x, op.output.shape) if all(size == 1 for size in sizes) else None
-
-
-def identity_of(combiner: str, dtype: DType) -> Constant:
-    """The value that `sum`, `prod`, `max`, `min`, `and`, `or` or `xor` of no elements has."""
-    if combiner in ("max", "min") and dtype.kind != "bool":
-        if dtype.is_inexact:
-            return Constant(np.inf if combiner == "min" else -np.inf, dtype)
-        magnitude = 1 << (dtype.bits - (dtype.kind == "int"))
-        return Constant(magnitude - 1 if combiner == "min" else -magnitude * (dtype.kind == "int"), dtype)
-    if combiner in ("and", "min"):
-        return Constant(np.invert(np.zeros((), dtype.numpy)))
-    return Constant(int(combiner == "prod"), dtype)
 
 
 RULES: dict[str, Simplification] = {
@@ -217,5 +206,5 @@ RULES: dict[str, Simplification] = {
     "dot": _dot,
     "stop_gradient": lambda b, op: None if op.output.dtype.is_inexact else op.inputs[0],
     **dict.fromkeys(_ORDERS, _order),
-    **{f"reduce_{name}": _reduction for name in ("sum", "prod", "max", "min", "and", "or", "xor")},
+    **{f"reduce_{name}": _reduction for name in REDUCTIONS},
 }

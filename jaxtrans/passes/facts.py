@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-import ml_dtypes
-
 from jaxtrans.ir import Builder, Constant, Op, Value
 
 Range: TypeAlias = tuple[int, int]
@@ -28,10 +26,8 @@ class FactBuilder(Builder):
 
     def note_range(self, value: Value, known: Range | None) -> None:
         """Records a range, unless the value could have wrapped around to leave it."""
-        if known and value.dtype.is_integer:
-            limits = ml_dtypes.iinfo(value.dtype.numpy)
-            if limits.min <= known[0] <= known[1] <= limits.max:
-                self.ranges[value] = known
+        if known and value.dtype.is_integer and value.dtype.limits[0] <= known[0] <= known[1] <= value.dtype.limits[1]:
+            self.ranges[value] = known
 
     def range_of(self, value: Value) -> Range | None:
         """Bounds on every element of an integer or bool value, if any are known."""
@@ -77,8 +73,7 @@ def _union(*ranges: Range | None) -> Range | None:
 
 
 def _or_any(op: Op[Any], known: Range | None) -> Range:
-    limits = ml_dtypes.iinfo(op.output.dtype.numpy)
-    return known or (int(limits.min), int(limits.max))
+    return known or op.output.dtype.limits
 
 
 def _positions(size: object) -> Range | None:

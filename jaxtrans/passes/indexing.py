@@ -81,7 +81,7 @@ def _take(b: FactBuilder, op: Op[a.Take]) -> Value | None:
         for offset, index in enumerate(indices):
             x = _constant_window(b, x, axis + offset, index, 1)
         return b.reshape(x, op.output.shape)
-    return _changed(b, op, [x, *indices], op.attrs if attrs == op.attrs else attrs)
+    return _changed(b, op, [x, *indices], attrs)
 
 
 def _put(b: FactBuilder, op: Op[a.Put]) -> Value | None:

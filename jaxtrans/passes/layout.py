@@ -7,16 +7,12 @@ import numpy as np
 from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.types import without_units
 from jaxtrans.passes.algebra import Simplification
 from jaxtrans.passes.facts import FactBuilder
 
 # Parts that are this small are joined at translation time if they are all known.
 _LARGEST_JOINED_PART = 16
-
-
-def without_units(shape: Shape) -> Shape:
-    """`shape` without its dimensions of size 1."""
-    return tuple(dim for dim in shape if dim != 1)
 
 
 def _spread_source(b: FactBuilder, value: Value) -> Value | None:

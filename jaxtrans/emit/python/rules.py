@@ -11,7 +11,7 @@ from jaxtrans.emit.python.printer import FunctionPrinter as Printer
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Constant, Dim, Op, Shape, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.passes.layout import without_units
+from jaxtrans.ir.types import without_units
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"},
@@ -57,6 +57,15 @@ def axis_argument(axes: Sequence[int], rank: int) -> str | None:
     if len(axes) == rank:
         return None
     return str(axes[0]) if len(axes) == 1 else sequence(list(axes))
+
+
+def initial(p: Printer, op: Op[a.Axes]) -> str | None:
+    """The `initial=` of a maximum or minimum over a size, such as `n - 1`, that may turn out to be 0."""
+    (x,), kind = op.inputs, op.name.removeprefix("reduce_")
+    sizes = [x.shape[axis] for axis in op.attrs.axes]
+    if kind not in ("max", "min") or all(isinstance(size, int) or str(size).isidentifier() for size in sizes):
+        return None
+    return p.weak(Constant(x.dtype.identity(kind))).text
 
 
 def slice_text(p: Printer, start: Dim, stop: Dim, size: Dim, stride: int = 1) -> str:

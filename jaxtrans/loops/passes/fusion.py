@@ -10,7 +10,18 @@ from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
 from jaxtrans.loops.indices import at_most, limits, linear_form, typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.passes.nests import SHORT_LOOP
-from jaxtrans.loops.traverse import Effects, Rewriter, Substitution, accumulations, bodies, buffers_of, map_bodies, operands, parts, walk
+from jaxtrans.loops.traverse import (
+    Effects,
+    Rewriter,
+    Substitution,
+    accumulations,
+    bodies,
+    buffers_of,
+    map_bodies,
+    operands,
+    parts,
+    walk,
+)
 
 # How many statements back a partner is looked for, and how many a merged loop may hold.
 _WINDOW = 48

@@ -9,7 +9,7 @@ from jaxtrans.loops.costs import FUNCTION_COST, trips, work
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.indices import linear_form, typical
 from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
-from jaxtrans.loops.traverse import Rewriter, Substitution, index_in, map_bodies, operands, parts, walk
+from jaxtrans.loops.traverse import Rewriter, Substitution, accumulations, index_in, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
 # An inner loop of up to this many iterations is written out.
@@ -45,13 +45,21 @@ def collapse(block: Block, writer: Writer, only_small: bool = False) -> Block:
     return tuple(map(visit, block))
 
 
+def as_loop(copy: n.Copy, writer: Writer) -> n.For:
+    """A copy, element by element."""
+    counter = writer.counter(0, copy.target.size)
+    store = n.Store(copy.target, dims.variable(counter), n.Load(copy.source, dims.variable(counter)))
+    return n.For(counter, 0, copy.target.size, (store,), independent=True)
+
+
 class _Iteration(Substitution):
     """A copy of a loop's body for one value of its counter, with variables of its own."""
 
     def __init__(self, loop: n.For, count: int, writer: Writer) -> None:
         super().__init__({loop.counter: count})
         self._copies: dict[Variable, Variable] = {}
-        for old in (s.variable for s in loop.body if isinstance(s, n.Let | n.Declare)):
+        defining = (s for s in walk(loop.body) if isinstance(s, n.Let | n.Declare | n.For))
+        for old in (s.counter if isinstance(s, n.For) else s.variable for s in defining):
             new = self._copies[old] = writer.variable(old.dtype, old.role, old.name and f"{old.name}_{count}")
             new.limits, self.values[old] = old.limits, dims.variable(new)
 
@@ -77,6 +85,25 @@ def unroll(block: Block, writer: Writer, outer_lanes: int = 0) -> Block:
         else:
             result.append(loop)
     return tuple(result)
+
+
+def unroll_reductions(block: Block, writer: Writer) -> Block:
+    """Writes out a short loop around a long reduction, so that its copies can merge and share their loads."""
+    result: list[Statement] = []
+    for statement in block:
+        loop = map_bodies(statement, functools.partial(unroll_reductions, writer=writer))
+        if isinstance(loop, n.For) and loop.independent and loop.start == 0 and loop.stop in range(SHORT_LOOP + 1):
+            inner = [s for s in loop.body if not is_straight((s,))]
+            if len(inner) == 1 and isinstance(inner[0], n.For) and _is_plain_reduction(inner[0]):
+                result += [s for k in range(typical(loop.stop)) for s in _Iteration(loop, k, writer).block(loop.body)]
+                continue
+        result.append(loop)
+    return tuple(result)
+
+
+def _is_plain_reduction(loop: n.For) -> bool:
+    is_short = SHORT_LOOP * len(loop.body) <= _MOST_UNROLLED_STATEMENTS
+    return loop.independent and is_short and is_straight(loop.body) and bool(accumulations(loop))
 
 
 def _counts_to_unroll(loop: n.For, outer_lanes: int) -> range | None:

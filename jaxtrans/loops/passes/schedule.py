@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from jaxtrans.ir import Dim, dims
+from jaxtrans.ir import Dim
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import VECTOR_LENGTH
 from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Statement
-from jaxtrans.loops.passes.nests import is_straight
+from jaxtrans.loops.passes.nests import as_loop, is_straight
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import accumulations, map_bodies, walk
 from jaxtrans.loops.writer import Writer
@@ -26,9 +26,7 @@ def schedule(block: Block, writer: Writer, target: Target, may_thread: bool) -> 
             and may_thread
             and typical(statement.target.bytes) >= _LEAST_THREADED_COPY_BYTES
         ):
-            counter = writer.counter(0, statement.target.size)
-            store = n.Store(statement.target, dims.variable(counter), n.Load(statement.source, dims.variable(counter)))
-            statement = n.For(counter, 0, statement.target.size, (store,), independent=True)
+            statement = as_loop(statement, writer)
         if not isinstance(statement, n.For) or not statement.independent:
             return map_bodies(statement, lambda body: schedule(body, writer, target, may_thread))
         threads = _surplus_work(statement, target) if may_thread else None

@@ -64,7 +64,8 @@ def _advance(lowering: Lowering, homes: Sequence[Array], results: Sequence[Array
 
 def _for(lowering: Lowering, op: Op[attrs.For], start: Array, stop: Array, *_: Array) -> list[Array]:
     writer, (body,) = lowering.writer, op.regions
-    first, end = writer.index(start.at(())), writer.index(stop.at(()))
+    # Unlike an index, a bound that lies far out must keep its value.
+    first, end = (writer.index(x.at(()), x.dtype.limits if x.dtype.bits == 64 else None) for x in (start, stop))
     homes = _start(lowering, op, body)
     counter = writer.counter(first, end, body.params[0].name)
     count = Uniform(writer, (), position(dims.variable(counter), start.dtype))

@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from jaxtrans.ir import Dim, DType, Op, attrs, dims, dtype_of
+from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import VECTOR_LENGTH, Array, Computed, Stored, Uniform, every_index, from_elements, is_small
-from jaxtrans.loops.folding import integer_limits, literal, position
+from jaxtrans.loops.folding import literal, position
 from jaxtrans.loops.indices import Index, at_most, pick, typical, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
@@ -27,7 +26,6 @@ _SHORT_AXIS = 4
 _LONGEST_NARROW_RUN = 64
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
-_REDUCTIONS = {"sum": "add", "prod": "mul", "max": "max", "min": "min", "and": "and", "or": "or", "xor": "xor"}
 _WIDER = {"float32": "float64", "complex64": "complex128"}
 
 
@@ -37,10 +35,7 @@ def combiner(op: str, dtype: DType) -> str:
 
 
 def _neutral(op: str, dtype: DType) -> n.Literal:
-    if op in ("min", "max"):
-        ends: Any = integer_limits(dtype) if dtype.is_integer else (-np.inf, np.inf)
-        return literal(ends[op == "min"], dtype)
-    return literal(np.invert(np.zeros((), dtype.numpy)) if op == "and" else int(op == "mul"), dtype)
+    return literal(dtype.identity(op), dtype)
 
 
 def _wider(dtype: DType) -> DType:
@@ -152,7 +147,7 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
 
 
 def _reduction(lowering: Lowering, op: Op[attrs.Axes], x: Array) -> Array:
-    scalar_op = combiner(_REDUCTIONS[op.name.removeprefix("reduce_")], x.dtype)
+    scalar_op = combiner(REDUCTIONS[op.name.removeprefix("reduce_")], x.dtype)
     return reduce(x, op.attrs.axes, scalar_op, lowering.name, fastest_axis(x))
 
 
@@ -176,7 +171,7 @@ def _argument(lowering: Lowering, op: Op[attrs.Axis], x: Array) -> Array:
 def _cumulative(lowering: Lowering, op: Op[attrs.Cumulative], x: Array) -> Array:
     writer, axis = lowering.writer, op.attrs.axis
     scalar_op, length, inner = (
-        combiner(_REDUCTIONS[op.name.removeprefix("cum")], x.dtype),
+        combiner(REDUCTIONS[op.name.removeprefix("cum")], x.dtype),
         x.shape[axis],
         x.shape[axis + 1 :],
     )
@@ -206,7 +201,7 @@ def _has_arithmetic(op: Op[Any], target: Target) -> bool:
 
 
 RULES = {
-    **{f"reduce_{name}": Rule(_reduction, _has_arithmetic) for name in _REDUCTIONS},
+    **{f"reduce_{name}": Rule(_reduction, _has_arithmetic) for name in REDUCTIONS},
     **dict.fromkeys(("argmax", "argmin"), Rule(_argument, _has_arithmetic)),
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin"), Rule(_cumulative, _has_arithmetic)),
 }

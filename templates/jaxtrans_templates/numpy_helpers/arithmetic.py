@@ -44,6 +44,11 @@ def _relu(x):
     return np.maximum(x, 0.0) + 0.0
 
 
+def _power(x, exponent):
+    """x ** exponent. For 0.5 NumPy may take the square root, which differs at -inf and -0.0."""
+    return np.where((exponent == 0.5) & ((x == 0) | (x == -np.inf)), abs(x), x) ** exponent
+
+
 def _sign(x):
     """np.sign, but -0.0 stays -0.0."""
     return np.copysign(np.sign(x), x)

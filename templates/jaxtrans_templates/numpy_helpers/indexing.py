@@ -45,9 +45,9 @@ def _put_or_drop(x, axis, indices, updates, combine=None, wrap=True):
     """Writes x[..., *indices] from `axis` on, in place, leaving out indices that are out of range."""
     indices, valid = _locate(x, axis, indices, wrap)
     before = (slice(None),) * axis
+    updates = np.broadcast_to(updates, x.shape[:axis] + np.shape(valid) + x.shape[axis + len(indices) :])
     if not np.all(valid):
-        shape = x.shape[:axis] + np.shape(valid) + x.shape[axis + len(indices) :]
-        updates = np.broadcast_to(updates, shape)[(*before, valid)]
+        updates = updates[(*before, valid)]
         indices = [i[valid] for i in indices]
     if combine is None:
         x[(*before, *indices)] = updates
@@ -57,7 +57,7 @@ def _put_or_drop(x, axis, indices, updates, combine=None, wrap=True):
 
 def _pad(x, fill, config):
     """Pads each axis by (low, high, interior). A negative edge crops."""
-    spread = [size + (size - 1) * gap for size, (_, _, gap) in zip(x.shape, config)]
+    spread = [size + max(size - 1, 0) * gap for size, (_, _, gap) in zip(x.shape, config)]
     padded = np.full([max(low, 0) + n + max(high, 0) for n, (low, high, _) in zip(spread, config)], fill)
     padded[tuple(slice(max(low, 0), max(low, 0) + n, gap + 1) for n, (low, _, gap) in zip(spread, config))] = x
     return padded[tuple(slice(-min(low, 0), n + min(high, 0)) for n, (low, high, _) in zip(padded.shape, config))]
