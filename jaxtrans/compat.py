@@ -36,10 +36,11 @@ def from_jaxpr_object_to_python(
     """
     if module_name is not None and not module_name.isidentifier():
         raise TranspileError(f"module_name must be a Python identifier, not {module_name!r}")
-    program = transpile(jaxpr_obj, name="f")
-    if module_name is not None or dir_path is not None:
+    is_saved, is_returned = module_name is not None or dir_path is not None, is_python or is_python_returned
+    program = transpile(jaxpr_obj, name="f", options={"weights_file": not is_returned})
+    if is_saved:
         program.save(Path("out" if dir_path is None else dir_path, f"{module_name or 'decompiled_module'}.py"))
-    return (program, program.source) if is_python or is_python_returned else program
+    return (program, program.source) if is_returned else program
 
 
 def python_jaxpr_python(python_f: Callable[..., Any], moc_inputs: Sequence[Any], **options: Any) -> _Decompiled:
@@ -64,6 +65,6 @@ def sourcerize(f: Callable[..., Any], *, use_jax_typing: bool = False) -> Callab
     """A function that takes `f`'s arguments and returns its source. Types are always in the docstring."""
 
     def source(*args: Any, **kwargs: Any) -> str:
-        return transpile(f, *args, kwargs=kwargs).source
+        return transpile(f, *args, kwargs=kwargs, options={"weights_file": False}).source
 
     return source

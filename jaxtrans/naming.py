@@ -88,6 +88,15 @@ def function_name(function: object) -> str:
     return "_".join([*prefixes, name]).replace("jacobian_jacobian_", "hessian_")
 
 
+def leaf_name(root: str, path: tuple[object, ...]) -> str:
+    """`layers[0]["w"]` is `w_0`, `state[1]` is `state_1`."""
+    words = [key for key in path if isinstance(key, str) and key.isidentifier()]
+    # Flax keeps each array in a box of this name.
+    words = words[:-1] if len(words) > 1 and words[-1] in ("value", "raw_value") else words
+    positions = [str(key) for key in path if type(key) is int]
+    return "_".join([*(words[-2:] or [root]), *positions])
+
+
 def program_name(text: str) -> str:
     """The nearest name to `text` that is valid, and free, everywhere."""
     spelled = "".join(map(_spell, unicodedata.normalize("NFKD", text)))

@@ -90,7 +90,14 @@ def transform(
     """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
     # Passes have to see inside the library functions that a backend would rather keep whole.
     idioms = frozenset[str]() if stabilize or passes else backend.idioms
-    module = translate(trace.jaxpr, trace.name, trace.signature, traces_jax=backend.traces_jax, idioms=idioms)
+    module = translate(
+        trace.jaxpr,
+        trace.name,
+        trace.signature,
+        traces_jax=backend.traces_jax,
+        idioms=idioms,
+        closed_over=trace.closed_over,
+    )
     sizes.definitions([value.type for value in module.main.body.params])
     for user_pass in passes:
         module = _apply(user_pass, module)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from jaxtrans.backend import Backend
 from jaxtrans.calling import Caller, jax_function
@@ -106,6 +106,14 @@ class Program:
         program = self._emitted.program
         arguments, results = (", ".join(map(str, types)) for types in (program.argument_types, program.result_types))
         return f"<jaxtrans.Program {self._emitted.file_name}: ({arguments}) -> ({results})>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a jaxtrans.Program cannot be pickled; save() writes it as files")
+
+    def __deepcopy__(self, memo: object = None) -> "Program":
+        return self
+
+    __copy__ = __deepcopy__
 
     def _example_files(self) -> Mapping[str, str | bytes]:
         emitted = self._emitted

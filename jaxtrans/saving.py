@@ -28,7 +28,11 @@ def save_files(folder: Path, main: str, files: Files, *, overwrite: bool) -> Non
         existing = {name: _read(folder / name) for name in contents}
         changed = {name: data for name, data in contents.items() if existing[name] != data}
         ours = _recorded(folder)
-        theirs = [name for name in changed if (old := existing[name]) is not None and (name, _hash(old)) not in ours]
+        theirs = [
+            name
+            for name in changed
+            if (old := existing[name]) is not None and ours.isdisjoint((name, _hash(form)) for form in _forms(old))
+        ]
         if theirs and not overwrite:
             raise TranspileError(
                 f"not replacing {', '.join(str(folder / name) for name in theirs)}: edited, or not written by "
@@ -76,6 +80,11 @@ def _read(path: Path) -> bytes | None:
     if path.exists() and not path.is_file():
         raise TranspileError(f"cannot save {path}: it exists and is not a regular file")
     return path.read_bytes() if path.exists() else None
+
+
+def _forms(data: bytes) -> tuple[bytes, ...]:
+    """A checkout may have changed the line endings, which is no edit."""
+    return data, data.replace(b"\r\n", b"\n")
 
 
 def _hash(data: bytes) -> str:

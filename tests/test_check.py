@@ -219,3 +219,25 @@ def test_weak_types_and_keys_reach_the_original_as_traced():
         return scale * scales * x, jax.random.fold_in(key, 1)
 
     assert transpile(f, 2.0, jnp.full(3, 2.0), jnp.ones(3, jnp.bfloat16), jax.random.key(0), target="numpy").check()
+
+
+def test_the_report_tells_what_an_edit_leaves_and_what_cannot_be_judged(tmp_path):
+    program = transpile(jax.grad(jnp.linalg.norm), np.ones(3, F32), target="numpy", name="slope")
+    path = program.save(tmp_path)
+    assert re.search(r"not repaired: .*\[0\., 0\., 0\.\]", str(program.verify(path)))
+    path.write_text(path.read_text().replace("    assert", "    if not x.any():\n        return x\n    assert"))
+    report = program.verify(path)
+    assert (bool(report), report.repairs) == (True, 3)
+    assert "any finite value would pass" in str(report)
+
+
+def test_an_iteration_that_diverges_is_no_difference():
+    def kepler(mean, eccentricity):
+        def newton(state):
+            angle, _, count = state
+            change = (angle - eccentricity * jnp.sin(angle) - mean) / (1 - eccentricity * jnp.cos(angle))
+            return angle - change, change, count + 1
+
+        return lax.while_loop(lambda s: (abs(s[1]) > 1e-6) & (s[2] < 50), newton, (mean, 1.0, 0))[0]
+
+    assert transpile(jax.vmap(kepler), np.ones(4, F32), np.full(4, 0.3, F32), target="numpy").check()

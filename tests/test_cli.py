@@ -297,3 +297,8 @@ def test_bench(cli, target, monkeypatch):
     code, _, err = cli("energy", "--target", target, "--bench", "--no-check")
     assert code == 0
     assert err.count("per call") == 2
+
+
+def test_the_outputs_suffix_chooses_the_target(cli):
+    cli("model.py:energy", "--no-check", "-o", "energy.cpp")
+    assert 'extern "C"' in Path("energy.cpp").read_text()

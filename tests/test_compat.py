@@ -76,3 +76,9 @@ def test_the_example_pass_inverts_a_chain(target):
 def test_the_example_pass_refuses_the_rest(f):
     with pytest.raises(jaxtrans.UnsupportedError, match="cannot invert"):
         jaxtrans.transpile(f, 1.0, passes=[runpy.run_path(EXAMPLE)["invert"]])
+
+
+def test_returned_source_holds_large_constants_itself():
+    weights, scope = np.arange(300, dtype=np.float32), {}
+    exec(compat.sourcerize(lambda x: x * weights)(2.0), scope)
+    np.testing.assert_array_equal(scope["function"](2.0), 2 * weights)

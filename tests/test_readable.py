@@ -41,7 +41,7 @@ def statements(source):
 def test_a_gradient_is_short_and_has_the_users_names():
     body = statements(output("bond", "numpy"))
     assert len(body) <= 10
-    assert {node.targets[0].id for node in body[:-1]} >= {"offset", "distance", "stretch", "d_stretch"}
+    assert {node.targets[0].id for node in body[1:-1]} >= {"offset", "distance", "stretch", "d_stretch"}
     assert len(statements(output("train", "numpy"))) <= 32
 
 
@@ -58,7 +58,7 @@ def test_ruff_has_nothing_to_say(command, tmp_path):
 @pytest.mark.parametrize(
     ("function", "text"),
     [
-        (lambda x, v: x.T @ v, "x.T @ v"),
+        (lambda x, v: x.T @ v, "v @ x"),
         (lambda x, v: x[1:-1], "x[1:-1]"),
         (lambda x, v: x[2, ::2], "x[2, ::2]"),
         (lambda x, v: x * v[:, None], "x * v[:, None]"),
@@ -69,6 +69,7 @@ def test_ruff_has_nothing_to_say(command, tmp_path):
         (lambda x, v: v - (v[0] - v) / (v * 3), "v - (v[0] - v) / (v * 3.0)"),
         (lambda x, v: (-v) ** 2, "(-v) ** 2"),
         (lambda x, v: x + jnp.eye(5), "eye(5"),
+        (lambda x, v: v + -0.5 * v, "v - 0.5 * v"),
     ],
 )
 def test_idioms(function, text, target):
@@ -96,3 +97,36 @@ def test_awkward_names_and_keys_stay_text(target):
 
     keys = ['"""', "a\nb", "class", "jnp.x", "#", "ünï", "'"]
     assert_matches_jax(lambda_, 2.0, 3.0, {key: np.float32(len(key)) for key in keys}, target=target)
+
+
+@pytest.mark.parametrize("target", PYTHON_TARGETS)
+def test_a_saved_function_refuses_another_shape(target):
+    scope = {}
+    exec(source_of(lambda x: jnp.mean(x**2), f32(4), target=target), scope)
+    assert scope["function"]([1, 1, 1, 1]) == 1
+    with pytest.raises(AssertionError):
+        scope["function"](np.ones(8))
+
+
+def test_closed_over_arrays_keep_their_names():
+    knots, layers = np.linspace(0, 1, 5), [{"kernel": jnp.arange(300.0).reshape(5, 60)}]
+    source = source_of(jax.grad(lambda x: (jnp.sin(x * knots) @ layers[0]["kernel"]).sum()), f32(5))
+    assert "KNOTS = np.array(" in source
+    assert 'WEIGHTS["kernel_0"]' in source
+
+
+def test_the_gradient_of_a_loop_keeps_its_names():
+    def travel(gains, pushes):
+        def step(state, push):
+            position, speed = state
+            error = push - position
+            speed = jnp.sin(speed) + gains["spring"] * error
+            position = position + speed
+            return (position, speed), None
+
+        return jax.lax.scan(step, (0.0, 0.0), pushes)[0][0]
+
+    source = source_of(jax.grad(travel), {"spring": 0.5}, f32(6))
+    assert "error_rows[i] = error" in source
+    assert "d_position = np.float32(1.0)\n    d_speed = np.float32(0.0)" in source
+    assert 'return {"spring": d_spring}' in source

@@ -82,3 +82,10 @@ def test_links_and_permissions_survive(tmp_path):
 def test_files_stay_inside_the_folder(tmp_path):
     with pytest.raises(TranspileError, match="outside"):
         save_files(tmp_path / "out", "f.py", {"../f.py": ""}, overwrite=True)
+
+
+def test_other_line_endings_are_no_edit(tmp_path):
+    save(tmp_path, "one\n")
+    (tmp_path / "f.py").write_bytes(b"one\r\n")
+    save(tmp_path, "two\n")
+    assert (tmp_path / "f.py").read_text() == "two\n"

@@ -247,3 +247,14 @@ def test_rewrites_keep_the_meaning(steps, derivative):
     with jax.enable_x64(True):
         x = np.random.default_rng(0).uniform(-1, 1, (3, 3))
         np.testing.assert_allclose(stabilized(derivative(f), x)[0](x), jax.jit(derivative(f))(x), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize("target", ["python", "numpy"])
+def test_cross_entropies_written_with_jaxs_own_functions(target):
+    def loss(z):
+        p = jax.nn.sigmoid(z[0])
+        return -jnp.log(p[2]) - jnp.log(1 - p[0]) - jnp.log(jax.nn.softmax(z))[0, 2]
+
+    value, gradient = jaxtrans.transpile(jax.value_and_grad(loss), ROWS[3:], target=target, stabilize=True)(ROWS[3:])
+    np.testing.assert_allclose(value, 600)
+    np.testing.assert_allclose(gradient, [[2, 0, -2]], atol=1e-30)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
-from jaxtrans.emit.python.file import PythonFile, load_function
+from jaxtrans.emit.python.file import OPTIONS, PythonFile, load_function
 from jaxtrans.ir import Module, Op
 from jaxtrans.passes.hoist import hoist_invariants
 from jaxtrans.passes.inline import inline_calls
@@ -22,7 +22,7 @@ class NumpyBackend(Backend):
     interface_version = 1
     suffix = ".py"
     language = "python"
-    default_options: ClassVar[Mapping[str, object]] = {"source_comments": False}
+    default_options: ClassVar[Mapping[str, object]] = OPTIONS
     idioms = IDIOMS
 
     def supports(self, op: Op[Any]) -> bool:
@@ -31,7 +31,7 @@ class NumpyBackend(Backend):
     def emit(self, module: Module) -> Output:
         # A function may not change its arguments, so it would copy the whole array for each update.
         module = hoist_invariants(plan_threads(inline_calls(module, updates_large_parameter), is_worth_threads))
-        return PythonFile(module, NumpyPrinter, "numpy_helpers", bool(self.options["source_comments"])).emit()
+        return PythonFile(module, NumpyPrinter, "numpy_helpers", self.options).emit()
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         return load_function(path, module.main.name)

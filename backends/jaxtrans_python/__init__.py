@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
-from jaxtrans.emit.python.file import PythonFile, load_function
+from jaxtrans.emit.python.file import OPTIONS, PythonFile, load_function
 from jaxtrans.ir import Module, Op
 from jaxtrans_python.printer import JaxPrinter
 
@@ -16,7 +16,7 @@ class PythonBackend(Backend):
     interface_version = 1
     suffix = ".py"
     language = "python"
-    default_options: ClassVar[Mapping[str, object]] = {"source_comments": False}
+    default_options: ClassVar[Mapping[str, object]] = OPTIONS
     traces_jax = True
 
     def supports(self, op: Op[Any]) -> bool:
@@ -26,7 +26,7 @@ class PythonBackend(Backend):
         return op.name in JaxPrinter.rules
 
     def emit(self, module: Module) -> Output:
-        return PythonFile(module, JaxPrinter, "python_helpers", bool(self.options["source_comments"])).emit()
+        return PythonFile(module, JaxPrinter, "python_helpers", self.options).emit()
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         return load_function(path, module.main.name)

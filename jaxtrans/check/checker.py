@@ -194,6 +194,8 @@ class Checker:
             return f"it raises {explain(error)}"
         outputs = [Comparison(*entry, self._tolerance) for entry in zip(labels, got, want)]
         self._explain(outputs, given)
+        if self._allows_repairs and not _are_finite(got):
+            self._remarks.setdefault("left", f"not repaired: there is still NaN or inf on {self._describe(given)}")
         return self._record(outputs, given)
 
     def _run_emitted(self, given: Input) -> Any:
@@ -233,6 +235,12 @@ class Checker:
                 if among.any() and kind not in self._remarks:
                     example = _element(output, tuple(np.argwhere(among)[0]))
                     self._remarks[kind] = f"repaired: {kind}, as in {example} on {self._describe(given)}"
+            if (blind := output.blind_repairs(precise[position] if precise else None)).any():
+                self._remarks.setdefault(
+                    "blind",
+                    f"warning: any finite value would pass for {_path(output, tuple(np.argwhere(blind)[0]))} on "
+                    f"{self._describe(given)}, as the original gives none in float64 either",
+                )
             if precise and (doubtful := output.doubtful_repairs(precise[position])).any():
                 index = tuple(np.argwhere(doubtful)[0])
                 self._remarks.setdefault(

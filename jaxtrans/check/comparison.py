@@ -11,6 +11,7 @@ from jaxtrans.ir import DType, dtype_of
 
 _RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 _SPREAD_FACTOR = 4
+_DOUBT = 10
 # An allowance above this share of a value's size leaves nothing of the value to check.
 _UNDETERMINED = 0.25
 
@@ -77,7 +78,10 @@ class Comparison:
         is_near &= allowance > 0
         tips_over = (_class(first) != _class(second)) & (_class(self._got) != _class(self._want))
         is_vague = tips_over | (allowance > _UNDETERMINED * np.maximum(np.abs(self._want), self._typical))
-        accepted = self.unexplained & (is_near | tips_over)
+        # A diverging iteration can end anywhere. The floor leaves out the small remains of a cancellation.
+        diverges = self._dtype.is_inexact & (np.abs(second - first) > np.maximum(np.abs(first), 1) / 2)
+        is_vague |= diverges
+        accepted = self.unexplained & (is_near | tips_over | diverges)
         self.undetermined = self.undetermined | (accepted & is_vague)
         self.unexplained = self.unexplained & ~accepted
 
@@ -116,9 +120,17 @@ class Comparison:
 
     def doubtful_repairs(self, precise: NDArray[Any]) -> Mask:
         """The repairs that a finite `precise` result contradicts."""
-        if precise.shape != self.want.shape:
+        if precise.shape != self.want.shape or not self._dtype.is_inexact:
             return np.zeros(self.want.shape, bool)
-        return np.asarray(self.repaired & np.isfinite(_widen(precise)) & ~self._matches(precise))
+        # A repair is not held to the tolerance: the formula may cancel, or give what rounds to nothing.
+        exact, eps = _widen(precise), float(float_limits(self._dtype.numpy).eps)
+        return np.asarray(self.repaired & (np.abs(self._got - exact) > self._rtol * (_DOUBT * np.abs(exact) + eps)))
+
+    def blind_repairs(self, precise: NDArray[Any] | None) -> Mask:
+        """The repairs that there is nothing to compare with."""
+        if precise is None or precise.shape != self.want.shape:
+            return self.repaired
+        return np.asarray(self.repaired & ~np.isfinite(_widen(precise)))
 
     def worst(self) -> tuple[float, tuple[int, ...]] | None:
         """The largest error and its index: among the unexplained elements if there are any, else the direct matches."""

@@ -64,6 +64,11 @@ def _halves(rng: np.random.Generator, shape: Shape) -> Floats:
     return np.asarray(rng.integers(-5, 6, shape) / 2)
 
 
+def _zeros(rng: np.random.Generator, shape: Shape) -> Floats:
+    """Where the gradient of a length or a distance is NaN."""
+    return np.zeros(shape)
+
+
 def _wide(rng: np.random.Generator, shape: Shape) -> Floats:
     return np.asarray(rng.choice([-1.0, 1.0], shape) * 10 ** rng.uniform(-4, 2, shape))
 
@@ -105,6 +110,8 @@ def generate(
         if any(example is not None and type_.dtype.is_inexact for example, type_ in zip(examples, types)):
             nearby = [_near(rng, example, type_.dtype) for example, type_ in zip(examples, types)]
             yield Input(f"generated input {next(numbers)}", draw(_positive, size_choices[0], nearby))
+    if _halves in styles:
+        yield Input(f"generated input {next(numbers)}", draw(_zeros, size_choices[0], [None] * len(types)))
 
 
 def _styles(module: Module, elements: int) -> list[Style]:

@@ -35,7 +35,7 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
     """The result is left in `terminal`."""
     if options.devices:
         _use_cpu_devices(options.devices)
-    target = options.target or (_target_of(Path(options.verify)) if options.verify else "python")
+    target = options.target or (_target_of(Path(options.verify)) if options.verify else _target_for(options.output))
     kind = backend_class(target)
     backend = kind(dict(_backend_option(text, kind) for text in options.option))
     # Without the flag, the user's module is free to choose.
@@ -67,16 +67,27 @@ def _use_cpu_devices(count: int) -> None:
         raise TranspileError("--devices comes too late, as JAX has already started in this process") from None
 
 
+def _target_for(output: str | None) -> str:
+    """python, unless the output is named like another target's file."""
+    is_file = output and Path(output).suffix not in ("", ".py") and not Path(output).is_dir()
+    return (output and is_file and _target_with_suffix({Path(output).suffix})) or "python"
+
+
+def _target_with_suffix(suffixes: set[str]) -> str | None:
+    for target in targets():
+        with contextlib.suppress(TranspileError):
+            if backend_class(target).suffix in suffixes - {".py"}:
+                return target
+    return None
+
+
 def _target_of(edited: Path) -> str:
     """The target that an edited file, or the one program in a folder, was emitted for."""
     if not edited.exists():
         raise TranspileError(f"no such file: {edited}")
     files = sorted(edited.iterdir()) if edited.is_dir() else [edited]
-    for target in targets():
-        with contextlib.suppress(TranspileError):
-            suffix = backend_class(target).suffix
-            if suffix != ".py" and any(file.suffix == suffix for file in files):
-                return target
+    if target := _target_with_suffix({file.suffix for file in files}):
+        return target
     sources = [file.read_bytes() for file in files if file.suffix == ".py"]
     if not sources:
         raise TranspileError(f"cannot tell which target {edited} is for; give --target")

@@ -53,6 +53,7 @@ def _each(module: str, names: str, *details: Any, prefix: str = "") -> dict[str,
 _IDIOMS: dict[str, _Idiom] = {
     **_each("jax.nn", "relu relu6 softplus silu elu selu celu leaky_relu log_sigmoid soft_sign mish hard_tanh"),
     **_each("jax.nn", "log_softmax", _any_axis),
+    **_each("jax.nn", "softmax", _any_axis, prefix="_"),
     **_each("jax.numpy", "logaddexp logaddexp2 hypot floor_divide remainder sinc cross kron trunc outer tril triu"),
     **_each("jax.numpy", "argsort var std", _any_axis),
     **_each("jax.numpy", "searchsorted", _any_side),

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import version
 from jaxtrans.frontend.arguments import Arguments, describe_arguments, identifiers, signature_of
+from jaxtrans.frontend.closures import ClosedOver
 from jaxtrans.frontend.pytrees import Layout, describe
 from jaxtrans.frontend.user_errors import explain
 from jaxtrans.ir import Signature, dims
@@ -40,6 +41,7 @@ class Trace:
     """The example for each of the jaxpr's inputs; None where only a type was given."""
     x64: bool
     """Whether JAX's 64-bit mode was on."""
+    closed_over: ClosedOver | None = None
 
     @property
     def signature(self) -> Signature:
@@ -98,7 +100,9 @@ def trace(
     except Exception as error:
         raise TranspileError(f"cannot trace {name}: {explain(error)}") from error
     _require_no_tracers(name, jaxpr, layouts[0])
-    return Trace(name, jaxpr, arguments, layouts[0], flat_function, _concrete(examples), x64_enabled())
+    return Trace(
+        name, jaxpr, arguments, layouts[0], flat_function, _concrete(examples), x64_enabled(), ClosedOver(function)
+    )
 
 
 def x64_enabled() -> bool:

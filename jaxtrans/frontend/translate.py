@@ -10,6 +10,7 @@ from jax.extend.core import Literal
 
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend import foreign, version
+from jaxtrans.frontend.closures import ClosedOver
 from jaxtrans.frontend.primitives import RULES
 from jaxtrans.frontend.rules import CannotTranslateError, Step, apply_rule
 from jaxtrans.frontend.rules_mpi import with_own_rank
@@ -18,8 +19,10 @@ from jaxtrans.frontend.values import retrace, trace, type_of
 from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Shape, Signature, Span, Value, rewrite
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.signature import leaf_paths
+from jaxtrans.naming import leaf_name
 from jaxtrans.passes.dead_code import remove_dead_code
 from jaxtrans.passes.inline import inline_calls
+from jaxtrans.passes.naming import name_loop_values, name_results
 from jaxtrans.passes.simplify import Simplifier, compact
 
 MOST_EQUATIONS = 5_000_000
@@ -35,19 +38,22 @@ def translate(
     *,
     traces_jax: bool = False,
     idioms: frozenset[str] = frozenset(),
+    closed_over: ClosedOver | None = None,
 ) -> Module:
     """The simplified IR of `jaxpr`. What has no translation stays in it as an op that `lower` reports."""
     translator = Translator(Simplifier, traces_jax, idioms)
+    translator.closed_over = closed_over
     names: dict[int, str] = {}
     for parameter in signature.parameters:
-        names |= {position: _leaf_name(parameter.name, path) for position, path in leaf_paths(parameter.tree)}
+        names |= {position: leaf_name(parameter.name, path) for position, path in leaf_paths(parameter.tree)}
     avals = [variable.aval for variable in version.opened(jaxpr).invars]
     if any(map(version.is_ref, avals)):
         raise UnsupportedError("a mutable array (jax.Ref) cannot be an argument; create it inside the function")
     params = [Value(type_of(aval), names[position]) for position, aval in enumerate(avals)]
     translator.names_in(version.opened(jaxpr), [param.name for param in params])
     main = Function(name, translator.body(jaxpr, params))
-    module = remove_dead_code(Module(main, signature, translator.functions))
+    name_loop_values(module := Module(main, signature, translator.functions))
+    module = remove_dead_code(module)
     ops = list(module.walk())
     if any(op.name == "guard" for op in ops):
         module = rewrite(module, _guard_to_check)
@@ -57,14 +63,8 @@ def translate(
         for key, count in calls.items()
         if count == 1 and (key in translator.incidental or name.endswith(module.functions[key].name))
     }
-    return with_own_rank(inline_calls(module, once.__contains__))
-
-
-def _leaf_name(parameter: str, path: tuple[Any, ...]) -> str:
-    """`layers[0]["w"]` is `w_0`, `state[1]` is `state_1`."""
-    words = [key for key in path if isinstance(key, str) and key.isidentifier()]
-    positions = [str(key) for key in path if type(key) is int]
-    return "_".join([*(words[-2:] or [parameter]), *positions])
+    name_results(module := inline_calls(module, once.__contains__))
+    return with_own_rank(module)
 
 
 def _guard_to_check(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
@@ -89,6 +89,7 @@ class Translator:
         self.memo: dict[Hashable, Any] = {}
         self.builder = new_builder()
         self.sources = Sources()
+        self.closed_over: ClosedOver | None = None
         self._new_builder = new_builder
         self._keys = set(taken)
         self._key_counts: Counter[str] = Counter()
@@ -243,6 +244,8 @@ class Translator:
         if known is None or known[1].dtype is not type_.dtype:
             # A copy, so that later changes to the user's array do not reach the program.
             constant = compact(Constant(np.array(array, type_.dtype.numpy, order="C"), name=name))
+            if constant.shape and self.closed_over:
+                constant.name = self.closed_over.name_of(constant.array) or name
             known = self._constants[id(array)] = array, constant
         return self.builder.broadcast(known[1], type_.shape)
 

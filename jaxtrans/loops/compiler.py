@@ -93,6 +93,8 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     body = tile(scalarize(unroll(store_by_columns(body, outputs, writer), writer), writer), writer)
     body = coalesce(remove_dead(reuse_values(body), outputs), outputs)
     body = inline_values(schedule(body, writer, target, target.threads))
+    # Fusion can leave nothing on one side of the mark of the backward pass.
+    body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)
     placed = place(body, outputs, (target.stack_bytes - deepest) // (1 if is_main else 4))

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -33,6 +34,8 @@ def _adds_nothing(b: FactBuilder, value: Value, negative: bool) -> bool:
 
 
 def _add(b: FactBuilder, op: Op[None]) -> Value | None:
+    if op.inputs[0] is op.inputs[1] and op.output.dtype.kind == "float":
+        return b.elementwise("mul", 2, op.inputs[0])
     for x, y in (op.inputs, op.inputs[::-1]):
         if _adds_nothing(b, y, negative=True):
             return x
@@ -160,12 +163,14 @@ def _real_only(b: FactBuilder, op: Op[None]) -> Value | None:
 
 
 def _dot(b: FactBuilder, op: Op[a.Dot]) -> Value | None:
-    """A product that sums over nothing is a broadcast multiplication."""
     (lhs, rhs), dims, result = op.inputs, op.attrs, op.output
     if 0 in lhs.shape or 0 in rhs.shape:
         return Constant(0, result.dtype)
+    if len(dims.lhs_contracting) == 1 and not dims.lhs_batch:
+        return _without_transposes(b, op)
     if dims.lhs_contracting or dims.precision or not (lhs.dtype is rhs.dtype is result.dtype):
         return None
+    # A product that sums over nothing is a broadcast multiplication.
     lhs, rhs = (
         b.transpose(x, (*batch, *(axis for axis in range(len(x.shape)) if axis not in batch)))
         for x, batch in ((lhs, dims.lhs_batch), (rhs, dims.rhs_batch))
@@ -174,6 +179,17 @@ def _dot(b: FactBuilder, op: Op[a.Dot]) -> Value | None:
     left = b.reshape(lhs, lhs.shape + (1,) * (len(rhs.shape) - count))
     right = b.reshape(rhs, rhs.shape[:count] + (1,) * (len(lhs.shape) - count) + rhs.shape[count:])
     return b.elementwise("and" if result.dtype.kind == "bool" else "mul", left, right)
+
+
+def _without_transposes(b: FactBuilder, op: Op[a.Dot]) -> Value | None:
+    """A product can run along either axis of a matrix."""
+    operands, axes = list(op.inputs), [op.attrs.lhs_contracting, op.attrs.rhs_contracting]
+    for side, x in enumerate(op.inputs):
+        if len(x.shape) == 2 and (turned := b.match(x, "transpose")):
+            operands[side], axes[side] = turned.inputs[0], (1 - axes[side][0],)
+    if tuple(operands) == op.inputs:
+        return None
+    return b.op("dot", operands, op.output.type, replace(op.attrs, lhs_contracting=axes[0], rhs_contracting=axes[1]))
 
 
 def _reduction(b: FactBuilder, op: Op[a.Axes]) -> Value | None:

@@ -23,6 +23,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sqrt": np.sqrt,
     "floor": np.floor,
     "ceil": np.ceil,
+    "nextafter": np.nextafter,
     "is_finite": np.isfinite,
     "and": np.bitwise_and,
     "or": np.bitwise_or,

@@ -22,12 +22,12 @@ def _hoisted(region: Region) -> Region:
     for op in region.ops:
         regions = [_hoisted(inner) for inner in op.regions]
         if op.name in _LOOPS:
-            regions = [_extract(inner, ops) for inner in regions]
+            regions = [_extract(inner, op, ops) for inner in regions]
         ops.append(replace(op, regions=tuple(regions)) if regions else op)
     return replace(region, ops=tuple(ops))
 
 
-def _extract(body: Region, before: list[Op[Any]]) -> Region:
+def _extract(body: Region, loop: Op[Any], before: list[Op[Any]]) -> Region:
     varying, kept = set(body.params), []
     for op in body.ops:
         stays = op.regions or op.name in _STAYS or OPS[op.name].has_effect
@@ -35,5 +35,7 @@ def _extract(body: Region, before: list[Op[Any]]) -> Region:
             varying.update(op.outputs)
             kept.append(op)
         else:
-            before.append(op)
+            # A derivative inside a forward loop does not start the function's backward pass.
+            is_forward = op.span and op.span.backward and loop.span and not loop.span.backward
+            before.append(replace(op, span=loop.span) if is_forward else op)
     return replace(body, ops=tuple(kept))

@@ -45,7 +45,9 @@ class Simplifier(FactBuilder):
             return self._add_control_flow(op)
         if op.name in _NEVER_SHARED or OPS[op.name].has_effect:
             return self.keep(op)
-        key = (op.name, op.attrs, *map(_identity, op.inputs), *[output.type for output in op.outputs])
+        commutes = op.name in ("add", "mul") and op.output.dtype.kind != "complex"
+        operands = (frozenset if commutes else tuple)(map(_identity, op.inputs))
+        key = (op.name, op.attrs, operands, *[output.type for output in op.outputs])
         if (outputs := self._available.get(key)) is None:
             simpler = self._simplified(op) if len(op.outputs) == 1 else None
             outputs = self.keep(op) if simpler is None else (self.broadcast(simpler, op.output.shape),)

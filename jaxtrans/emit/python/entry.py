@@ -7,7 +7,7 @@ from jaxtrans import sizes
 from jaxtrans.emit.python import mpi
 from jaxtrans.emit.python.expressions import Expr, binary, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, indented
-from jaxtrans.ir import DType, Module, Tree, dims, leaf_paths
+from jaxtrans.ir import DType, Module, Tree, leaf_paths
 
 _WIDTH = 80
 
@@ -21,6 +21,7 @@ def main_definition(p: FunctionPrinter, module: Module) -> str:
     p.block.statements += [_docstring(module, names), *p.main_checks()]
     _convert_arguments(p, module, names)
     _bind_sizes(p, module)
+    _check_shapes(p, module)
     p.print_ops()
     result = tree_text(signature.result, list(map(str, p.main_results())))
     is_bare = isinstance(signature.result, tuple) and len(signature.result) > 1
@@ -96,10 +97,19 @@ def _bind_sizes(p: FunctionPrinter, module: Module) -> None:
             size = binary(size, "//", p.dim(rule.scale))
         name = p.file.size_names[rule.name] = p.block.namer.fresh(rule.name)
         p.write(f"{name} = {size}")
-    for param in params:
-        if module.ranks and param.type.is_static and param in p.exprs:
-            p.write(f'_require_shape("{p.expr(param)}", {p.expr(param)}, {p.shape(param.shape)})')
-        if any(isinstance(dim, dims.Symbolic) for dim in param.shape):
-            name, shape = p.expr(param).text, p.shape(param.shape)
+
+
+def _check_shapes(p: FunctionPrinter, module: Module) -> None:
+    """Sizes are fixed in the code, as in a mean's divisor, so another shape could broadcast to a wrong answer."""
+    fixed: defaultdict[str, list[str]] = defaultdict(list)
+    for param in (param for param in module.main.body.params if param in p.exprs and param.dtype.kind != "float0"):
+        name, shape = p.expr(param).text, p.shape(param.shape)
+        if not param.type.is_static:
             message = f'f"{name} has the shape {{{name}.shape}}, but must have {shape} = {{{shape}}}"'
             p.write(indented(f"if {name}.shape != {shape}:", [f"raise ValueError({message})"]))
+        elif module.ranks:
+            p.write(f'_require_shape("{name}", {name}, {shape})')
+        elif param.shape:
+            fixed[shape].append(f"{name}.shape")
+    if fixed:
+        p.write(f"assert {' and '.join(' == '.join([*names, shape]) for shape, names in fixed.items())}")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import builtins
 import functools
+import inspect
 import keyword
 import subprocess
 import types
@@ -59,15 +60,20 @@ _RESERVED = {
     "WEIGHTS",
 }
 
+OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True}
+
 _PLACEHOLDER = "\0"
 
 
 class PythonFile:
     """What the functions of one file share."""
 
-    def __init__(self, module: Module, printer: type[FunctionPrinter], helpers: str, source_comments: bool) -> None:
+    def __init__(
+        self, module: Module, printer: type[FunctionPrinter], helpers: str, options: Mapping[str, object]
+    ) -> None:
         self.module = module
-        self.source_comments = source_comments
+        self.source_comments = bool(options["source_comments"])
+        self._has_weights_file = bool(options["weights_file"])
         self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
         self.namer = Namer([*_RESERVED, module.main.name])
         self.function_names: dict[str, str] = {}
@@ -85,7 +91,7 @@ class PythonFile:
         if constant not in self._constants:
             dtype = constant.dtype
             spelled = f"{'np' if is_native(dtype) else 'ml_dtypes'}.{dtype.name}"
-            if constant.array.size <= LARGEST_LITERAL:
+            if constant.array.size <= LARGEST_LITERAL or not self._has_weights_file:
                 name = self.namer.reserve(p.block.namer.fresh((constant.name or "table").upper()))
                 self.globals.append(f"{name} = {array_literal(constant.array, dtype, spelled)}")
                 self._constants[constant] = Expr(name)
@@ -179,5 +185,7 @@ def load_function(path: Path, name: str) -> Callable[..., Any]:
         raise BuildError(f"{path} does not load: {type(error).__name__}: {error}") from error
     function: Callable[..., Any] | None = getattr(namespace, name, None)
     if not callable(function):
-        raise BuildError(f"{path} defines no function {name}")
+        own = [key for key, value in vars(namespace).items() if inspect.isfunction(value) and key[0] != "_"]
+        hint = f", but has {own[-1]}; repeat the options that made it" if own else ""
+        raise BuildError(f"{path} defines no function {name}{hint}")
     return function

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,7 @@ Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
 
 _LONGEST_INLINED = 56
 _MOST_SEARCHED = 32
+_PART = re.compile(r"(\w{1,16})\[(\w{1,3}(?:, \w{1,3})?)\]")
 
 
 @dataclass
@@ -224,7 +226,8 @@ class FunctionPrinter:
         if name := self._free_variable(value) if may_reuse else None:
             self.rebind(name, value)
         else:
-            name = self.name(value, role_name(op))
+            part = _PART.fullmatch(expr.text)
+            name = self.name(value, f"{part[1]}_at_{part[2]}" if part else role_name(op))
         self.exprs[value] = Expr(name, is_weak=expr.is_weak, limits=expr.limits)
         self.write(f"{name} = {expr}")
 

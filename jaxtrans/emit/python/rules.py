@@ -1,6 +1,7 @@
 """Rules for the ops that jax.numpy and NumPy spell alike."""
 
 import operator
+import re
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,6 +19,8 @@ _OPERATORS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _ON_LIMITS: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+_NEGATIVE_MULTIPLE = re.compile(r"-[\d.]+(e-?\d+)?( [*/] \w+)*")
 
 FUNCTIONS = {
     **{name: name for name in "abs floor ceil square sqrt cbrt exp exp2 expm1 log log2 log1p".split()},
@@ -42,6 +45,8 @@ def infix(symbol: str) -> Rule:
             if max(map(abs, corners)) < 2**31:
                 return replace(binary(left, symbol, right), is_weak=True, limits=(min(corners), max(corners)))
         left, right = p.operands(*op.inputs)
+        if symbol == "+" and op.output.dtype.kind == "float" and _NEGATIVE_MULTIPLE.fullmatch(right.text):
+            return binary(left, "-", Expr(right.text[1:], right.precedence))
         return binary(left, symbol, right)
 
     return rule

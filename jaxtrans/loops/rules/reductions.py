@@ -107,7 +107,7 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
         count = (block or tail[0]) // step
         if block and tail[0] % block != 0:
             left = position(tail[0] // step - index[rank] * count, INDEX)
-            count = writer.index(writer.apply("min", position(count, INDEX), left), (1, count))
+            count = writer.index(writer.let(n.Apply("min", (position(count, INDEX), left), INDEX), "count"), (1, count))
         writer.nest((count, *tail[1:]), lambda rest: visit((first + step * rest[0], *rest[1:])), independent)
 
     def total(index: Index) -> Expression:

@@ -11,14 +11,25 @@ from typing import Any
 from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Type, Value, rewrite
 from jaxtrans.passes.inline import inline_calls
 from jaxtrans.passes.stabilize import forms
+from jaxtrans.passes.stabilize.formulas import Total
 
 _LONGEST_RECIPE = 12
+_SOURCES = ("exp", "logistic")
 
 
 def expose_exponentials(module: Module) -> Module:
     """`module` with the same results, and with functions of an exp computed in the region that uses them."""
+    module = rewrite(module, _open_softmax)
     crossed = _functions_crossed(module)
     return rewrite(inline_calls(module, crossed.__contains__), _Recomputer().rule)
+
+
+def _open_softmax(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
+    if op.name != "library" or op.attrs.path != "jax.nn.softmax":
+        return None
+    (x,) = op.inputs
+    total = Total(x, (dict(op.attrs.keywords).get("axis", -1) % len(x.shape),))
+    return [total.powers(b, 1, -1, forms.of_exp(x).axes)]
 
 
 def _functions_crossed(module: Module) -> set[Function]:
@@ -36,7 +47,7 @@ def _functions_crossed(module: Module) -> set[Function]:
                     flow(op.inputs, body.params)
                     visit(body)
                 flow(body.results, op.outputs)
-            elif op.name == "exp" or (op.name in forms.RULES and set(_variables(op)) <= derived):
+            elif op.name in _SOURCES or (op.name in forms.RULES and set(_variables(op)) <= derived):
                 derived.update(op.outputs)
             for inner in op.regions:
                 flow(op.inputs if op.name == "scan" else (), inner.params)
@@ -75,7 +86,7 @@ class _Recomputer:
         if op.name == "cond":
             branches = [self._recompute_captures(b, op.inputs[0], *pair) for pair in enumerate(op.regions)]
             return self._store_results(b, replace(op, regions=tuple(branches)))
-        if op.name == "exp" or op.name in forms.RULES:
+        if op.name in _SOURCES or op.name in forms.RULES:
             self._learn(op)
         return None
 
@@ -83,7 +94,7 @@ class _Recomputer:
         def again(b: Builder, inputs: Iterable[Value]) -> Value:
             return b.add(replace(op, inputs=tuple(inputs), outputs=(Value(op.output.type, op.output.name),)))[0]
 
-        if op.name == "exp":
+        if op.name in _SOURCES:
             self._recipes[op.output] = _Recipe(op.inputs[0], lambda b, x: again(b, [x]))
         elif all(value in self._recipes for value in _variables(op)):
             parts = {value: self._recipes[value] for value in _variables(op)}

@@ -88,6 +88,8 @@ class _Stabilizer:
         if op.name == "exp":
             negation = b.match(op.inputs[0], "neg")
             return [] if negation and b.match(negation.inputs[0], "abs") else [forms.of_exp(op.inputs[0])]
+        if op.name == "logistic":
+            return [replace(forms.of_exp(op.inputs[0]), total=Total(op.inputs[0]), terms={(1, -1): None})]
         if written := picks.written_quotient(b, op):
             shares = [form for form in self._forms.get(written[0], ()) if form.is_just((1, -1))]
             return [replace(form, terms={(-1, 1): Factor(written[1])}) for form in shares]

@@ -34,6 +34,10 @@ function(_jaxtrans_configure target scope)
   if(JAXTRANS_NATIVE)
     _jaxtrans_add_flag(${target} ${scope} -march=native -mcpu=native)
     _jaxtrans_add_flag(${target} ${scope} -mprefer-vector-width=512)
+    # These make g++ interleave four iterations, which hides the latency of math functions.
+    set(interleave -funroll-loops --param=max-unroll-times=4 --param=max-unrolled-insns=600
+      --param=max-average-unrolled-insns=600 -fschedule-insns -fsched-pressure)
+    target_compile_options(${target} ${scope} "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:${interleave}>")
   endif()
   if(JAXTRANS_OPENMP AND NOT CMAKE_SYSTEM_NAME STREQUAL "Generic")
     find_package(OpenMP COMPONENTS CXX)
