@@ -71,6 +71,10 @@ def phases(z, cut):
     return chosen, jnp.sqrt(z), jnp.where(z.real > 0, z.imag > 0, z.imag < -1) | (cut < 0)
 
 
+def angles(x):
+    return jnp.sin(x), jnp.cos(x.reshape(4, -1).T), jnp.sin(x[:20]), x % 2.5, jnp.arcsinh(x), jnp.cbrt(x)
+
+
 def weighted(x):
     return jnp.tanh(x @ normal(3, 9000, seed=1)) * normal(9000, seed=2)
 
@@ -85,6 +89,7 @@ PROGRAMS = [
     (borrowed, (normal(100, 96),)),
     (particles, (normal(19, 3), normal(19, 3, seed=1))),
     (phases, (normal(40) + np.complex64(1j) * normal(40, seed=1), np.float32(1))),
+    (angles, (np.float32([*normal(22), 300, -1e20]),)),
     (weighted, (normal(3),)),
 ]
 

@@ -21,10 +21,11 @@ STRICT = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-fno-exceptions", "-fno-
 SANITIZERS = "-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all"
 
 UNARY = "exp exp2 expm1 log log2 log1p tanh logistic sin cos tan erf erfc rsqrt sinh cosh atan asin acos"
+INVERSES = "asinh acosh atanh cbrt"
 THIN = "sqrt floor ceil round round_even abs sign"
 VECTORIZED = [
-    *(f"jt::{name}(x)" for name in f"{UNARY} {THIN}".split()),
-    *(f"jt::{name}(x, y)" for name in ("pow", "atan2", "max", "min")),
+    *(f"jt::{name}(x)" for name in f"{UNARY} {INVERSES} {THIN}".split()),
+    *(f"jt::{name}(x, y)" for name in ("pow", "atan2", "hypot", "max", "min")),
     "jt::reduce_precision(x, 5, 10)",
     "jt::round_half(float(x))",
     "jt::round_bfloat16(float(x))",

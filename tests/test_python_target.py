@@ -159,3 +159,22 @@ def test_a_function_that_only_shares_a_name_with_jaxs_is_not_taken_for_it():
 
     assert "jax.nn.relu" not in source_of(lambda x: relu(x) + 1, normal(3), target="python")
     assert "jax.nn.relu(x)" in source_of(lambda x: jax.nn.relu(x) + 1, normal(3), target="python")
+
+
+def test_derivative_rules_take_symbolic_sizes():
+    @jax.custom_vjp
+    def average(x):
+        return x.mean()
+
+    average.defvjp(lambda x: (x.mean(), x[1:]), lambda rest, g: (jnp.full(rest.shape[0] + 1, 3 * g),))
+
+    def f(x):
+        return average(x) + jnp.linalg.slogdet(x[:, None, None] * jnp.eye(4))[1].sum() + (x**0).sum()
+
+    program = jaxtrans.transpile(f, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))
+    for x in (np.float32([2]), np.float32([1, 2, 4])):
+        np.testing.assert_allclose(jax.grad(program)(x), jax.grad(f)(x), rtol=1e-5)
+
+
+def test_a_zeroth_power_has_no_slope_at_zero():
+    assert jax.grad(jaxtrans.transpile(lambda x: jax.lax.pow(x, 0), 0.0))(0.0) == 0

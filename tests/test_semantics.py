@@ -91,6 +91,19 @@ def half_powers(x, exponent):
     return x**0.5, x**exponent
 
 
+def overlapping_updates(x):
+    square, line = x[:3] + 1, x.ravel() + 1
+    return square.at[1].set(square[:, 2]), line.at[1:7].set(line[::2])
+
+
+def narrow_products(x, y):
+    return [jnp.dot(x, y, preferred_element_type=dtype) for dtype in ("float16", "bfloat16", "int32")]
+
+
+def complex_order(z):
+    return jnp.argsort(z), jnp.sort(z[:2]).real, jnp.max(z[:2]).real
+
+
 TABLE = np.arange(12, dtype=np.float32).reshape(4, 3)
 CASES = {
     integers: (np.int32([7, -7, 9, LOWEST, HIGHEST, -9]), np.int32([-2, 2, 0, -1, 32, 33])),
@@ -104,6 +117,9 @@ CASES = {
     shared_updates: (TABLE + 1, np.int32([[0, 1], [3, 0], [1, 1]])),
     loop_in_condition: (np.float32(1),),
     half_powers: (np.float32([-np.inf, -0.0, 4, -1]), np.float32(0.5)),
+    overlapping_updates: (TABLE,),
+    narrow_products: (np.float32([2**17, 1001, -1000, 0.5]), np.float32([2**-17, 1, 1, 6])),
+    complex_order: (np.complex64([complex(1, np.nan), 2, complex(0, np.nan)]),),
     nothing: (np.zeros((0, 3), np.float32), TABLE[1]),
 }
 
@@ -122,6 +138,15 @@ def test_conj_takes_real_and_complex_numbers(target):
 @pytest.mark.parametrize("target", ["python", "numpy"])
 def test_casts_to_four_bits_saturate(target):
     assert_matches_jax(lambda x: x.astype(jnp.int4).astype("int32"), SPECIAL, target=target, tol=0)
+
+
+def test_four_bit_integers_wrap():
+    def f(x):
+        results = x << 2, ~x, x @ x, jnp.maximum(x, 4), lax.cummax(x), lax.div(x, x[::-1]), x * x, abs(x)
+        return [result.astype("int32") for result in results]
+
+    for dtype in (jnp.int4, jnp.uint4):
+        assert_matches_jax(f, np.int8([7, 3, -8, 0]).astype(dtype), target="numpy", tol=0)
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpp"])

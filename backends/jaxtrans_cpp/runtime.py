@@ -20,7 +20,7 @@ _LINEAR_ALGEBRA = {
     "eigh": scratch.eigh,
 }
 _MATH = """sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan atan2 sinh cosh
-tanh asinh acosh atanh erf erfc floor ceil round round_even is_finite nextafter fma"""
+tanh asinh acosh atanh erf erfc floor ceil round round_even is_finite nextafter fma sin_each cos_each"""
 # What a name after `jt::` needs, beyond kernel.h.
 _HEADERS = {
     **dict.fromkeys(_MATH.split(), "math.h"),
@@ -45,7 +45,7 @@ def _sort_bytes(dtype: DType, length: Dim) -> Dim:
 
 
 ROUTINES: dict[str, Callable[..., Dim] | None] = {
-    "matmul": None,
+    **dict.fromkeys(("matmul", "sin_each", "cos_each")),
     **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},
     **dict.fromkeys(_FFTS, _in_bytes(scratch.fft)),

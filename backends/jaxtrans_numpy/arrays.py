@@ -56,8 +56,9 @@ def _cumulative(p: Printer, op: Op[a.Cumulative]) -> Expr:
 
 def _sort(p: Printer, op: Op[a.Sort]) -> Expr:
     axis = op.attrs.axis
-    if len(op.inputs) > 1:
-        return call("_sort_together", sequence(p.exprs_of(op.inputs)), axis=axis, num_keys=op.attrs.num_keys)
+    if len(op.inputs) > 1 or op.inputs[0].dtype.kind == "complex":
+        arrays = call("_sort_together", sequence(p.exprs_of(op.inputs)), axis=axis, num_keys=op.attrs.num_keys)
+        return arrays if len(op.inputs) > 1 else Expr(f"{arrays}[0]")
     (x,) = op.inputs
     # Only -0.0 and 0.0 are equal and yet can be told apart.
     stable = "True" if x.dtype.is_inexact else None
@@ -122,5 +123,7 @@ RULES: dict[str, Rule] = {
 }
 
 CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
+    # NumPy orders complex numbers with a NaN part in another way.
+    **dict.fromkeys(("reduce_max", "reduce_min", "cummax", "cummin"), lambda op: op.output.dtype.kind != "complex"),
     "bitcast": lambda op: min(op.inputs[0].dtype.bits, op.output.dtype.bits) >= 8,
 }

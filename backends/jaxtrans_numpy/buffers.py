@@ -29,6 +29,8 @@ _SMALL = 256
 @dataclass
 class Plan:
     in_place: set[Op[Any]] = field(default_factory=set)
+    overlapping: set[Op[Any]] = field(default_factory=set)
+    """Updates in place whose new elements may lie in the same buffer."""
     copied_views: set[Value] = field(default_factory=set)
     """Small views that outlive an update of their base."""
     views: set[Value] = field(default_factory=set)
@@ -159,6 +161,8 @@ class _RegionPlanner:
         elif op.name in _UPDATES:
             if self._consume(op.inputs[0], time):
                 self._plan.in_place.add(op)
+                if not self._roots(op.inputs[0]).isdisjoint(self._roots(op.inputs[1])):
+                    self._plan.overlapping.add(op)
             self._own(op.output)
         elif _is_partial_view(op):
             part = _Buffer(is_owned=False, bases=self._of(op.inputs[0]))

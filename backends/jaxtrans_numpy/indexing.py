@@ -82,6 +82,9 @@ def _writable(p: Printer, op: Op[Any]) -> str:
 def _assignment(p: Printer, op: Op[Any], indices: list[str], update: Expr) -> str:
     """The statement that combines `update` into places, none of which is there twice."""
     combine = op.attrs.combine
+    if combine == "set" and op in p.plan.overlapping:
+        # Unlike a ufunc, a plain assignment can overwrite elements that it has yet to read.
+        update = method(update, "copy")
     place = f"{_writable(p, op)}[{subscript(indices, len(op.output.shape))}]"
     if combine in _AUGMENTED:
         return f"{place} {_AUGMENTED[combine]} {update}"

@@ -18,8 +18,8 @@ _CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
     **linalg.CONDITIONS,
 }
 
-# NumPy and ml_dtypes round these as JAX does; all else is done in float32.
-_ON_NARROW_FLOATS = {
+# NumPy and ml_dtypes round these as JAX does; all else is done in a wider type.
+_ON_NARROW_TYPES = {
     *("add", "sub", "mul", "div", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "where", "convert", "bitcast"),
     *("reshape", "transpose", "rev", "broadcast", "slice", "concatenate", "stack", "pad", "empty", "call"),
     *indexing.RULES,
@@ -39,6 +39,10 @@ def supports(op: Op[Any]) -> bool:
     """Whether there is a rule that is right for `op`'s types."""
     if op.name not in NumpyPrinter.rules:
         return False
-    if op.name not in _ON_NARROW_FLOATS and any(value.dtype.is_narrow_float for value in op.inputs + op.outputs):
+    dtypes = {value.dtype for value in op.inputs + op.outputs}
+    if op.name not in _ON_NARROW_TYPES and any(dtype.is_narrow_float for dtype in dtypes):
+        return False
+    has_part_bytes = any(dtype.is_integer and dtype.bits < 8 for dtype in dtypes)
+    if has_part_bytes and (op.name not in _ON_NARROW_TYPES or op.name in ("div", "abs")):
         return False
     return op.name not in _CONDITIONS or _CONDITIONS[op.name](op)

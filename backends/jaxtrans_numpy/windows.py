@@ -67,7 +67,8 @@ def _is_plain_pool(op: Op[a.Window]) -> bool:
 
 def _is_packable(op: Op[a.TopK]) -> bool:
     (x,) = op.inputs
-    return _has_elements(op) and x.dtype.name in ("float32", "int32") and op.attrs.axis == len(x.shape) - 1
+    takes_some = isinstance(op.attrs.k, int) and op.attrs.k > 0
+    return takes_some and x.dtype.name in ("float32", "int32") and op.attrs.axis == len(x.shape) - 1
 
 
 def _top_k(p: Printer, op: Op[a.TopK]) -> Expr:

@@ -59,6 +59,14 @@ def reduce_xor(x: Array, *, axes: Ints) -> Array:
     return reduce(x, jnp.zeros((), x.dtype), axes=axes, region=lambda a, b: [a ^ b])[0]
 
 
+def reduce_max(x: Array, *, axes: Ints) -> Array:
+    return reduce(x, lowest(x.dtype), axes=axes, region=lambda a, b: [lax.max(a, b)])[0]
+
+
+def reduce_min(x: Array, *, axes: Ints) -> Array:
+    return reduce(x, highest(x.dtype), axes=axes, region=lambda a, b: [lax.min(a, b)])[0]
+
+
 def cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
     # An axis of unknown length is not cut into blocks, so it needs a wide accumulator.
     needs_width = not is_static(x.shape[axis]) and jnp.issubdtype(x.dtype, jnp.inexact)
@@ -126,5 +134,5 @@ def _flip_negatives(bits: Array) -> Array:
 
 DECOMPOSITIONS: Table = {
     function.__name__: function
-    for function in (reduce, reduce_xor, cumsum, cumprod, cummax, cummin, cumlogsumexp, top_k)
+    for function in (reduce, reduce_xor, reduce_max, reduce_min, cumsum, cumprod, cummax, cummin, cumlogsumexp, top_k)
 }

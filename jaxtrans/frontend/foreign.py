@@ -13,6 +13,7 @@ from jaxtrans.frontend.stacks import Owner, owner_of
 from jaxtrans.frontend.values import type_of
 from jaxtrans.ir import Value
 
+_LONGEST_REASON = 160
 _REGISTERED: dict[str, Callable[..., Any]] = {}
 
 # JAX's own primitives whose derivative is not that of their definition.
@@ -41,8 +42,9 @@ def translate(step: Step) -> Sequence[Value]:
     name = primitive.name
     if step.eqn.effects and name not in _REGISTERED and name != "call_hi_primitive":
         raise CannotTranslateError(f"the primitive {name}, which has side effects")
+    reasons: list[str] = []
     for definition in [_REGISTERED[name]] if name in _REGISTERED else version.definitions(primitive):
-        jaxpr = _traced(step, definition)
+        jaxpr = _traced(step, definition, reasons)
         if jaxpr is None:
             continue
         if _has_own_derivative(primitive, definition):
@@ -50,16 +52,19 @@ def translate(step: Step) -> Sequence[Value]:
             if kept is not None:
                 return kept
         return step.translator.inline(jaxpr, step.inputs, fixed_span=True)
+    if reasons and not all(value.type.is_static for value in step.inputs):
+        raise CannotTranslateError(f"the primitive {name} on symbolic sizes ({reasons[0]})")
     raise CannotTranslateError(f"the primitive {name}; jaxtrans.register_decomposition can define it")
 
 
-def _traced(step: Step, definition: Callable[..., Any]) -> version.Jaxpr | None:
+def _traced(step: Step, definition: Callable[..., Any], reasons: list[str]) -> version.Jaxpr | None:
     name = step.eqn.primitive.name
     try:
         jaxpr = step.translator.retrace(functools.partial(_apply, definition, step.eqn.params), step)
     except Exception as error:  # A definition that needs concrete values may raise anything.
         if name in _REGISTERED:
             raise TranspileError(f"{step.builder.span}: the decomposition of {name} failed: {error}") from error
+        reasons.append(str(error).partition("\n")[0][:_LONGEST_REASON])
         return None
     types = [type_of(aval) for aval in jaxpr.out_avals]
     if types != step.types and name in _REGISTERED:

@@ -86,6 +86,9 @@ def _pow(step: Step) -> Results:
     base, exponent = step.inputs
     known = step.builder.uniform(exponent)
     if isinstance(known, Constant) and known.dtype.is_integer and base.dtype.kind == "float":
+        if known.array == 0:
+            # As a float, this exponent would make the derivative at 0 NaN.
+            return step.builder.full(step.type, 1)
         exponent = Constant(known.array, base.dtype) if abs(int(known.array)) <= 256 else exponent
     shape = broadcast_shapes([base.shape, exponent.shape])
     return step.builder.broadcast(step.builder.op("pow", [base, exponent], Type(shape, base.dtype)), step.type.shape)

@@ -9,9 +9,9 @@ from jaxtrans.frontend import version
 from jaxtrans.frontend.rules import CannotTranslateError, Results, Rule, Step
 from jaxtrans.frontend.rules_shapes import iota_along
 from jaxtrans.frontend.values import dim_of, ints_of, shape_of
-from jaxtrans.ir import Type, Value
+from jaxtrans.ir import Type, dtype_of
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.types import I32
+from jaxtrans.ir.types import F32, I32
 
 _EXACT_ALGORITHMS = ("DEFAULT", "F32_F32_F32", "F64_F64_F64")
 
@@ -103,10 +103,18 @@ def _precision(step: Step, precision: Any) -> tuple[str, str] | str | None:
     raise CannotTranslateError(f"a product by the algorithm {precision}")
 
 
-def _operands(step: Step) -> list[Value]:
-    if step.translator.traces_jax and step.inputs[0].dtype is step.inputs[1].dtype:
-        return step.inputs
-    return [step.builder.convert(x, step.type.dtype) for x in step.inputs]
+def _product(step: Step, name: str, attrs: object) -> Results:
+    """It is computed in the result's dtype, unless that would round the operands."""
+    b, (lhs, rhs), result = step.builder, step.inputs, step.type.dtype
+    if step.translator.traces_jax and lhs.dtype is rhs.dtype:
+        return step.emit(name, attrs)
+    is_rounded = lhs.dtype is rhs.dtype is not result and lhs.dtype.is_inexact
+    is_rounded &= not (result.is_inexact and result.bits > lhs.dtype.bits and lhs.dtype.kind in ("float", result.kind))
+    dtype = (F32 if lhs.dtype.is_narrow_float else lhs.dtype) if is_rounded else result
+    product = b.op(name, [b.convert(x, dtype) for x in step.inputs], Type(step.type.shape, dtype), attrs)
+    if dtype.kind == "complex" != result.kind:
+        product = b.op("real", [product], Type(product.shape, dtype_of(f"float{dtype.bits // 2}")))
+    return b.convert(product, result)
 
 
 def _dot(step: Step, dimension_numbers: Any, precision: Any = None, preferred_element_type: Any = None) -> Results:
@@ -118,7 +126,7 @@ def _dot(step: Step, dimension_numbers: Any, precision: Any = None, preferred_el
         ints_of(batch[1]),
         _precision(step, precision),
     )
-    return step.emit("dot", attrs, _operands(step))
+    return _product(step, "dot", attrs)
 
 
 def _conv(
@@ -147,7 +155,7 @@ def _conv(
     )
     if any(0 in x.shape for x in step.inputs):
         return step.builder.full(Type(step.type.shape, step.type.dtype), 0)
-    return step.emit("conv", attrs, _operands(step))
+    return _product(step, "conv", attrs)
 
 
 RULES: dict[str, Rule] = {

@@ -3,23 +3,37 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxtrans.ir import Builder, Constant, Op, Type, Value
+from jaxtrans.ir import Builder, Constant, DType, Op, Type, Value, dtype_of
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.types import F32, I32
 
 # Their results depend on the format itself.
 _NEVER_WIDENED = ("convert", "bitcast", "nextafter", "call", "library", "print", "unsupported", "unsupported_effect")
+_COUNT_BITS = ("clz", "mulhi", "window_min", "window_max")
+_SEE_THE_WIDTH = {
+    "int": (*_COUNT_BITS, "population_count", "shift_right_logical"),
+    "uint": (*_COUNT_BITS, "shift_right_arithmetic"),
+}
+
+
+def _wider(dtype: DType) -> DType:
+    if dtype.is_integer and dtype.bits < 8:
+        return dtype_of(f"{dtype.kind}8")
+    return F32 if dtype.is_narrow_float else dtype
 
 
 def widened(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
-    """An op on narrow floats, done in float32 and rounded once, as XLA does it on a CPU."""
-    if op.regions or op.name in _NEVER_WIDENED or not any(x.dtype.is_narrow_float for x in op.inputs + op.outputs):
+    """An op on narrow floats, done in float32 and rounded once as XLA does on a CPU; or one on part bytes, in bytes."""
+    narrow = {x.dtype for x in op.inputs + op.outputs if _wider(x.dtype) is not x.dtype}
+    if op.regions or op.name in _NEVER_WIDENED or not narrow:
         return None
     if op.name == "broadcast":  # Simplifying would move the conversion in front of it again.
         return None
-    inputs = [b.convert(x, F32) if x.dtype.is_narrow_float else x for x in op.inputs]
-    types = [Type(x.shape, F32) if x.dtype.is_narrow_float else x.type for x in op.outputs]
+    if any(op.name in _SEE_THE_WIDTH.get(dtype.kind, ()) for dtype in narrow):
+        return None
+    inputs = [b.convert(x, _wider(x.dtype)) for x in op.inputs]
+    types = [Type(x.shape, _wider(x.dtype)) for x in op.outputs]
     return [b.convert(wide, x.dtype) for wide, x in zip(b.emit(op.name, inputs, types, op.attrs), op.outputs)]
 
 

@@ -132,6 +132,13 @@ void check(const Subject<T>& f, double allowed) {
 #define BINARY(name, allowed) CHECK(#name, 2, jt::name(x, y), std::name(x, y), allowed)
 
 template <class T>
+T first_of(void (*each)(jt::Index, const T*, T*), T x) {
+  T xs[19] = {x}, ys[19];
+  each(19, xs, ys);
+  return ys[0];
+}
+
+template <class T>
 void check_all() {
   UNARY(exp, 1.5);
   UNARY(exp2, 1.5);
@@ -142,10 +149,18 @@ void check_all() {
   UNARY(tanh, 3.5);
   UNARY(sinh, 2.5);
   UNARY(cosh, 2);
+  UNARY(asinh, 2.5);
+  UNARY(acosh, 2.5);
+  UNARY(atanh, 2.5);
+  UNARY(cbrt, 1.5);
+  BINARY(hypot, 1.5);
+  CHECK("rem", 2, jt::rem(x, y), std::fmod(T(x), T(y)), 0);
   if constexpr (jt::detail::reduces_inline<T>) {
     UNARY(sin, 3);
     UNARY(cos, 3);
     UNARY(tan, 5);
+    CHECK("sin_each", 1, first_of(jt::sin_each<T>, x), std::sin(x), 3);
+    CHECK("cos_each", 1, first_of(jt::cos_each<T>, x), std::cos(x), 3);
   } else {
     // These are the C library's, whose error is its own: glibc 2.36 is 8 ULP off at the hardest argument.
     CHECK("sin", 1, jt::sin(x), std::sin(T(x)), 0);
@@ -170,9 +185,8 @@ void check_all() {
 
 template <class T>
 void check_wrappers() {
-  volatile T two = 2;
-  EXPECT(jt::cbrt(two) == std::cbrt(two) && jt::asinh(two) == std::asinh(two) && jt::acosh(two) == std::acosh(two));
-  EXPECT(jt::atanh(1 / two) == std::atanh(1 / two) && jt::hypot(T(3), T(4)) == 5 && jt::rem(T(-7), two) == -1);
+  EXPECT(jt::hypot(T(3), T(4)) == 5);
+  for (int root = -100; root <= 100; ++root) EXPECT(jt::cbrt(T(root * root * root)) == T(root));
   EXPECT(jt::nextafter(T(0), T(-1)) == -Limits<T>::denorm_min());
   const T step = Limits<T>::epsilon();
   EXPECT(jt::fma(1 + step, 1 - step, T(-1)) == -step * step);

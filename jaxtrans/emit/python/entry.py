@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrans import sizes
 from jaxtrans.emit.python import mpi
-from jaxtrans.emit.python.expressions import Expr, binary, sequence
+from jaxtrans.emit.python.expressions import Expr, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, indented
 from jaxtrans.ir import DType, Module, Tree, leaf_paths
 
@@ -87,15 +87,9 @@ def _convert_arguments(p: FunctionPrinter, module: Module, names: list[str]) -> 
 
 
 def _bind_sizes(p: FunctionPrinter, module: Module) -> None:
-    params = module.main.body.params
-    definitions = sizes.definitions([param.type for param in params])
-    for rule in definitions:
-        size = Expr(f"{p.expr(params[rule.leaf])}.shape[{rule.axis}]")
-        if rule.offset != 0:
-            size = binary(size, "-", p.dim(rule.offset))
-        if rule.scale != 1:
-            size = binary(size, "//", p.dim(rule.scale))
-        name = p.file.size_names[rule.name] = p.block.namer.fresh(rule.name)
+    for rule in sizes.definitions([param.type for param in module.main.body.params]):
+        size = p.measured(rule)
+        name = p.size_names[rule.name] = p.block.namer.fresh(rule.name)
         p.write(f"{name} = {size}")
 
 

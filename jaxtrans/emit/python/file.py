@@ -77,7 +77,6 @@ class PythonFile:
         self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
         self.namer = Namer([*_RESERVED, module.main.name])
         self.function_names: dict[str, str] = {}
-        self.size_names: dict[str, str] = {}
         # Statements that run once, on import.
         self.globals: list[str] = []
         self._constants: dict[Constant, Expr] = {}

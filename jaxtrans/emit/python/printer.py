@@ -11,10 +11,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+from jaxtrans import sizes
 from jaxtrans.emit.names import Namer, role_name
 from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, Precedence, call, dimension, names_in, sequence
-from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value
+from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, names_in, sequence
+from jaxtrans.errors import UnsupportedError
+from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value, dims
 
 if TYPE_CHECKING:
     from jaxtrans.emit.python.file import PythonFile
@@ -67,7 +69,11 @@ class FunctionPrinter:
         self._homes: dict[Value, Region] = {}
         self._shared: set[Value] = set()
         self._op: Op[Any] | None = None
+        self.size_names: dict[str, str] = {}
         self._count_uses(function.body)
+        if function is not file.module.main:
+            # Their shapes give the sizes.
+            self.uses.update(param for param in function.body.params if not param.type.is_static)
         self._uses_left = self.uses.copy()
 
     def _count_uses(self, region: Region) -> None:
@@ -147,12 +153,23 @@ class FunctionPrinter:
 
     def dim(self, dim: Dim) -> Expr:
         """A size."""
-        return dimension(dim, self.file.size_names)
+        if not isinstance(dim, int) and not self.size_names:
+            for rule in sizes.definitions([param.type for param in self.function.body.params]):
+                self.size_names[rule.name] = self.measured(rule).atom
+        if not self.size_names.keys() >= set(dims.variables(dim)):
+            raise UnsupportedError(f"{self.function.name} needs the size {dim}, which its arguments do not determine")
+        return dimension(dim, self.size_names)
+
+    def measured(self, rule: sizes.Definition) -> Expr:
+        """A symbolic size, from the shape of a parameter."""
+        size = Expr(f"{self.expr(self.function.body.params[rule.leaf])}.shape[{rule.axis}]")
+        size = size if rule.offset == 0 else binary(size, "-", dimension(rule.offset, self.size_names))
+        return size if rule.scale == 1 else binary(size, "//", Expr(str(rule.scale)))
 
     def shape(self, shape: Iterable[Dim], bare: bool = False) -> str:
         """A tuple of sizes; with `bare`, one size stands for itself."""
-        sizes = [self.dim(dim) for dim in shape]
-        return sizes[0].text if bare and len(sizes) == 1 else sequence(sizes)
+        lengths = [self.dim(dim) for dim in shape]
+        return lengths[0].text if bare and len(lengths) == 1 else sequence(lengths)
 
     def library(self, name: str, *arguments: Expr | str | int, **keywords: Expr | str | int | None) -> Expr:
         """A call of the array library's function."""

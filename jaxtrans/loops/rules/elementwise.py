@@ -10,6 +10,10 @@ from jaxtrans.loops.indices import Index, typical
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.passes.nests import SHORT_LOOP
+from jaxtrans.loops.rules.routines import call_routine
+
+# These stay in the cache and on one thread, so a routine's own loop loses nothing to a merged one.
+_SHORT_ARRAYS = range(2 * VECTOR_LENGTH, 4097)
 
 
 def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: object = None) -> Array:
@@ -27,6 +31,12 @@ def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: 
 def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     spread = [operand.broadcast(op.output.shape) for operand in operands]
     shape = op.output.shape
+    routine, size = f"{op.name}_each", op.output.type.size
+    if routine in lowering.context.target.routines and op.output.dtype.kind == "float" and size in _SHORT_ARRAYS:
+        result = Stored.allocate(lowering.writer, lowering.name, shape, op.output.dtype)
+        arguments = [size, spread[0].contiguous("angles").pointer(), result.pointer((), True)]
+        call_routine(lowering, routine, result.dtype, arguments, work=size * FUNCTION_COST)
+        return result
     row = typical(shape[-1]) if shape else 0
     has_odd_rows = SHORT_LOOP < row < 3 * VECTOR_LENGTH and row % SHORT_LOOP and typical(op.output.type.size) >= 8 * row
     if op_cost(op.name) < FUNCTION_COST or not has_odd_rows:

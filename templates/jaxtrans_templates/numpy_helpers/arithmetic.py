@@ -78,5 +78,6 @@ def _bitcast(x, dtype, shape):
 
 def _sort_together(arrays, axis, num_keys):
     """Sorts stably by the first `num_keys` arrays, and moves the others along."""
-    order = np.lexsort(arrays[:num_keys][::-1], axis)
+    keys = [part for x in arrays[:num_keys] for part in ((x.real, x.imag) if np.iscomplexobj(x) else (x,))]
+    order = np.lexsort(keys[::-1], axis)
     return [np.take_along_axis(array, order, axis) for array in arrays]

@@ -164,6 +164,17 @@ JT_INLINE T log1p(T x) {
   return abs(x) < epsilon<T> / 4 ? x : y;
 }
 
+namespace detail {
+
+// asinh and acosh are log1p(moderate), and log(2 x) where x is so large that its square could overflow.
+template <class T>
+JT_INLINE T log1p_or_log_of_twice(T x, T moderate) {
+  const bool large = x > 1 / epsilon<T>;
+  return log1p(large ? x : moderate) + (large ? ln2<T> : T(0));
+}
+
+}  // namespace detail
+
 template <class T>
 JT_INLINE T pow(T x, T y) {
   using namespace detail;
@@ -209,6 +220,29 @@ template <class T>
 JT_INLINE T cosh(T x) {
   const T size = abs(x), half = detail::exp_in_range<-1>(size);
   return size > detail::exp_high<T> ? inf<T> : half + T(0.25) / half;
+}
+
+template <class T>
+JT_INLINE T asinh(T x) {
+  const T size = abs(x), moderate = size + size * size / (1 + sqrt(1 + size * size));
+  return detail::flip_sign(detail::log1p_or_log_of_twice(size, moderate), detail::bits(x));
+}
+
+template <class T>
+JT_INLINE T acosh(T x) {
+  const T y = detail::log1p_or_log_of_twice(x, (x - 1) + sqrt((x - 1) * (x + 1)));
+  return x < 1 ? nan<T> : y;
+}
+
+template <class T>
+JT_INLINE T atanh(T x) { return detail::flip_sign(log1p(2 * abs(x) / (1 - abs(x))) / 2, detail::bits(x)); }
+
+// One step of Newton's method mends the error of the logarithm.
+template <class T>
+JT_INLINE T cbrt(T x) {
+  const T size = abs(x), rough = exp2(log2(size) * T(1.0 / 3));
+  const T root = rough + (size / rough / rough - rough) * T(1.0 / 3);
+  return ((size > 0) & (size < inf<T>)) ? copysign(root, x) : x;
 }
 
 template <class T>

@@ -12,10 +12,6 @@ namespace jt {
   JT_INLINE float name(float x) { return __builtin_##builtin##f(x); } \
   JT_INLINE double name(double x) { return __builtin_##builtin(x); }
 JT_BUILTIN(sqrt, sqrt)
-JT_BUILTIN(cbrt, cbrt)
-JT_BUILTIN(asinh, asinh)
-JT_BUILTIN(acosh, acosh)
-JT_BUILTIN(atanh, atanh)
 JT_BUILTIN(floor, floor)
 JT_BUILTIN(ceil, ceil)
 JT_BUILTIN(trunc, trunc)

@@ -146,7 +146,7 @@ struct Kernels {
     }
   };
 
-  // Sets, or adds to, a part of c of at most `Rows` rows and `Width` vectors. b is packed: whole vectors, no gaps.
+  // Sets, or adds to, a part of c of at most `Rows` rows and `Width` vectors. The rows of b are whole vectors.
   template <int Rows, int Width>
   static JT_NOINLINE void tile(const Product<T>& p, bool adds, Prefetcher& next) {
     const T* a[Rows];
@@ -158,18 +158,18 @@ struct Kernels {
       for (int w = 0; w < Width; ++w) sums[i][w] = Vector{};
     }
     const T* b = p.b.data;
-    const Index step = p.a.column_step;
-    for (Index l = 0, left = p.k; left > 0; left -= 4) {
+    const Index step = p.a.column_step, b_step = p.b.row_step;
+    for (Index l = 0, row = 0, left = p.k; left > 0; left -= 4) {
       next.advance();
-      const T* const end = b + least(left, 4) * Width * lanes;
+      const Index end = row + least(left, 4) * b_step;
       do {
         JT_UNROLL
         for (int i = 0; i < Rows; ++i) {
           JT_UNROLL
-          for (int w = 0; w < Width; ++w) sums[i][w] += a[i][l] * load(b + w * lanes);
+          for (int w = 0; w < Width; ++w) sums[i][w] += a[i][l] * load(b + row + w * lanes);
         }
         l += step;
-      } while ((b += Width * lanes) != end);
+      } while ((row += b_step) != end);
     }
     const View<T> c = p.c;
     const Index rows = p.m, columns = p.n;
@@ -246,6 +246,18 @@ struct Kernels {
             }
           }
         }
+      }
+    }
+  }
+
+  // For a small b with rows of whole vectors, which the first-level cache holds as it is.
+  static void unpacked(const Product<T>& p) {
+    Prefetcher none;
+    for (Index i = 0, m; i < p.m; i += m) {
+      m = p.m - i == 7 || p.m - i == 8 ? (tile_rows < 8 ? 4 : p.m - i) : least(tile_rows, p.m - i);
+      for (Index j = 0; j < p.n; j += panel) {
+        const Product<T> part = p.part(i, m, j, panel);
+        (part.n <= lanes ? tile<tile_rows, 1> : m > 4 ? tile<tile_rows, 2> : tile<4, 2>)(part, false, none);
       }
     }
   }
@@ -329,6 +341,9 @@ struct Kernels {
       share(wide.transposed(), dots);
     } else if (wide.m < 4 && has_rows && p.k >= 4 && wide.n >= lanes) {
       share(wide, row_sums);
+    } else if (p.b.column_step == 1 && p.n % lanes == 0 && p.k <= 256 && p.k * p.b.row_step <= pack_size &&
+               p.b.row_step >= p.n) {
+      share(p, unpacked);
     } else if (wide.m <= thin_side && wide.m < p.k && wide.n > thin_side) {
       // The large operand is read in the order in which it is stored, and is never transposed.
       share(has_rows ? wide : wide.transposed(), packed);

@@ -121,8 +121,22 @@ JT_INLINE Int rem(Int a, Int b) {
   return detail::is_signed<Int> && b == Int(-1) ? Int(0) : Int(a % b);
 }
 
-JT_INLINE float rem(float a, float b) { return __builtin_fmodf(a, b); }
-JT_INLINE double rem(double a, double b) { return __builtin_fmod(a, b); }
+// The C library takes the remainder bit by bit. While the quotient is exact as a float, one fma gives the same.
+#if defined(__FMA__) || defined(__aarch64__)
+#define JT_REMAINDER(T, suffix)                                                         \
+  inline T rem(T a, T b) {                                                              \
+    const T size = abs(a), step = abs(b), count = __builtin_trunc##suffix(size / step); \
+    if (!(count < T(0x1p22) && step < inf<T>)) return __builtin_fmod##suffix(a, b);     \
+    const T rest = __builtin_fma##suffix(-count, step, size);                           \
+    return __builtin_copysign##suffix(rest < 0 ? rest + step : rest, a);                \
+  }
+#else
+#define JT_REMAINDER(T, suffix)                                                         \
+  JT_INLINE T rem(T a, T b) { return __builtin_fmod##suffix(a, b); }
+#endif
+JT_REMAINDER(float, f)
+JT_REMAINDER(double, )
+#undef JT_REMAINDER
 
 // In all three shifts a negative amount counts as a huge one.
 template <class Int>

@@ -19,14 +19,26 @@ struct Angle {
 
 JT_INLINE double less_nearest_integer(double x) { return x - round_even(x); }
 
+template <class T>
+inline constexpr T small_angle = by_type<T>(128, 0x1p20);
+
+JT_INLINE Angle<float> reduce_small_angle(float x) {
+  using C = Coefficients<float>;
+  const float shifted = x * 0.63661977f + rounder<float>, k = shifted - rounder<float>;
+  return {x - k * C::quarter_turn[0] - k * C::quarter_turn[1] - k * C::quarter_turn[2], bits(shifted)};
+}
+
+JT_INLINE Angle<double> reduce_small_angle(double x) {
+  using C = Coefficients<double>;
+  const double shifted = x * 0.6366197723675814 + rounder<double>, k = rounder<double> - shifted;
+  return {fma(k, C::half_pi[2], fma(k, C::half_pi[1], fma(k, C::half_pi[0], x))), bits(shifted)};
+}
+
 // For x >= 0. Scalar code takes one side of the branch; a SIMD loop computes both, without a table or a call.
 template <class = void>
 JT_INLINE Angle<float> reduce_angle(float x) {
   using C = Coefficients<float>;
-  if (__builtin_expect(x < 128, 1)) {
-    const float shifted = x * 0.63661977f + rounder<float>, k = shifted - rounder<float>;
-    return {x - k * C::quarter_turn[0] - k * C::quarter_turn[1] - k * C::quarter_turn[2], bits(shifted)};
-  }
+  if (__builtin_expect(x < small_angle<float>, 1)) return reduce_small_angle(x);
   // Each product is exact, so whole turns can be dropped as they appear.
   const double wide = x;
   double turns = less_nearest_integer(wide * C::turns[0]);
@@ -46,10 +58,7 @@ JT_INLINE Angle<double> reduce_angle(double x) {
   const double c0 = C::turns[4 * row], c1 = C::turns[4 * row + 1];
   const double c2 = C::turns[4 * row + 2], c3 = C::turns[4 * row + 3];
   // The four add less than 1. Testing them keeps their loads ahead of the branch, which a loop needs to vectorize.
-  if (__builtin_expect(x + (c0 + c1) + (c2 + c3) < 0x1p20, 1)) {
-    const double shifted = x * 0.6366197723675814 + rounder<double>, k = rounder<double> - shifted;
-    return {fma(k, C::half_pi[2], fma(k, C::half_pi[1], fma(k, C::half_pi[0], x))), bits(shifted)};
-  }
+  if (__builtin_expect(x + (c0 + c1) + (c2 + c3) < small_angle<double>, 1)) return reduce_small_angle(x);
   const double scaled = x * power_of_two<double>(1023 - 32 * row);
   // Written as an fma, the rounded product cannot be fused into a later sum.
   const double product = fma(scaled, c0, 0.0), error = fma(scaled, c0, -product);
@@ -75,16 +84,32 @@ struct SineCosine {
 };
 
 // The compiler shares this between the sin and the cos of one value.
-template <class T>
+template <bool IsSmall = false, class T>
 JT_INLINE SineCosine<T> sine_cosine(T x) {
   if constexpr (reduces_inline<T>) {
-    const Angle<T> angle = reduce_angle(abs(x));
+    const Angle<T> angle = IsSmall ? reduce_small_angle(abs(x)) : reduce_angle(abs(x));
     const T square = angle.rest * angle.rest, sine = odd_series(angle.rest, square, Coefficients<T>::sin);
     const T cosine = 1 + square * polynomial(square, Coefficients<T>::cos);
     const Unsigned<T> half_turn = angle.quadrant << (width<T> - 2), odd = angle.quadrant << (width<T> - 1);
     return {flip_sign(odd ? cosine : sine, half_turn ^ bits(x)), flip_sign(odd ? sine : cosine, half_turn ^ odd)};
   } else {
     return {__builtin_sin(x), __builtin_cos(x)};
+  }
+}
+
+// Vector lanes cannot branch, so all take the short path, and are done again if any angle was large.
+template <bool IsSine, class T>
+inline void of_each_angle(Index count, const T* JT_RESTRICT x, T* JT_RESTRICT y) {
+  Unsigned<T> any_large = 0;
+  for (Index i = 0; i < count; ++i) {
+    const SineCosine<T> both = sine_cosine<true>(x[i]);
+    y[i] = IsSine ? both.sine : both.cosine;
+    any_large |= abs(x[i]) < small_angle<T> ? 0 : 1;
+  }
+  if (!any_large) return;
+  for (Index i = 0; i < count; ++i) {
+    const SineCosine<T> both = sine_cosine(x[i]);
+    y[i] = IsSine ? both.sine : both.cosine;
   }
 }
 
@@ -108,6 +133,13 @@ JT_INLINE T sin(T x) { return detail::sine_cosine(x).sine; }
 
 template <class T>
 JT_INLINE T cos(T x) { return detail::sine_cosine(x).cosine; }
+
+// Of whole arrays, which do not overlap.
+template <class T>
+inline void sin_each(Index count, const T* x, T* y) { detail::of_each_angle<true>(count, x, y); }
+
+template <class T>
+inline void cos_each(Index count, const T* x, T* y) { detail::of_each_angle<false>(count, x, y); }
 
 template <class T>
 JT_INLINE T tan(T x) {
