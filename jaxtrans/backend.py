@@ -12,6 +12,8 @@ from jaxtrans import sizes
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.ir import Module, Op, leaf_paths, map_tree
 
+__all__ = ["INTERFACE_VERSION", "Backend", "Example", "Output", "from_flat"]
+
 INTERFACE_VERSION = 1
 
 

@@ -65,9 +65,8 @@ class CppBackend(Backend):
         return flat_jax_function(module, loaded)
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
-        source, is_short = self._source(module)
-        weights = source.output.side_files.get(source.interface.weights_file or "", b"")
-        return Loaded(module, path, len(weights), release_gil=not is_short)
+        _, is_short = self._source(module)
+        return Loaded(module, path, release_gil=not is_short)
 
     def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
         return loaded.bind(fallback) if isinstance(loaded, Loaded) else fallback

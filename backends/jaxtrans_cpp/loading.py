@@ -35,13 +35,18 @@ def _build(module: Module, path: Path) -> Path:
 class Loaded:
     """A compiled program. It takes and returns the trees of the module's signature."""
 
-    def __init__(self, module: Module, path: Path, weights_bytes: int, release_gil: bool) -> None:
+    def __init__(self, module: Module, path: Path, release_gil: bool) -> None:
         self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
         self._inputs = [value.type for value in module.main.body.params]
         self._outputs = [value.type for value in module.main.body.results]
-        self.weights = [_read_weights(path.with_name(weights_name(module)), weights_bytes)] if weights_bytes else []
         self.library = _build(module, path)
         handle, function = open_library(self.library), global_name(module.main.name)
+        # The file is asked, since the release that saved it may have laid out its weights in another way.
+        weights_bytes = getattr(handle, f"{function}_weights_bytes", None)
+        self.weights = []
+        if weights_bytes:
+            weights_bytes.restype = ctypes.c_size_t
+            self.weights = [_read_weights(path.with_name(weights_name(module)), weights_bytes())]
         size_types = [ctypes.c_int64] * len(self._size_names)
         self.workspace_bytes = ctypes.CFUNCTYPE(ctypes.c_size_t, *size_types)(
             function_address(handle, f"{function}_workspace_bytes")

@@ -16,7 +16,7 @@ from jaxtrans_cpp.interface import Interface, Parameter, describe
 from jaxtrans_cpp.spelling import comment, fresh, global_name, new_namer, string, type_name
 from jaxtrans_cpp.statements import Body, Names, wrapped
 
-_COMPANIONS = ("entry", "message", "workspace_bytes", "on_rank")
+_COMPANIONS = ("entry", "message", "workspace_bytes", "weights_bytes", "on_rank")
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,9 @@ def write(module: Module, program: loops.Program) -> Source:
     messages = [string(message) for message in program.messages]
     messages += [string(module.ranks.requirement)] if module.ranks else []
     context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
-    source = render("jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, **context)
+    source = render(
+        "jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, weights_bytes=len(writer.weights), **context
+    )
     headers = runtime.collect(includes)
     own_code = runtime.without_includes(source.replace(f'#include "{name}.h"\n', "", 1))
     standalone = "\n".join(

@@ -5,77 +5,10 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import Any
 
-from jaxtrans.ir import Op
-from jaxtrans.ir.ops import MPI_OPS
+__all__ = ["Namer", "identifier"]
 
 _LONGEST = 40
-
-_ROLES = {
-    **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "not", "is_finite"), "mask"),
-    **dict.fromkeys(("mul", "dot", "reduce_prod"), "product"),
-    **dict.fromkeys(("add", "reduce_sum"), "total"),
-    **dict.fromkeys(("max", "reduce_max"), "largest"),
-    **dict.fromkeys(("min", "reduce_min"), "smallest"),
-    **dict.fromkeys(("pow", "integer_pow"), "power"),
-    **dict.fromkeys(("slice", "dynamic_slice"), "part"),
-    **dict.fromkeys(("take", "gather"), "picked"),
-    **dict.fromkeys(("put", "scatter", "update_slice"), "updated"),
-    **dict.fromkeys(("for", "while", "scan"), "carry"),
-    **dict.fromkeys(("parallel_for", "shard_map"), "shards"),
-    **dict.fromkeys(MPI_OPS, "received"),
-    **dict.fromkeys(("all_reduce", "mpi_allreduce", "mpi_reduce", "mpi_reduce_scatter", "mpi_scan"), "combined"),
-    **dict.fromkeys(("where", "cond"), "chosen"),
-    **dict.fromkeys(("concatenate", "stack"), "joined"),
-    **dict.fromkeys(("sqrt", "cbrt"), "root"),
-    **dict.fromkeys(("argmax", "argmin"), "position"),
-    **dict.fromkeys(("and", "or", "xor", "bitcast", "threefry2x32"), "bits"),
-    **dict.fromkeys(("shift_left", "shift_right_logical", "shift_right_arithmetic"), "shifted"),
-    **dict.fromkeys(("round", "round_even", "floor", "ceil"), "rounded"),
-    **dict.fromkeys(("reduce_and", "reduce_or"), "flag"),
-    "sub": "difference",
-    "div": "ratio",
-    "rem": "remainder",
-    "neg": "negated",
-    "abs": "magnitude",
-    "square": "squared",
-    "exp": "exponential",
-    "log": "logarithm",
-    "sin": "sine",
-    "cos": "cosine",
-    "clamp": "clamped",
-    "convert": "converted",
-    "reshape": "reshaped",
-    "transpose": "transposed",
-    "rev": "flipped",
-    "broadcast": "filled",
-    "pad": "padded",
-    "iota": "indices",
-    "empty": "rows",
-    "sort": "ordered",
-    "dimension": "size",
-    "wrap_key": "key",
-    "call": "result",
-    "eye": "identity",
-    "stop_gradient": "fixed",
-    "logistic": "sigmoid",
-    "rsqrt": "inverse_root",
-    "tanh": "activation",
-}
-
-
-_LIBRARY_ROLES = {"split": "keys", "fold_in": "key", "solve": "solution", "inv": "inverse", "argsort": "order"}
-
-
-def role_name(op: Op[Any]) -> str:
-    """A neutral name for what `op` computes, for a value that the user did not name."""
-    if op.name in ("and", "or", "xor") and op.output.dtype.kind == "bool":
-        return "mask"
-    if op.name == "library":
-        function: str = op.attrs.path.rpartition(".")[2]
-        return _LIBRARY_ROLES.get(function, function)
-    return _ROLES.get(op.name, f"{op.name}_out")
 
 
 def identifier(text: str, ascii_only: bool = False) -> str:

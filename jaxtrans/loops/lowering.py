@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.emit.names import role_name
 from jaxtrans.ir import OPS, Constant, Op, Region, Value
+from jaxtrans.ir.roles import role_name
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
 from jaxtrans.loops.costs import FUNCTION_COST, op_cost

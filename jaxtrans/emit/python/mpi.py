@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from jaxtrans.emit.names import role_name
 from jaxtrans.emit.python.expressions import Expr, call
 from jaxtrans.emit.python.printer import FunctionPrinter as Printer
 from jaxtrans.emit.python.printer import Rule, indented
@@ -10,6 +9,7 @@ from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ir.roles import role_name
 
 _OPS = {"prod": "PROD", "max": "MAX", "min": "MIN", "and": "BAND", "or": "BOR", "xor": "BXOR"}
 
