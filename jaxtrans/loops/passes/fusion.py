@@ -82,7 +82,8 @@ def _merge_all(block: Block) -> list[Statement]:
         if isinstance(statement, n.Copy):
             # The copy may take over its source's memory, so what reads the source must stay before it.
             effects.writes.add(statement.source)
-        if not (isinstance(statement, n.For) and statement.independent and _merge_back(done, statement, effects)):
+        may_merge = isinstance(statement, n.For) and (statement.independent or _is_flat(statement))
+        if not (isinstance(statement, n.For) and may_merge and _merge_back(done, statement, effects)):
             done.append((statement, effects))
     return [statement for statement, _ in done]
 
@@ -106,7 +107,10 @@ def _merge_back(done: list[tuple[Statement, Effects]], loop: n.For, effects: Eff
 
 
 def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: Effects) -> n.For | None:
-    if not first.independent or (first.start, first.stop) != (second.start, second.stop):
+    if any(getattr(first, key) != getattr(second, key) for key in ("start", "stop", "reverse", "independent")):
+        return None
+    # Two loops that run in order, such as two scatters, hide each other's latency if they have only reads in common.
+    if not first.independent and (first_effects.conflicts(second_effects) or not _is_flat(first)):
         return None
     shared = (first_effects.reads | first_effects.writes) & second_effects.reads
     if not any(isinstance(resource, Buffer) for resource in shared) or not _pays(first, second):
@@ -128,11 +132,15 @@ def _pays(first: n.For, second: n.For) -> bool:
     if len(free) == 1 and any(map(bodies, free[0].body)) and not at_most(work(free), LEAST_THREADED_WORK):
         return False
     # Beside a long inner loop, a dear scalar body would lose its vector lanes.
-    flat = [loop for loop in (first, second) if not any(map(_is_long_loop, walk(loop.body)))]
+    flat = list(filter(_is_flat, (first, second)))
     if len(flat) != 1:
         return True
     own, other = (typical(work(loop.body)) for loop in (flat[0], second if flat[0] is first else first))
     return own < FUNCTION_COST // 3 or 32 * own <= other
+
+
+def _is_flat(loop: n.For) -> bool:
+    return not any(map(_is_long_loop, walk(loop.body)))
 
 
 def _is_long_loop(statement: Statement) -> bool:
