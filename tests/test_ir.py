@@ -97,7 +97,8 @@ def test_the_printer_shows_types_names_and_regions():
 @pytest.mark.parametrize(
     ("function", "left"),
     [
-        (lambda x: jnp.sin(x) + jnp.sin(x), ["sin", "add"]),
+        (lambda x: jnp.sin(x) - jnp.sin(x), ["sin", "sub"]),
+        (lambda x: x * jnp.sin(x) + jnp.sin(x) * x, ["sin", "mul", "mul"]),
         (lambda x: (jnp.cos(x), x * 1.0)[1] ** 1, []),
         (lambda x: x * (jnp.float32(2) + 3), ["mul"]),
         (lambda x: x + 0.0, ["add"]),

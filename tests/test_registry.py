@@ -14,7 +14,7 @@ class Doubling(Backend):
     default_options = {"label": "plain", "factor": 2, "loud": False}
 
     def supports(self, op):
-        return op.name == "add"
+        return op.name == "mul"
 
     def emit(self, module):
         return Output(repr(sorted(self.options.items())))
@@ -79,7 +79,7 @@ def test_unusable_targets(target, message):
 
 def test_command_line_options_and_exit_codes(tmp_path, capsys):
     model = tmp_path / "twice.py"
-    model.write_text("def f(x):\n    return x + x\ndef g(x):\n    return x * x\n")
+    model.write_text("def f(x):\n    return x + x\ndef g(x):\n    return x - 1\n")
     common = [f"{model}:f", "--target", "doubling", "--option"]
     assert main([*common, "label=3", "--option", "loud=true"]) == 0
     assert capsys.readouterr().out == "[('factor', 2), ('label', '3'), ('loud', True)]\n"

@@ -253,7 +253,7 @@ def test_rewrites_keep_the_meaning(steps, derivative):
 def test_cross_entropies_written_with_jaxs_own_functions(target):
     def loss(z):
         p = jax.nn.sigmoid(z[0])
-        return -jnp.log(p[2]) - jnp.log(1 - p[0]) - jnp.log(jax.nn.softmax(z))[0, 2]
+        return -jnp.log(p[2]) - jnp.log(1 - p)[0] - jnp.log(jax.nn.softmax(z))[0, 2]
 
     value, gradient = jaxtrans.transpile(jax.value_and_grad(loss), ROWS[3:], target=target, stabilize=True)(ROWS[3:])
     np.testing.assert_allclose(value, 600)
