@@ -130,3 +130,20 @@ def test_the_gradient_of_a_loop_keeps_its_names():
     assert "error_rows[i] = error" in source
     assert "d_position = np.float32(1.0)\n    d_speed = np.float32(0.0)" in source
     assert 'return {"spring": d_spring}' in source
+
+
+def test_doubtful_names_are_not_given():
+    config = {"scale": np.arange(3.0), "same": np.arange(3.0), "many": dict.fromkeys(range(100_000))}
+    config["self"] = config
+
+    def drift(w, start):
+        def step(state, _):
+            position, time = state
+            position = jnp.sin(w * position) + w * time * config["scale"].sum()
+            time = time + 0.1
+            return (position, time), None
+
+        return (jax.lax.scan(step, (start, 0.0), length=3)[0][0] * config["same"]).sum()
+
+    source = source_of(jax.grad(drift), 0.5, 1.0)
+    assert not any(name in source for name in ("d_position =", "d_time", "SCALE")), source

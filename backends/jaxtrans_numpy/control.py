@@ -51,14 +51,20 @@ def _cond(p: Printer, op: Op[None]) -> None:
     p.write("\n".join(clauses))
 
 
+def _suits(loop: Op[Any], variable: str, carry_name: str | None) -> bool:
+    """Whether the variable of a carry's first value is right for the later ones too."""
+    is_backward = loop.span is not None and loop.span.backward
+    return carry_name in (None, variable) and variable.startswith("d_") == is_backward
+
+
 def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str]:
     """Variables for the carries, which also hold the loop's results."""
     first = len(op.inputs) - len(params)
     names, statements = [], []
     for place, (param, output) in enumerate(zip(params, op.outputs), first):
         initial, is_copied = op.inputs[place], (op, place) in p.plan.copied_inputs
-        takes_over, expr = p.is_last_use(initial), p.expr(initial)
-        if takes_over:
+        is_free, expr = p.is_last_use(initial), p.expr(initial)
+        if is_free and _suits(op, expr.text, output.name or param.name):
             names.append(expr.text)
             p.rebind(expr.text, output)
             statements += [f"{expr} = {expr}.copy()"] * is_copied

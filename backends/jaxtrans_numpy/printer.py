@@ -43,6 +43,6 @@ def supports(op: Op[Any]) -> bool:
     if op.name not in _ON_NARROW_TYPES and any(dtype.is_narrow_float for dtype in dtypes):
         return False
     has_part_bytes = any(dtype.is_integer and dtype.bits < 8 for dtype in dtypes)
-    if has_part_bytes and (op.name not in _ON_NARROW_TYPES or op.name in ("div", "abs")):
+    if has_part_bytes and (op.name not in _ON_NARROW_TYPES or op.name in ("div", "abs", "neg")):
         return False
     return op.name not in _CONDITIONS or _CONDITIONS[op.name](op)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from types import CodeType
@@ -15,7 +16,9 @@ from numpy.typing import NDArray
 from jaxtrans.frontend.stacks import Owner, owner_of
 from jaxtrans.naming import leaf_name
 
-_MOST_OBJECTS = 5000
+_Path = tuple[object, ...]
+
+_MOST_OBJECTS = 20_000
 _GLANCE = 4
 
 
@@ -26,54 +29,63 @@ class ClosedOver:
         self._function = function
 
     def name_of(self, array: NDArray[Any]) -> str | None:
-        """JAX converts and copies constants, so they are known by their elements."""
-        for name, candidate in self._by_shape[array.shape]:
-            with contextlib.suppress(TypeError, ValueError, RuntimeError), np.errstate(all="ignore"):
-                theirs = np.asarray(candidate)
-                if _are_same(theirs.flat[:_GLANCE], array.flat[:_GLANCE]) and _are_same(theirs, array):
-                    return name
-        return None
+        """JAX converts and copies constants, so they are known by their elements, unless several arrays share those."""
+        names = {name for name, candidate in self._by_shape[array.shape] if _are_same(candidate, array)}
+        return names.pop() if len(names) == 1 else None
 
     @functools.cached_property
     def _by_shape(self) -> dict[tuple[int, ...], list[tuple[str, Any]]]:
         found = defaultdict(list)
-        pending: deque[tuple[str | None, Any]] = deque([(None, self._function)])
+        pending: deque[tuple[_Path, Any]] = deque([((), self._function)])
         seen: dict[int, object] = {}
-        while pending and len(seen) < _MOST_OBJECTS:
-            name, value = pending.popleft()
+        room = _MOST_OBJECTS
+        while pending:
+            path, value = pending.popleft()
             if id(value) in seen:
                 continue
             seen[id(value)] = value
-            if not isinstance(value, (np.ndarray, jax.Array)):
-                # Flattening runs the user's own code, and a name is not worth an error.
-                with contextlib.suppress(Exception):
-                    pending.extend(_parts(name, value))
-            elif name:
-                found[value.shape].append((name, value))
+            # Looking into an object runs the user's own code, and a name is not worth an error.
+            with contextlib.suppress(Exception):
+                if not isinstance(value, (np.ndarray, jax.Array)):
+                    parts = list(itertools.islice(_parts(path, value), room // 2))
+                    pending.extend(parts)
+                    room -= len(parts)
+                elif path:
+                    found[value.shape].append((leaf_name(str(path[0]), path[1:]), value))
         return found
 
 
-def _are_same(theirs: Any, ours: Any) -> bool:
-    can_convert = np.iscomplexobj(ours) or not np.iscomplexobj(theirs)
-    return can_convert and bool(theirs.astype(ours.dtype).tobytes() == ours.tobytes())
+def _are_same(candidate: Any, ours: NDArray[Any]) -> bool:
+    try:
+        theirs = np.asarray(candidate)
+    except (TypeError, RuntimeError):  # A key, a tracer, or an array that has been donated.
+        return False
+    if theirs.dtype.kind != ours.dtype.kind:
+        return False
+    with np.errstate(all="ignore"):
+        pairs = ((theirs.flat[:_GLANCE], ours.flat[:_GLANCE]), (theirs, ours))
+        return all(a.astype(ours.dtype).tobytes() == b.tobytes() for a, b in pairs)
 
 
-def _parts(name: str | None, value: Any) -> Iterator[tuple[str | None, Any]]:
-    """What `value` refers to, each under the name that it has there."""
+def _parts(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
+    """What `value` refers to directly, each with its path from the nearest variable."""
     if inspect.isfunction(value):
-        yield from _variables(value)
+        yield from (((name,), part) for name, part in _variables(value))
     elif inspect.ismethod(value):
-        yield from ((name, value.__self__), (None, value.__func__))
+        yield from ((path, value.__self__), ((), value.__func__))
     elif isinstance(value, functools.partial):
-        yield None, value.func
-        yield from value.keywords.items()
-        yield from zip(inspect.signature(value.func).parameters, value.args)
+        yield (), value.func
+        yield from (((name,), part) for name, part in value.keywords.items())
+        yield from (((name,), part) for name, part in zip(inspect.signature(value.func).parameters, value.args))
+    elif isinstance(value, (dict, list)) or type(value) is tuple:
+        entries = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from (((*path, key), part) for key, part in entries)
     elif not inspect.ismodule(value) and not isinstance(value, type):
-        for path, leaf in jax.tree.leaves_with_path(value):
-            if path:
-                yield leaf_name(name or "weight", tuple(map(_key, path))), leaf
-            else:
-                yield from getattr(value, "__dict__", {}).items()
+        # One level at a time, as objects may refer to each other.
+        levels = itertools.count()
+        children = jax.tree.leaves_with_path(value, is_leaf=lambda _: next(levels) > 0)
+        keyed = [(_key(keys[0]), child) for keys, child in children if keys] or vars(value).items()
+        yield from (((*(path or ["weight"]), key), part) for key, part in keyed)
 
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Constant, Module, Op, Region, Span, Value, leaf_paths
+from jaxtrans.ir import Constant, Module, Op, Region, Span, Type, Value, leaf_paths
 from jaxtrans.naming import leaf_name
+
+_Primals = list[tuple[str | None, Type]]
 
 _LOOPS = ("for", "while", "scan")
 
@@ -14,7 +16,7 @@ _LOOPS = ("for", "while", "scan")
 def name_loop_values(module: Module) -> None:
     """Needs the loops as JAX made them, before dead carries are removed."""
     rows: dict[Value, str] = {}
-    forward: dict[Span, list[Value]] = {}
+    forward: dict[Span, _Primals] = {}
     for op in module.walk():
         if op.name not in _LOOPS:
             continue
@@ -25,7 +27,9 @@ def name_loop_values(module: Module) -> None:
         if op.span and op.span.backward:
             _name_cotangents(body, carries, forward.get(replace(op.span, backward=False), []))
         elif op.span:
-            forward[op.span] = [param for param in carries if param.dtype.is_inexact]
+            primals = [(param.name, param.type) for param in carries if param.dtype.is_inexact]
+            # One helper may make several different loops.
+            forward[op.span] = primals if forward.get(op.span, primals) == primals else []
         if op.name == "scan":
             _name_rows(op, rows)
 
@@ -43,17 +47,22 @@ def _descendants(body: Region, param: Value) -> set[Value]:
     return found
 
 
-def _name_cotangents(body: Region, carries: Sequence[Value], primals: Sequence[Value]) -> None:
+def _name_cotangents(body: Region, carries: Sequence[Value], primals: _Primals) -> None:
     """A transposed loop carries sums for its constants, and then a cotangent for each carry that was differentiated."""
     extra = len(carries) - len(primals)
-    if extra < 0 or [value.type for value in carries[extra:]] != [value.type for value in primals]:
+    if extra < 0 or [value.type for value in carries[extra:]] != [type_ for _, type_ in primals]:
         return
-    uses = Counter(value for op in body.ops for value in op.uses)
-    added = {(value, op.outputs[0]) for op in body.ops if op.name in ("add", "sub") for value in op.inputs}
-    are_sums = [uses[param] == 1 and (param, result) in added for param, result in zip(carries, body.results)]
-    if all(are_sums[:extra]) and not any(are_sums[extra : extra + 1]):
-        for cotangent, primal in zip(carries[extra:], primals):
-            cotangent.name = cotangent.name or (primal.name and f"d_{primal.name}")
+    are_sums = [_is_sum(body, param, result) for param, result in zip(carries[: extra + 1], body.results)]
+    if all(are_sums[:extra]) and not any(are_sums[extra:]):
+        for cotangent, (name, _) in zip(carries[extra:], primals):
+            cotangent.name = cotangent.name or (name and f"d_{name}")
+
+
+def _is_sum(body: Region, param: Value, result: Value) -> bool:
+    """Whether the carry is only ever added to."""
+    reached = _descendants(body, param)
+    users = (op for op in body.ops if not reached.isdisjoint(op.uses))
+    return all(op.name in ("add", "sub") for op in users) and reached.intersection(body.results) == {result}
 
 
 def _name_rows(op: Op[Any], rows: dict[Value, str]) -> None:
@@ -72,12 +81,16 @@ def name_results(module: Module) -> None:
     params = {param.name: param.type for param in body.params}
     producers = {output: op for op in body.ops for output in op.outputs}
     used = {value for op in body.ops for value in op.uses}
-    for position, path in leaf_paths(module.signature.result):
-        value, has_key = body.results[position], any(isinstance(key, str) and key.isidentifier() for key in path)
+    keys = {
+        position: tuple(key for key in path if isinstance(key, str) and key.isidentifier())
+        for position, path in leaf_paths(module.signature.result)
+    }
+    counts = Counter(leaf_name("", words) for words in keys.values())
+    for position, words in keys.items():
+        value, name = body.results[position], leaf_name("", words)
         op = producers.get(value)
-        if op and has_key and value.name is None and (op.regions or value in used):
-            words = [key for key in path if isinstance(key, str)]
-            is_like = (name := leaf_name("result", tuple(words))) in params and params[name] == value.type
+        if op and name and counts[name] == 1 and value.name is None and (op.regions or value in used):
+            is_like = params.get(name) == value.type
             value.name = f"{'d' if op.span and op.span.backward else 'new'}_{name}" if is_like else name
             for param, output in zip(_carries(op) if op.name in _LOOPS else (), op.outputs):
                 param.name = param.name or (value.name if output is value else None)

@@ -21,7 +21,7 @@ def main_definition(p: FunctionPrinter, module: Module) -> str:
     p.block.statements += [_docstring(module, names), *p.main_checks()]
     _convert_arguments(p, module, names)
     _bind_sizes(p, module)
-    _check_shapes(p, module)
+    _check_shapes(p, module, names)
     p.print_ops()
     result = tree_text(signature.result, list(map(str, p.main_results())))
     is_bare = isinstance(signature.result, tuple) and len(signature.result) > 1
@@ -93,7 +93,7 @@ def _bind_sizes(p: FunctionPrinter, module: Module) -> None:
         p.write(f"{name} = {size}")
 
 
-def _check_shapes(p: FunctionPrinter, module: Module) -> None:
+def _check_shapes(p: FunctionPrinter, module: Module, names: list[str]) -> None:
     """Sizes are fixed in the code, as in a mean's divisor, so another shape could broadcast to a wrong answer."""
     fixed: defaultdict[str, list[str]] = defaultdict(list)
     for param in (param for param in module.main.body.params if param in p.exprs and param.dtype.kind != "float0"):
@@ -103,7 +103,12 @@ def _check_shapes(p: FunctionPrinter, module: Module) -> None:
             p.write(indented(f"if {name}.shape != {shape}:", [f"raise ValueError({message})"]))
         elif module.ranks:
             p.write(f'_require_shape("{name}", {name}, {shape})')
-        elif param.shape:
+        else:
             fixed[shape].append(f"{name}.shape")
-    if fixed:
-        p.write(f"assert {' and '.join(' == '.join([*names, shape]) for shape, names in fixed.items())}")
+    for name, parameter in zip(names, module.signature.parameters):
+        whole = module.main.body.params[parameter.tree] if isinstance(parameter.tree, int) else None
+        if whole and whole.shape and whole not in p.exprs:
+            fixed[p.shape(whole.shape)].append(f"np.shape({name})")
+    # A function of scalars alone has no size in it, and may be given arrays.
+    if fixed.keys() - {"()"}:
+        p.write(f"assert {' and '.join(' == '.join([*given, shape]) for shape, given in fixed.items())}")
