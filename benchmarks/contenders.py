@@ -1,13 +1,15 @@
 """The ways to run one program, each checked against jax.jit before it is timed."""
 
 import time
+import timeit
 
 import jax
 import numpy as np
 
 import jaxtrans
 
-SECONDS_EACH = 1.0
+SECONDS_EACH = 3.0
+_RIVALS = {}
 
 
 def normal(*shape, seed=0):
@@ -37,14 +39,52 @@ CONTENDERS = {
 }
 
 
+class Batch:
+    """Enough calls to take about 10 ms."""
+
+    def __init__(self, call):
+        self.call = call
+        once = timeit.timeit(call, number=1)
+        once = timeit.timeit(call, number=1) if once < SECONDS_EACH else once
+        self.calls = max(1, min(int(0.01 / once), 10_000))
+        self.seconds = once * self.calls
+
+    def warm_up(self):
+        """Lets the other side's threads go idle, and wakes this side's."""
+        if self.seconds < SECONDS_EACH / 10:
+            time.sleep(0.03)
+            self.call()
+
+    def run(self):
+        for _ in range(self.calls):
+            self.call()
+
+    def seconds_per_call(self):
+        self.warm_up()
+        return timeit.timeit(self.run, number=1) / self.calls
+
+
 def measure(benchmark, group, contender, function, args, reference):
     """`reference` is jax.jit's result."""
-    call = CONTENDERS[contender](function, args)
+    if group not in _RIVALS:
+        _RIVALS.clear()
+        # Where a large array lies in memory changes its speed, so all of JAX's contenders share one copy.
+        on_device = jax.device_put(args)
+        _RIVALS[group] = on_device, Batch(CONTENDERS["jit"](function, on_device))
+    on_device, rival = _RIVALS[group]
+    call = CONTENDERS[contender](function, args if contender in ("numpy", "cpp") else on_device)
     for got, want in zip(jax.tree.leaves(call()), jax.tree.leaves(reference), strict=True):
         np.testing.assert_allclose(got, want, rtol=5e-3, atol=5e-3 * float(np.abs(want).mean()))
-    start = time.perf_counter()
-    call()
-    once = time.perf_counter() - start
-    iterations = max(1, min(int(0.01 / once), 10_000))
-    benchmark.group, benchmark.extra_info["contender"] = group, contender
-    benchmark.pedantic(call, iterations=iterations, rounds=max(3, min(int(SECONDS_EACH / (once * iterations)), 50)))
+    ours, turns = rival if contender == "jit" else Batch(call), []
+    takes_turns = ours is not rival and rival.seconds < SECONDS_EACH
+    benchmark.group = group
+    benchmark.extra_info.update(contender=contender, calls=ours.calls, jit_seconds=turns)
+
+    def take_turn():
+        """A machine's speed drifts, so jax.jit runs before each round, unless it is too slow for that."""
+        if takes_turns:
+            turns.append(rival.seconds_per_call())
+        ours.warm_up()
+
+    seconds = ours.seconds + rival.seconds * takes_turns
+    benchmark.pedantic(ours.run, setup=take_turn, rounds=max(3, min(int(SECONDS_EACH / seconds), 25)))

@@ -8,11 +8,17 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
+
 
 def load(path):
+    """For each round of each program: jax.jit's seconds, and how many times as fast each rival was."""
     groups = defaultdict(dict)
     for entry in json.loads(Path(path).read_text())["benchmarks"]:
-        groups[entry["group"]][entry["extra_info"]["contender"]] = entry["stats"]
+        info = entry["extra_info"]
+        seconds = np.array(entry["stats"]["data"]) / info["calls"]
+        group, name = groups[entry["group"]], info["contender"]
+        group[name] = seconds if name == "jit" else (info["jit_seconds"] or np.median(group["jit"])) / seconds
     return groups
 
 
@@ -21,11 +27,12 @@ def rivals(groups):
 
 
 def speed(group, name):
-    return group["jit"]["median"] / group[name]["median"]
+    return np.median(group[name])
 
 
-def spread(stats):
-    return f"±{50 * stats['iqr'] / stats['median']:.0f}%"
+def spread(rounds):
+    low, middle, high = np.percentile(rounds, [25, 50, 75])
+    return f"±{50 * (high - low) / middle:.0f}%"
 
 
 def duration(seconds):
@@ -40,7 +47,7 @@ def table(groups):
     lines = [f"| Program | jax.jit | {' | '.join(names)} |", "| --- " * (len(names) + 2) + "|"]
     for title, group in groups.items():
         cells = [f"{float(f'{speed(group, name):.3g}'):g}x {spread(group[name])}" for name in names]
-        lines.append(f"| {title} | {duration(group['jit']['median'])} {spread(group['jit'])} | {' | '.join(cells)} |")
+        lines.append(f"| {title} | {duration(np.median(group['jit']))} {spread(group['jit'])} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
