@@ -239,7 +239,7 @@ class Checker:
                 self._remarks.setdefault(
                     "blind",
                     f"warning: any finite value would pass for {_path(output, tuple(np.argwhere(blind)[0]))} on "
-                    f"{self._describe(given)}, as the original gives none in float64 either",
+                    f"{self._describe(given)}, as there is no finite float64 result to compare with",
                 )
             if precise and (doubtful := output.doubtful_repairs(precise[position])).any():
                 index = tuple(np.argwhere(doubtful)[0])
