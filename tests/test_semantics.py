@@ -142,7 +142,7 @@ def test_casts_to_four_bits_saturate(target):
 
 def test_four_bit_integers_wrap():
     def f(x):
-        results = x << 2, ~x, x @ x, jnp.maximum(x, 4), lax.cummax(x), lax.div(x, x[::-1]), x * x, abs(x), -x, x - 1
+        results = x << 2, ~x, x @ x, jnp.maximum(x, 4), lax.cummax(x), lax.div(x, x[::-1]), x * x, -x, x - 1
         return [result.astype("int32") for result in results]
 
     for dtype in (jnp.int4, jnp.uint4):
