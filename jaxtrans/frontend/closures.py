@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxtrans.frontend.pytrees import children_of
 from jaxtrans.frontend.stacks import Owner, owner_of
 from jaxtrans.naming import leaf_name
 
@@ -82,9 +83,7 @@ def _parts(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
         yield from (((*path, key), part) for key, part in entries)
     elif not inspect.ismodule(value) and not isinstance(value, type):
         # One level at a time, as objects may refer to each other.
-        levels = itertools.count()
-        children = jax.tree.leaves_with_path(value, is_leaf=lambda _: next(levels) > 0)
-        keyed = [(_key(keys[0]), child) for keys, child in children if keys] or vars(value).items()
+        keyed = [(_key(entry), child) for entry, child in children_of(value) or ()] or vars(value).items()
         yield from (((*(path or ["weight"]), key), part) for key, part in keyed)
 
 

@@ -70,7 +70,7 @@ def describe(value: Any, name: str, first_position: int = 0) -> tuple[Layout, li
 
     def visit(node: Any, label: str, in_library: bool) -> tuple[Tree, bool]:
         """The node's plain tree, and whether it is a static leaf."""
-        children = _children(node)
+        children = children_of(node)
         if children is None:
             if _is_traced(node, in_library):
                 arrays.append(node)
@@ -98,7 +98,7 @@ def static_layout(value: Any, name: str) -> Layout:
     return Layout(jax.tree.structure(0), statics={0: (name, value)}, is_plain=False)
 
 
-def _children(node: Any) -> list[tuple[Any, Any]] | None:
+def children_of(node: Any) -> list[tuple[Any, Any]] | None:
     """The keys and children of a container; None for a leaf."""
     calls = itertools.count()
     entries, _ = jax.tree.flatten_with_path(node, is_leaf=lambda _: next(calls) > 0)
@@ -176,7 +176,7 @@ def _structure_difference(value: Any, treedef: Any, label: str) -> str | None:
         return f"{label} lacks the key {missing[0]!r}"
     if kind is dict and (extra := [key for key in value if key not in data]):
         return f"{label} has the unexpected key {extra[0]!r}"
-    children, expected = _children(value) or [], treedef.children()
+    children, expected = children_of(value) or [], treedef.children()
     if len(children) != len(expected):
         return f"{label} has {len(children)} items, but the program takes {len(expected)}"
     reasons = (_structure_difference(child, part, _label(label, key)) for (key, child), part in zip(children, expected))
