@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
-
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.pipeline import Pass, emit, transform
 from jaxtrans.program import Program
@@ -47,6 +45,6 @@ def transpile(
     """
     backend = backend_class(target)(options)
     traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
-    with jax.enable_x64(traced.x64):
+    with traced.settings.applied():
         program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi)
         return Program(emit(program, backend))

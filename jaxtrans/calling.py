@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxtrans.errors import ProgramError
-from jaxtrans.frontend.tracing import x64_enabled
+from jaxtrans.frontend.settings import x64_enabled
 from jaxtrans.ir import leaf_paths, map_tree
 from jaxtrans.leaves import Converter, is_key, typed
 from jaxtrans.pipeline import Emitted
@@ -61,8 +61,8 @@ class Caller:
     def run(self, arrays: Sequence[Any], /, **options: Any) -> Any:
         """The loaded function's own result, for flat arguments that are already converted."""
         arguments = arrays if self._takes_only_arrays else map_tree(arrays.__getitem__, self._argument_tree)
-        if self._is_jax and x64_enabled() != self._trace.x64:
-            with jax.enable_x64(self._trace.x64):
+        if self._is_jax and x64_enabled() != self._trace.settings.x64:
+            with jax.enable_x64(self._trace.settings.x64):
                 return self._run(*arguments, **options)
         return self._run(*arguments, **options)
 
@@ -84,7 +84,7 @@ def jax_function(emitted: Emitted, flat_function: Callable[..., Any]) -> Callabl
 
     def function(*args: Any, **kwargs: Any) -> Any:
         arrays = convert(trace.arguments.flatten(args, kwargs))
-        with jax.enable_x64(trace.x64):
+        with jax.enable_x64(trace.settings.x64):
             results = flat_function(*(jax.random.key_data(x) if is_key(x) else jax.numpy.asarray(x) for x in arrays))
         return trace.result.unflatten(map(typed, results, dtypes))
 

@@ -1,13 +1,17 @@
 """The functions of JaxDecompiler and jax_sourceror, so that their users change nothing but an import."""
 
+import keyword
 import os
+import symtable
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from jaxtrans.api import transpile
+from jaxtrans.emit.python.expressions import names_in
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.tracing import trace
+from jaxtrans.program import Program
 
 __all__ = [
     "Jaxpr2python",
@@ -40,7 +44,7 @@ def from_jaxpr_object_to_python(
     program = transpile(jaxpr_obj, name="f", options={"weights_file": not is_returned})
     if is_saved:
         program.save(Path("out" if dir_path is None else dir_path, f"{module_name or 'decompiled_module'}.py"))
-    return (program, program.source) if is_returned else program
+    return (program, _for_exec(program)) if is_returned else program
 
 
 def python_jaxpr_python(python_f: Callable[..., Any], moc_inputs: Sequence[Any], **options: Any) -> _Decompiled:
@@ -65,6 +69,19 @@ def sourcerize(f: Callable[..., Any], *, use_jax_typing: bool = False) -> Callab
     """A function that takes `f`'s arguments and returns its source. Types are always in the docstring."""
 
     def source(*args: Any, **kwargs: Any) -> str:
-        return transpile(f, *args, kwargs=kwargs, options={"weights_file": False}).source
+        return _for_exec(
+            transpile(f, *args, kwargs=kwargs, options={"weights_file": False}), getattr(f, "__name__", "")
+        )
 
     return source
+
+
+def _for_exec(program: Program, alias: str = "") -> str:
+    """Source that `exec(source, globals, locals)` can run: its functions look names up in `globals` only."""
+    table = symtable.symtable(program.source, program.name, "exec")
+    own = sorted(x.get_name() for x in table.get_symbols() if x.is_local() and x.get_name() != program.name)
+    docstring, _, rest = program.source.partition("\n")
+    declaration = f"\nglobal {', '.join(own)}  # For exec() with separate locals.\n" if own else ""
+    is_free = alias.isidentifier() and not keyword.iskeyword(alias) and alias not in names_in(program.source)
+    # Their users find the function under the original's name, which `jax.grad` keeps.
+    return f"{docstring}\n{declaration}{rest}" + (f"\n\n{alias} = {program.name}\n" if is_free else "")

@@ -165,12 +165,12 @@ def _jitted(**parameters: Any) -> Any:
 
 
 def _run(*arrays: Any, **parameters: Any) -> Any:
-    with jax.disable_jit(False), jax.enable_x64(parameters["program"].origin.program.trace.x64):
+    with jax.disable_jit(False), jax.enable_x64(parameters["program"].origin.program.trace.settings.x64):
         return _jitted(**parameters)(*arrays)
 
 
 def _lower(context: Any, *operands: Any, program: _Compiled, axes: tuple[_Axis, ...], results: Any) -> Any:
-    with jax.enable_x64(program.origin.program.trace.x64):
+    with program.origin.program.trace.settings.applied():
         with jax.core.eval_context():
             function = program.built()
         for axis in reversed(axes):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxtrans import sizes
 from jaxtrans.errors import ArgumentError
-from jaxtrans.frontend.tracing import x64_enabled
+from jaxtrans.frontend.settings import x64_enabled
 from jaxtrans.ir import DType, Type, dtype_of
 
 # Setting NumPy's error state takes longer than the rest of a scalar call.

@@ -12,8 +12,9 @@ from jaxtrans.errors import UnsupportedError
 from jaxtrans.evaluate import evaluate_region
 from jaxtrans.frontend.translate import Translator
 from jaxtrans.frontend.values import trace, uses_64_bits
-from jaxtrans.ir import OPS, Function, Module, Op, Value, verify
+from jaxtrans.ir import OPS, DType, Function, Module, Op, Type, Value, leaf_paths, verify
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.types import BOOL, F32
 from jaxtrans.passes.dead_code import remove_dead_code
 from jaxtrans.passes.expansions import EXPANSIONS, widened
 from jaxtrans.passes.keys import erase_keys
@@ -37,8 +38,29 @@ def lower(module: Module, backend: Backend) -> Module:
         if not backend.traces_jax:
             module = erase_keys(module)
         _refuse([op for op in module.walk() if not _is_supported(backend, op)])
+    _refuse_untouched_types(module, backend)
     verify(module)
     return module
+
+
+def _refuse_untouched_types(module: Module, backend: Backend) -> None:
+    """The backend has not been asked about an argument or a result that no op touches, but has to hold it."""
+
+    def can_hold(dtype: DType) -> bool:
+        flags, x, row = Value(Type((2,), BOOL)), Value(Type((2,), dtype)), Value(Type((1, 2), dtype))
+        probes = Op("reshape", (x,), (row,), None), Op("where", (flags, x, x), (Value(x.type),), None)
+        return any(map(backend.supports, probes))
+
+    touched = {value.dtype for op in module.walk() for value in op.inputs + op.outputs}
+    body, signature = module.main.body, module.signature
+    trees = [*((p.name, p.tree, body.params) for p in signature.parameters), ("result", signature.result, body.results)]
+    lines = [
+        f"  {name}{''.join(f'[{key!r}]' for key in path)}: an array of the type {values[position].type}"
+        for name, tree, values in trees
+        for position, path in leaf_paths(tree)
+        if (dtype := values[position].dtype) not in touched and not can_hold(dtype) and can_hold(F32)
+    ]
+    _report(lines)
 
 
 def _is_supported(backend: Backend, op: Op[Any]) -> bool:
@@ -46,7 +68,10 @@ def _is_supported(backend: Backend, op: Op[Any]) -> bool:
 
 
 def _refuse(ops: Sequence[Op[Any]]) -> None:
-    lines = list(dict.fromkeys(f"  {op.span or 'unknown line'}: {_describe(op)}" for op in ops))
+    _report(list(dict.fromkeys(f"  {op.span or 'unknown line'}: {_describe(op)}" for op in ops)))
+
+
+def _report(lines: list[str]) -> None:
     if len(lines) > _MOST_LISTED_REFUSALS:
         lines[_MOST_LISTED_REFUSALS:] = [f"  and {len(lines) - _MOST_LISTED_REFUSALS} more"]
     if lines:

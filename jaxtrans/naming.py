@@ -1,14 +1,21 @@
 """A program's name, which serves as a Python function and module, a C function, a header and a CMake target."""
 
 import builtins
+import contextlib
 import functools
 import inspect
 import keyword
 import re
 import sys
 import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import FunctionType
+from typing import Any
 
 _MAX_LENGTH = 48  # Leaves room for suffixes within Fortran's 63 characters.
+_LONGEST_LEAF_NAME = 40
 
 # JAX's transformations copy the name of what they wrap, but not that of their own code.
 _TRANSFORMATIONS = {
@@ -66,35 +73,77 @@ _RESERVED_PATTERN = re.compile(
 )
 
 
-def function_name(function: object) -> str:
-    """What the user would call `function`, such as `grad_loss`."""
-    prefixes: list[str] = []
+@dataclass(frozen=True)
+class Origin:
+    """What tells apart two functions that have one name."""
+
+    function: str
+    """Such as `jacfwd(argnums=1) of model.dyn`. It outlasts edits, and is the same in every checkout."""
+    variant: str
+    """What an edit may change: where a lambda stands, and the static values that the function was given."""
+
+
+def _layers(function: object) -> Iterator[object]:
+    """A function, and each one that it wraps in turn."""
     seen = set()
     while id(function) not in seen:
         seen.add(id(function))
-        prefixes += _transformation(function)
-        if isinstance(function, functools.partial):
-            function = function.func
-        elif _is_renamed(function):
+        yield function
+        is_partial = isinstance(function, functools.partial)
+        function = getattr(function, "func" if is_partial else "__wrapped__", function)
+
+
+def function_name(function: object) -> str:
+    """What the user would call `function`, such as `grad_loss`."""
+    prefixes: list[str] = []
+    for layer in _layers(function):
+        if transformation := _transformation(layer):
+            prefixes.append(_TRANSFORMATIONS[transformation.__code__.co_name])
+        if _is_renamed(layer):
             break
-        else:
-            function = getattr(function, "__wrapped__", function)
-    name = getattr(function, "__name__", None)
-    if name in ("__call__", "apply") and hasattr(function, "__self__"):
-        function, name = function.__self__, None
+    name = getattr(layer, "__name__", None)
+    if name in ("__call__", "apply") and hasattr(layer, "__self__"):
+        layer, name = layer.__self__, None
     if not isinstance(name, str):
-        name = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", type(function).__name__).lower()
+        name = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", type(layer).__name__).lower()
     name = "function" if name == "<lambda>" else name.strip("_")
     return "_".join([*prefixes, name]).replace("jacobian_jacobian_", "hessian_")
 
 
+def origin_of(function: object, statics: Iterable[object] = ()) -> Origin:
+    """`statics` are the values of the static arguments."""
+    steps, given = [], list(statics)
+    for layer in _layers(function):
+        if transformation := _transformation(layer):
+            settings = _settings(transformation)
+            steps.append(f"{_TRANSFORMATIONS[transformation.__code__.co_name]}({', '.join(settings)})")
+        if isinstance(layer, functools.partial):
+            given += [*layer.args, *layer.keywords.values()]
+    owner = getattr(layer, "__self__", layer)
+    name = layer.__qualname__ if inspect.isfunction(layer) else type(owner).__qualname__
+    name += f".{layer.__name__}" if inspect.ismethod(layer) and layer.__name__ != "__call__" else ""
+    if inspect.isfunction(layer):
+        name = ".".join(filter(None, [Path(layer.__globals__.get("__file__") or "").stem, name]))
+        if layer.__name__ == "<lambda>":
+            given.append(min(((line, at) for line, _, at, _ in layer.__code__.co_positions() if at), default=None))
+        given += closure_of(layer).values()
+    return Origin(" of ".join([*steps, name]), repr([value for value in given if _is_literal(value)]))
+
+
 def leaf_name(root: str, path: tuple[object, ...]) -> str:
-    """`layers[0]["w"]` is `w_0`, `state[1]` is `state_1`."""
-    words = [key for key in path if isinstance(key, str) and key.isidentifier()]
+    """`layers[0]["w"]` is `w_0`, `state[1]` is `state_1`, and `p["h.0.attn/w"]` is `h_0_attn_w`."""
+    keys = [part for key in path for part in (key if isinstance(key, tuple) else [key])]
+    texts = ["_".join(re.findall(r"\w+", key)) for key in keys if isinstance(key, str)]
+    words = [text for text in texts if text and not text.isdigit()]
     # Flax keeps each array in a box of this name.
     words = words[:-1] if len(words) > 1 and words[-1] in ("value", "raw_value") else words
-    positions = [str(key) for key in path if type(key) is int]
-    return "_".join([*(words[-2:] or [root]), *positions])
+    positions = [str(key) for key in keys if type(key) is int or (isinstance(key, str) and key.isdigit())]
+    parts = "_".join([*(words[-2:] or [root]), *positions]).split("_")
+    # Of a long key, the end and the numbers say most.
+    while len("_".join(parts)) > _LONGEST_LEAF_NAME and len(early := [p for p in parts if not p.isdigit()]) > 1:
+        parts.remove(early[0])
+        parts = parts if parts[0].isidentifier() else [*parts[1:], parts[0]]
+    return "_".join(parts)
 
 
 def program_name(text: str) -> str:
@@ -106,14 +155,36 @@ def program_name(text: str) -> str:
     return f"{name}_fn" if name in _RESERVED or _RESERVED_PATTERN.fullmatch(name) else name
 
 
-def _transformation(function: object) -> list[str]:
-    """The name of the JAX transformation that made `function`, if it is one of those known."""
+def _transformation(function: object) -> FunctionType | None:
+    """JAX's own code in `function`, if one of the known transformations made it."""
     if not inspect.isfunction(function) or not function.__globals__.get("__name__", "").startswith("jax."):
-        return []
+        return None
     if function.__code__.co_name == "reraise_with_filtered_traceback":
-        return _transformation(inspect.getclosurevars(function).nonlocals.get("fun"))
-    name = _TRANSFORMATIONS.get(function.__code__.co_name)
-    return [name] if name else []
+        return _transformation(closure_of(function).get("fun"))
+    return function if function.__code__.co_name in _TRANSFORMATIONS else None
+
+
+def _settings(transformation: FunctionType) -> list[str]:
+    """`grad` keeps its own in the `value_and_grad` that it calls."""
+    known = closure_of(transformation)
+    if inner := _transformation(known.get("value_and_grad_f")):
+        return _settings(inner)
+    return [
+        f"{name}={known[name]!r}" for name in ("argnums", "in_axes", "out_axes") if _is_literal(known.get(name, ...))
+    ]
+
+
+def closure_of(function: FunctionType) -> dict[str, Any]:
+    """The variables of enclosing functions that `function` uses."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _is_literal(value: object) -> bool:
+    return all(map(_is_literal, value)) if type(value) is tuple else type(value) in (str, int, float, bool, type(None))
 
 
 def _is_renamed(function: object) -> bool:

@@ -2,14 +2,15 @@
 
 import contextlib
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from jaxtrans import ir, sizes
 from jaxtrans.backend import Backend, Output
-from jaxtrans.errors import TranspileError
+from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type
@@ -65,6 +66,11 @@ class Emitted:
         with self.on_disk() as path:
             return self.load_file(path)
 
+    def build_alike(self, module: Module) -> Callable[..., Any]:
+        """Emits, builds and loads another module, for the same target with the same options."""
+        backend = type(self.backend)(self.backend.options)
+        return emit(replace(self.program, module=module), backend).load()
+
     def load_file(self, path: Path) -> Callable[..., Any]:
         """Builds and loads a saved main file."""
         if self.lowered.ranks:
@@ -88,6 +94,10 @@ def transform(
     mpi: bool = False,
 ) -> Transformed:
     """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
+    if trace.lost_changes.affect_results:
+        raise UnsupportedError(trace.lost_changes.message(trace.name))
+    if trace.lost_changes.labels:
+        warnings.warn(trace.lost_changes.message(trace.name), stacklevel=3)
     # Passes have to see inside the library functions that a backend would rather keep whole.
     idioms = frozenset[str]() if stabilize or passes else backend.idioms
     module = translate(

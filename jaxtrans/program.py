@@ -57,7 +57,7 @@ class Program:
 
         By default a value may be off by a small multiple of its dtype's precision, or by as much as rounding moves it.
         """
-        return running.check(self._emitted, self._load, args, kwargs, Tolerance(rtol, atol), seed)
+        return running.check(self._emitted, self._load, None, args, kwargs, Tolerance(rtol, atol), seed)
 
     def verify(
         self,
@@ -74,7 +74,7 @@ class Program:
         file = Path(path, emitted.file_name) if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise TranspileError(f"no such file: {file}")
-        return running.check(emitted, file.absolute(), args, kwargs, Tolerance(rtol, atol), seed)
+        return running.check(emitted, self._load, file.absolute(), args, kwargs, Tolerance(rtol, atol), seed)
 
     def as_jax(self) -> Callable[..., Any]:
         """The compiled code as a function that `jax.jit`, `vmap` and `grad` accept. It needs the cpp target."""
@@ -88,18 +88,21 @@ class Program:
         built = emitted.backend.as_jax(emitted.lowered, self._load().loaded)
         return jax_function(emitted, differentiable(emitted, built))
 
-    def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False) -> Path:
+    def save(self, directory: str | os.PathLike[str], *, overwrite: bool = False, example: bool = True) -> Path:
         """Writes the program into a folder, and returns the path of the main file.
 
         A path with the target's suffix names the main file instead; only what that file needs is written beside it.
-        A file that the user wrote or edited is replaced only with `overwrite`.
+        A file that the user wrote or edited, or that holds another function, is replaced only with `overwrite`.
+        `example` adds the target's test against a call recorded from JAX, which takes one XLA compilation.
         """
         emitted, path = self._emitted, Path(directory)
         files = dict(emitted.output.side_files)
-        if path.suffix != emitted.backend.suffix or path.is_dir():
+        if is_folder := path.suffix != emitted.backend.suffix or path.is_dir():
             path /= emitted.file_name
-            files |= {**emitted.output.project_files, **self._example_files()}
-        save_files(path.parent, path.name, {**files, path.name: self.source}, overwrite=overwrite)
+            files |= {**emitted.output.project_files, **(self._example_files() if example else {})}
+        files[path.name] = self.source
+        origin = emitted.program.trace.origin if is_folder else None
+        save_files(path.parent, path.name, files, overwrite=overwrite, origin=origin, is_whole=is_folder)
         return path
 
     def __repr__(self) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from jaxtrans import TranspileError, ir, transpile
+from jaxtrans import BuildError, TranspileError, ir, transpile
 from jaxtrans_numpy import NumpyBackend
 
 F32 = np.float32
@@ -241,3 +241,16 @@ def test_an_iteration_that_diverges_is_no_difference():
         return lax.while_loop(lambda s: (abs(s[1]) > 1e-6) & (s[2] < 50), newton, (mean, 1.0, 0))[0]
 
     assert transpile(jax.vmap(kepler), np.ones(4, F32), np.full(4, 0.3, F32), target="numpy").check()
+
+
+@pytest.mark.parametrize("target", ["python", "numpy"])
+def test_an_edit_that_never_returns_differs(tmp_path, monkeypatch, target):
+    monkeypatch.setenv("JAXTRANS_VERIFY_SECONDS", "0.5")
+    program = transpile(jnp.sin, 1.0, target=target, name="f")
+    path = program.save(tmp_path)
+    path.write_text(f"{program.source}\n\ndef f(x):\n    while True:\n        pass\n")
+    report = program.verify(path)
+    assert report.status == "differs" and "has not returned after 0.5 seconds" in report.message
+    path.write_text(f"{program.source}\nwhile True:\n    pass\n")
+    with pytest.raises(BuildError, match="has not returned"):
+        program.verify(path)

@@ -302,3 +302,24 @@ def test_bench(cli, target, monkeypatch):
 def test_the_outputs_suffix_chooses_the_target(cli):
     cli("model.py:energy", "--no-check", "-o", "energy.cpp")
     assert 'extern "C"' in Path("energy.cpp").read_text()
+
+
+@pytest.mark.parametrize("init", ["from .model import f", "", None])
+def test_a_file_in_a_package_may_be_imported_by_the_package(emitted, init):
+    Path("pkg").mkdir()
+    if init is not None:
+        Path("pkg/__init__.py").write_text(init)
+    Path("pkg/util.py").write_text("def g(x):\n    return x + 1\n")
+    Path("pkg/model.py").write_text("from .util import g\n\ndef f(x):\n    return 2 * g(x)\n")
+    assert emitted("pkg/model.py:f")(2.0) == 6
+
+
+def test_verify_ends_although_edited_cpp_does_not(cli):
+    assert cli("model.py:energy", "--target", "cpp", "-o", "out", "--no-example")[0] == 0
+    assert not Path("out/energy_example.cpp").exists()
+    source = Path("out/energy.cpp")
+    source.write_text(source.read_text().replace("  return ", "  for (volatile int i = 1; i;) {}\n  return ", 1))
+    command = [sys.executable, "-m", "jaxtrans", "model.py:energy", "--target", "cpp", "--verify", "out"]
+    environment = os.environ | {"JAXTRANS_VERIFY_SECONDS": "0.5"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 1 and "has not returned" in result.stdout + result.stderr

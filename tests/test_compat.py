@@ -82,3 +82,12 @@ def test_returned_source_holds_large_constants_itself():
     weights, scope = np.arange(300, dtype=np.float32), {}
     exec(compat.sourcerize(lambda x: x * weights)(2.0), scope)
     np.testing.assert_array_equal(scope["function"](2.0), 2 * weights)
+
+
+def test_source_runs_under_exec_with_separate_locals():
+    def wave(x):
+        return jax.lax.fori_loop(0, 3, lambda i, x: jax.lax.erf(x) * np.arange(30.0), x).sum()
+
+    x, scope = jnp.ones(30), {}
+    exec(compat.sourcerize(jax.grad(wave))(x), {}, scope)
+    np.testing.assert_allclose(scope["wave"](x), jax.grad(wave)(x), rtol=1e-5)

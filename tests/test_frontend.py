@@ -184,3 +184,12 @@ def test_a_long_chain_needs_no_recursion():
     for _ in range(3000):
         want = np.sin(want)
     assert_same(jaxtrans.transpile(chain, 1.0, target="numpy")(1.0), want)
+
+
+def test_a_program_too_large_to_inline_is_refused_before_any_of_it_is(monkeypatch):
+    function = jnp.sin
+    for _ in range(30):
+        function = jax.jit(lambda x, inner=function: inner(inner(x)))
+    monkeypatch.setattr(translate, "apply_rule", None)
+    with pytest.raises(jaxtrans.UnsupportedError, match="over 5,000,000 equations"):
+        jaxtrans.transpile(function, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))

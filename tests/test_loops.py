@@ -179,7 +179,7 @@ def test_the_plain_target_needs_no_library(monkeypatch):
 @settings(derandomize=True, max_examples=150, deadline=None)
 @given(st.lists(st.integers(-3, 3), min_size=5, max_size=5))
 def test_what_is_proven_about_an_index_holds(numbers):
-    size, writer = dims.variable("n"), Writer(drop_zeros=False)
+    size, writer = dims.variable("n"), Writer(loops.Target())
     row, column = writer.counter(0, size), writer.counter(1, 4)
     a, b, c, d, e = numbers
     index = (a * size + b) * dims.variable(row) + c * dims.variable(column) + d * size + e

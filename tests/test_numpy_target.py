@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from jax import lax
 from support import PYTHON_TARGETS, assert_matches_jax, normal, source_of
@@ -98,3 +99,27 @@ def test_products_reach_blas():
     q = normal(2, 32, 4, 16)
     assert "einsum" not in source_of(attention, q, q)
     assert_matches_jax(attention, q, q[:, ::-1], target="numpy", tol=1e-4)
+
+
+def test_a_pad_that_crops_allocates_only_its_result():
+    x = normal(10000, 4)
+    program = assert_matches_jax(lambda x: lax.pad(x, 1.0, [(0, -9997, 0), (0, 9996, 0)]), x, target="numpy")
+    tracemalloc.start()
+    result = program(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 3 * result.nbytes and result.base is None
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(st.integers(0, 5), st.integers(-8, 4), st.integers(-8, 4), st.integers(0, 2))
+def test_any_pad_agrees_with_jax(size, low, high, gap):
+    assume(low + high + size + max(size - 1, 0) * gap >= 0)
+    assert_matches_jax(lambda x: lax.pad(x, 1.0, [(low, high, gap)]), normal(size), target="numpy")
+
+
+@pytest.mark.parametrize("target", [*PYTHON_TARGETS, "cpp"])
+def test_closed_over_weights_keep_keys_that_are_no_identifiers(target):
+    p = {f"h.{layer}.attn/w": normal(9, 9, seed=layer) for layer in range(2)}
+    source = source_of(lambda x: x @ p["h.0.attn/w"] @ p["h.1.attn/w"], normal(9), target=target).lower()
+    assert "h_0_attn_w" in source and "h_1_attn_w" in source

@@ -7,9 +7,11 @@ import sys
 import tomllib
 from pathlib import Path
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
-from jaxtrans import UnsupportedError, testing
+from jaxtrans import UnsupportedError, loops, testing, transpile
 from jaxtrans.testing.cases import CASES
 from jaxtrans_numpy import NumpyBackend
 
@@ -87,3 +89,18 @@ def test_suite_catches_a_wrong_answer_and_an_undeclared_refusal(monkeypatch):
         suite.test_agrees_with_jax(cases["float16"])
     suite.lacks = {"narrow_floats"}
     suite.test_agrees_with_jax(cases["float16"])
+
+
+def test_an_argument_that_no_op_touches_is_offered_to_the_backend(monkeypatch):
+    monkeypatch.setattr(NumpyBackend, "supports", lambda _, op: all(x.dtype.name != "float16" for x in op.inputs))
+    with pytest.raises(UnsupportedError, match=r"z: an array of the type f16\[3\]"):
+        transpile(lambda z: z, np.zeros(3, np.float16), target="numpy")
+
+
+@pytest.mark.parametrize("total", [jnp.sum, lambda x: jnp.cumsum(x)[-1], lambda x: x.reshape(-1, 2).sum(0)[0] * 2])
+def test_a_long_sum_is_accurate_without_float64(monkeypatch, total):
+    monkeypatch.setattr(loops, "Target", lambda *given, float64, real=loops.Target, **options: real(*given, **options))
+    x = np.full(1 << 22, 0.1, np.float32)
+    program = transpile(total, x, target="cpp")
+    assert "double" not in program.source
+    np.testing.assert_allclose(program(x), x.sum(dtype=np.float64), rtol=3e-5)

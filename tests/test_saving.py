@@ -1,8 +1,11 @@
 import json
+import warnings
 
+import jax
+import jax.numpy as jnp
 import pytest
 
-from jaxtrans import TranspileError
+from jaxtrans import TranspileError, transpile
 from jaxtrans.saving import save_files
 
 
@@ -89,3 +92,28 @@ def test_other_line_endings_are_no_edit(tmp_path):
     (tmp_path / "f.py").write_bytes(b"one\r\n")
     save(tmp_path, "two\n")
     assert (tmp_path / "f.py").read_text() == "two\n"
+
+
+def dynamics(state, force):
+    return jnp.sin(state) * force
+
+
+@pytest.mark.parametrize("target", ["numpy", "cpp"])
+def test_another_function_of_the_same_name_does_not_replace_the_first(tmp_path, target):
+    def save_jacobian(argnums, **options):
+        return transpile(jax.jacfwd(dynamics, argnums), 1.0, 2.0, target=target, **options).save(tmp_path)
+
+    with warnings.catch_warnings(action="error"):
+        first = save_jacobian(0).read_text()
+        path = save_jacobian(0)
+    with pytest.raises(TranspileError, match=r"argnums=0.*argnums=1.*--name"):
+        save_jacobian(1)
+    assert save_jacobian(1, name="by_force") != path
+    assert path.read_text() == first
+
+
+def test_files_that_a_program_no_longer_has_are_removed_unless_edited(tmp_path):
+    save_files(tmp_path, "f.py", {"f.py": "one", "f.npz": b"old", "notes": "ours"}, overwrite=False, is_whole=True)
+    (tmp_path / "notes").write_text("mine")
+    save_files(tmp_path, "f.py", {"f.py": "two"}, overwrite=False, is_whole=True)
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["f.py", "notes"]

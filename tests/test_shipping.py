@@ -223,3 +223,21 @@ def test_controller_links_for_cortex_m_without_a_heap(tmp_path):
     assert " T controller\n" in symbols
     assert not [word for word in ("malloc", "sbrk", "_Znwj", "__cxa_", "_Unwind", "_ZTI", " U ") if word in symbols]
     assert "v7E-M" in run("arm-none-eabi-readelf", "-A", firmware)
+
+
+def settled(x):
+    root = jax.lax.while_loop(lambda r: abs(r * r - x).max() > 1e-3, lambda r: (r + x / r) / 2, x)
+    return jnp.linalg.eigh(jnp.outer(root, root) + jnp.diag(x))[1], (jnp.exp(x * 1e-4) - 1) * 1e4
+
+
+def test_the_example_takes_one_compilation_and_can_be_left_out(tmp_path, caplog):
+    table = normal(300, 300)
+    program = transpile(lambda x: (settled(x), table @ jnp.tile(x, 100)), np.float32([2, 3, 5]), target="cpp", name="f")
+    with jax.log_compiles():
+        program.save(tmp_path / "with")
+        program.save(tmp_path / "without", example=False)
+    (compiled,) = [record.message for record in caplog.records if record.message.startswith("Compiling")]
+    assert "float32[300,300]" in compiled
+    assert not list(tmp_path.glob("without/*example.*"))
+    compile_files(tmp_path / "with", "-I.", "f.cpp", "f_weights.cpp", "f_example.cpp", "-o", "example")
+    assert "312 of 312 values agree" in run("./example", cwd=tmp_path / "with")

@@ -37,7 +37,7 @@ class CppBackend(Backend):
             if type(value) is not type(self.default_options[key]) or value < 0:  # type: ignore[operator]
                 wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
-        self._target = loops.Target(runtime.ROUTINES, **settings)
+        self._target = loops.Target(runtime.ROUTINES, float64=True, **settings)
         self._source = functools.cache(self._write)
 
     def supports(self, op: Op[Any]) -> bool:
@@ -65,8 +65,9 @@ class CppBackend(Backend):
         return flat_jax_function(module, loaded)
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
-        _, is_short = self._source(module)
-        return Loaded(module, path, release_gil=not is_short)
+        source, is_short = self._source(module)
+        is_edited = not path.is_file() or path.read_bytes() != source.output.source.encode()
+        return Loaded(module, path, release_gil=is_edited or not is_short)
 
     def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
         return loaded.bind(fallback) if isinstance(loaded, Loaded) else fallback

@@ -2,6 +2,9 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
 
 from jaxtrans.loops import Buffer
 from jaxtrans_cpp.spelling import table_entry, type_name
@@ -19,12 +22,14 @@ def pack_weights(constants: Sequence[Buffer]) -> tuple[bytes, dict[Buffer, int]]
         room -= data.size
         if room >= 0 or data.size <= _ALWAYS_WRITTEN_ELEMENTS:
             written.add(buffer)
-    contents, offsets = bytearray(), {}
+    parts: list[Any] = []
+    offsets, size = {}, 0
     for buffer, data in tables.items():
         if buffer not in written:
-            offsets[buffer] = len(contents)
-            contents += data.tobytes() + bytes(-data.nbytes % _ALIGNMENT)
-    return bytes(contents), offsets
+            padding = bytes(-data.nbytes % _ALIGNMENT)
+            offsets[buffer], size = size, size + data.nbytes + len(padding)
+            parts += [np.ascontiguousarray(data).view(np.uint8), padding]
+    return b"".join(parts), offsets
 
 
 def definition(buffer: Buffer, name: str) -> str:

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -56,8 +55,7 @@ def flat_jax_function(module: Module, loaded: Loaded) -> Callable[..., list[Any]
 
 def _register(module: Module, loaded: Loaded) -> int:
     """The program's number. Unlike an address it is the same in every process, as JAX's persistent cache needs."""
-    program = int.from_bytes(hashlib.sha256(loaded.library.read_bytes()).digest()[:7])
-    library, function = open_library(loaded.library), global_name(module.main.name)
+    program, library, function = int.from_bytes(loaded.digest[:7]), loaded.handle, global_name(module.main.name)
     entry, message = (ctypes.c_void_p(function_address(library, f"{function}_{part}")) for part in ("entry", "message"))
     _handler().jaxtrans_register(ctypes.c_int64(program), entry, message)
     return program
@@ -65,9 +63,6 @@ def _register(module: Module, loaded: Loaded) -> int:
 
 @functools.cache
 def _handler() -> ctypes.CDLL:
-    files = toolchain.read_sources(toolchain.TEMPLATES / "ffi")
-    # The version is there to make the cache tell different headers at one path apart.
-    flags = [f"-I{jax.ffi.include_dir()}", f"-DJAXLIB_VERSION={jaxlib.version.__version__}"]
-    library = open_library(toolchain.build_library(files, list(files), flags))
+    library = open_library(toolchain.build_bridge("ffi", [jax.ffi.include_dir()], [jaxlib.version.__version__]))
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.jaxtrans_call), platform="cpu")
     return library

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,6 @@ from jaxtrans_cpp.native import Kernel, LeafType, load_kernel
 from jaxtrans_cpp.spelling import global_name
 from jaxtrans_cpp.threads import function_address, open_library
 
-_FLAGS = ("-DJAXTRANS_CONNECT_BLAS",)
-
 
 def _build(module: Module, path: Path) -> Path:
     own_header = path.with_name(f"{module.main.name}.h")
@@ -29,7 +28,7 @@ def _build(module: Module, path: Path) -> Path:
         files = {file.relative_to(path.parent).as_posix(): file.read_text(encoding="utf-8-sig") for file in paths}
     except (OSError, UnicodeDecodeError) as error:
         raise BuildError(f"cannot read the source of {path}: {error}") from None
-    return toolchain.build_library(files, [path.name], _FLAGS + (mpi.build_flags() if module.ranks else ()))
+    return toolchain.build_library(files, [path.name], mpi.build_flags() if module.ranks else ())
 
 
 class Loaded:
@@ -39,8 +38,10 @@ class Loaded:
         self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
         self._inputs = [value.type for value in module.main.body.params]
         self._outputs = [value.type for value in module.main.body.results]
-        self.library = _build(module, path)
-        handle, function = open_library(self.library), global_name(module.main.name)
+        library, function = _build(module, path), global_name(module.main.name)
+        # The cache may be deleted at any time, so nothing reads the file later.
+        self.handle = handle = open_library(library)
+        self.digest = hashlib.sha256(library.read_bytes()).digest()
         # The file is asked, since the release that saved it may have laid out its weights in another way.
         weights_bytes = getattr(handle, f"{function}_weights_bytes", None)
         self.weights = []
@@ -57,7 +58,7 @@ class Loaded:
         @functools.cache
         def kernel(*communicator: int) -> Kernel:
             return load_kernel(
-                self.library,
+                library,
                 f"{function}_entry",
                 list(map(_leaf_type, self._inputs)),
                 list(map(_leaf_type, self._outputs)),
@@ -65,6 +66,8 @@ class Loaded:
                 0 if self._size_names else self.workspace_bytes(),
                 self.messages,
                 release_gil or bool(module.ranks),
+                # One rank cannot start a call again alone. Ctrl-C ends a job through its launcher.
+                is_interruptible=not module.ranks and any(op.name == "while" for op in module.walk()),
             )
 
         self._call_on = functools.cache(lambda kernel: from_flat(module, functools.partial(self._run, kernel)))

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
-import shlex
+import re
 import subprocess
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from jaxtrans.errors import MissingToolError
 from jaxtrans.ir import attrs
 from jaxtrans.ir.ranks import Ranks
 from jaxtrans.ranks import INSTALL_HINT, find_programs, load_mpi
+from jaxtrans_cpp.toolchain import LATE_BINDING_FLAGS
 
 COMMUNICATOR = "comm"
 
@@ -48,22 +49,23 @@ def build_flags() -> tuple[str, ...]:
     ctypes.CDLL(mpi.__file__, ctypes.RTLD_GLOBAL)
     vendor, _ = mpi.get_vendor()
     for wrapper in [*filter(None, [os.environ.get("MPICC")]), *find_programs("mpicc")]:
-        folders = _include_folders(wrapper)
-        headers = [header for folder in folders if (header := Path(folder, "mpi.h")).is_file()]
+        header = _header(wrapper)
         # The two families of MPI differ in what their handles are, and a mix of them crashes.
-        if headers and (b"define OPEN_MPI" in (text := headers[0].read_bytes())) == (vendor == "Open MPI"):
+        if header and (b"define OPEN_MPI" in (text := header.read_bytes())) == (vendor == "Open MPI"):
             version = hashlib.sha256(text + mpi.Get_library_version().encode()).hexdigest()[:16]
-            undefined = ["-Wl,-undefined,dynamic_lookup"] * (os.uname().sysname == "Darwin")
-            return (*(f"-I{folder}" for folder in folders), f"-DJAXTRANS_MPI_{version}", *undefined)
+            return (f"-I{header.parent}", f"-DJAXTRANS_MPI_{version}", *LATE_BINDING_FLAGS)
     raise MissingToolError(
         f"no mpicc was found for mpi4py's MPI ({vendor}). Install that MPI's headers, or name its mpicc in the MPICC "
         f"environment variable. {INSTALL_HINT}"
     )
 
 
-def _include_folders(wrapper: str) -> list[str]:
+def _header(wrapper: str) -> Path | None:
+    """The mpi.h that the wrapper compiles with. Its preprocessor is asked, since the folder may need no -I."""
     try:
-        shown = subprocess.run([wrapper, "-show"], capture_output=True, text=True, check=True).stdout
+        command = [wrapper, "-E", "-x", "c", "-"]
+        text = subprocess.run(command, input="#include <mpi.h>\n", capture_output=True, text=True, check=True).stdout
     except (OSError, subprocess.CalledProcessError):
-        return []
-    return [word[2:] for word in shlex.split(shown) if word.startswith("-I")]
+        return None
+    found = re.search(r'^# \d+ "(.*/mpi\.h)"', text, re.MULTILINE)
+    return Path(found[1]) if found else None

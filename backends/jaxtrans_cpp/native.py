@@ -8,9 +8,7 @@ A kernel is a function in a shared library:
 """
 
 import functools
-import importlib.metadata
 import importlib.util
-import shlex
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -20,11 +18,11 @@ from typing import Any
 
 import jax
 import numpy as np
+import pybind11
 from numpy.typing import DTypeLike, NDArray
 
 from jaxtrans.errors import ArgumentError, BuildError, MissingToolError, ProgramError
 from jaxtrans_cpp import blas, toolchain
-from jaxtrans_cpp.cache import cached_file
 from jaxtrans_cpp.threads import function_address, open_library
 
 # A shape and a dtype. A dimension that is not an integer is symbolic.
@@ -33,7 +31,6 @@ _Type = tuple[tuple[int, ...], np.dtype[Any]]
 
 _ANY_SIZE = -1
 _MODULE = "jaxtrans_caller"
-_BUILD_SCRIPT = "import sys, cppimport; cppimport.build_filepath(sys.argv[1])"
 
 
 class Kernel:
@@ -85,6 +82,7 @@ def load_kernel(
     workspace_bytes: int = 0,
     messages: Sequence[str] = (),
     release_gil: bool = True,
+    is_interruptible: bool = False,
 ) -> Kernel:
     """Loads the entry `symbol` of `library`, and connects it to BLAS if it uses any."""
     handle = open_library(library)
@@ -100,6 +98,7 @@ def load_kernel(
         ProgramError,
         jax.Array,
         release_gil,
+        function_address(handle, "jaxtrans_watch") if is_interruptible and hasattr(handle, "jaxtrans_watch") else 0,
     )
     return Kernel(compiled, input_types)
 
@@ -130,11 +129,18 @@ def _prepare_leaf(position: int, leaf: object, shape: tuple[int, ...], dtype: np
 
 @functools.cache
 def _caller() -> ModuleType:
-    compiler = toolchain.find_compiler()
-    files = toolchain.read_sources(toolchain.TEMPLATES / "caller")
-    versions = [sys.version, np.__version__, importlib.metadata.version("pybind11"), compiler.version]
-    build = functools.partial(_build_caller, compiler, files)
-    path = cached_file(_MODULE + sysconfig.get_config_var("EXT_SUFFIX"), [files, versions], build)
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        raise MissingToolError(
+            "Python's C headers were not found. Install them (Debian, Ubuntu: apt install python3-dev; "
+            "Fedora: dnf install python3-devel)."
+        )
+    includes = [
+        sysconfig.get_path("include"),
+        sysconfig.get_path("platinclude"),
+        pybind11.get_include(),
+        np.get_include(),
+    ]
+    path = toolchain.build_bridge("caller", includes, [sys.version, np.__version__, pybind11.__version__])
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     assert spec and spec.loader
     try:
@@ -143,17 +149,3 @@ def _caller() -> ModuleType:
     except ImportError as error:
         raise BuildError(f"cannot load the module that calls compiled programs: {error}") from None
     return module
-
-
-def _build_caller(compiler: toolchain.Compiler, files: dict[str, str], folder: Path) -> None:
-    """cppimport runs in a process of its own, because it redirects stdout, patches setuptools and exits on errors."""
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        raise MissingToolError(
-            "Python's C headers were not found. Install them (Debian, Ubuntu: apt install python3-dev; "
-            "Fedora: dnf install python3-devel)."
-        )
-    toolchain.write_files(files, folder)
-    command = shlex.join(compiler.command)
-    environment = {"CC": command, "CXX": command, "CPPIMPORT_RELEASE_MODE": "0"}
-    script = [sys.executable, "-c", _BUILD_SCRIPT, f"{_MODULE}.cpp"]
-    toolchain.run_build(script, folder, "the module that calls compiled programs", environment)

@@ -13,6 +13,8 @@ from jaxtrans_cpp.toolchain import TEMPLATES
 _COPIED = {
     "CMakeLists.txt": "project/CMakeLists.txt",
     "jaxtrans/library.cmake": "cmake/library.cmake",
+    "jaxtrans/compiler_flags.txt": "cmake/compiler_flags.txt",
+    "jaxtrans/interrupt.h": "caller/interrupt.h",
     "jaxtrans/binding.h": "project/binding.h",
     "jaxtrans/example.h": "project/example.h",
 }

@@ -11,7 +11,7 @@ from typing import Any
 Size = Any
 
 _LAPACK_BLOCK = 32
-_INSERTION_LIMIT = 40
+_INSERTION_LIMIT = 80
 _SORT_COUNT_BYTES = 8192
 _FFT_ROWS = 32
 _FFT_PRIMES = math.prod((2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31))

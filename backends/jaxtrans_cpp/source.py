@@ -174,6 +174,7 @@ class _Writer:
             lines = [f"*{results[0]} = ::{interface.function}({', '.join(arguments)});", "return 0;"]
         else:
             lines = [f"return ::{interface.function}({', '.join([*arguments, *results, *rest])});"]
+        lines.insert(0, "const jt::DefaultFloatMode mode;")
         parameters = ["const void* const* inputs", "void* const* outputs", "const int64_t* sizes", "void* workspace"]
         return _function(
             f'extern "C" int {interface.function}_entry', parameters, [w for x in lines for w in wrapped(x, "  ")]

@@ -263,7 +263,8 @@ class Body:
         self._namer = outer
 
     def _while(self, loop: loops.While) -> None:
-        with self._scope("while (true) {" if loop.prelude else f"while ({self.text(loop.condition)}) {{"):
+        tests = [] if loop.prelude else [self._expressions.code(loop.condition).within(Level.COMPARISON)]
+        with self._scope(f"while ({' && '.join([*tests, '!jt::interrupted()'])}) {{"):
             if loop.prelude:
                 self._statements(loop.prelude)
                 self.line(f"if (!{self._expressions.code(loop.condition).within(Level.ATOM)}) break;")

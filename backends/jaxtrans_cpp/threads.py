@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+import joblib
+
 from jaxtrans.errors import BuildError
 
 # By default an idle thread spins for 10 to 200 ms, on a core that another pool or MPI rank needs. About a millisecond
@@ -17,12 +19,20 @@ _OMP_PAUSE_SOFT = 1
 _environment_lock = threading.Lock()
 
 
+def available_cores() -> int:
+    """The cores that this process may run on, or fewer if its container has a quota."""
+    return int(joblib.cpu_count())
+
+
 @contextlib.contextmanager
 def short_waits() -> Iterator[None]:
-    """Thread pools that start inside this block spin only briefly, unless the user has chosen otherwise."""
+    """Thread pools that start in this block fit the cores and spin briefly, unless the user chose otherwise."""
     with _environment_lock:
-        chosen = "OMP_WAIT_POLICY" in os.environ
-        added = {name: value for name, value in _SHORT_WAITS.items() if not chosen and name not in os.environ}
+        wanted = {
+            "OMP_NUM_THREADS": str(available_cores()),
+            **({} if "OMP_WAIT_POLICY" in os.environ else _SHORT_WAITS),
+        }
+        added = {name: value for name, value in wanted.items() if name not in os.environ}
         os.environ.update(added)
         try:
             yield
@@ -31,6 +41,7 @@ def short_waits() -> Iterator[None]:
                 del os.environ[name]
 
 
+@functools.cache
 def open_library(path: Path) -> ctypes.CDLL:
     """Loads a shared library for the rest of the process."""
     with short_waits():

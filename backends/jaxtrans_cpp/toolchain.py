@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +18,7 @@ from pathlib import Path
 import jaxtrans_templates
 from jaxtrans.errors import BuildError, MissingToolError
 from jaxtrans_cpp.cache import cached_file
+from jaxtrans_cpp.threads import available_cores
 
 TEMPLATES = Path(jaxtrans_templates.__file__).parent
 RUNTIME = TEMPLATES / "runtime"
@@ -26,28 +28,25 @@ _INSTALL_HINT = (
     "Install g++ or clang++ (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; "
     "macOS: xcode-select --install), or name a compiler in the CXX environment variable."
 )
-_REQUIRED_FLAGS = ("-std=c++17", "-O3", "-fPIC", "-DJAXTRANS_CONNECT_BLAS")
+_REQUIRED_FLAGS = ("-std=c++17", "-fPIC")
+_KERNEL_FLAGS = ("-O3", "-DJAXTRANS_CONNECT_BLAS", "-DJAXTRANS_INTERRUPTIBLE")
+_SHARED_FLAGS = [
+    line.split()
+    for line in (TEMPLATES / "cmake/compiler_flags.txt").read_text(encoding="utf-8").splitlines()
+    if line and not line.startswith("#")
+]
+_LAST_FLAGS = [flag for kind, *group in _SHARED_FLAGS if kind == "always" for flag in group]
 # Of each group, the first flag that the compiler takes is used.
-_OPTIONAL_FLAGS = (
-    ("-march=native", "-mcpu=native"),
-    ("-mprefer-vector-width=512",),
-    ("-fno-math-errno",),
-    ("-fno-trapping-math",),
-    # GCC otherwise copies the code after each special case of a math function, and a SIMD loop runs every copy.
-    ("-fno-thread-jumps",),
-    # A math function is one long chain of dependent steps. These make GCC interleave four iterations, as Clang does.
-    ("-funroll-loops",),
-    ("--param=max-unroll-times=4",),
-    ("--param=max-unrolled-insns=600",),
-    ("--param=max-average-unrolled-insns=600",),
-    ("-fschedule-insns",),
-    ("-fsched-pressure",),
-    ("-fopenmp", "-fopenmp-simd"),
+_OPTIONAL_FLAGS = [
+    *(group for _, *group in _SHARED_FLAGS),
+    ["-fopenmp", "-fopenmp-simd"],
     # These three keep a kernel's names to itself: one process may load many kernels called `f`, or one called `step`.
-    ("-fno-semantic-interposition",),
-    ("-fno-gnu-unique",),
-    ("-Wl,-Bsymbolic",),
-)
+    ["-fno-semantic-interposition"],
+    ["-fno-gnu-unique"],
+    ["-Wl,-Bsymbolic"],
+]
+# For a library whose missing symbols are those of the process that loads it.
+LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] * (sys.platform == "darwin")
 _PROBE_SOURCE = """
 #ifdef _OPENMP
 #include <omp.h>
@@ -87,8 +86,15 @@ def supported_flags(compiler: Compiler) -> tuple[str, ...]:
     def probe(folder: Path) -> None:
         (folder / "flags.json").write_text(json.dumps(_probe_flags(compiler, folder)))
 
-    recipe = [compiler.command, compiler.version, _REQUIRED_FLAGS, _OPTIONAL_FLAGS, _cpu()]
-    return tuple(json.loads(cached_file("flags.json", recipe, probe).read_text()))
+    def remembered(*circumstances: object) -> tuple[str, ...]:
+        recipe = [compiler.command, compiler.version, _OPTIONAL_FLAGS, _cpu(), *circumstances]
+        return (*_REQUIRED_FLAGS, *_KERNEL_FLAGS, *json.loads(cached_file("flags.json", recipe, probe).read_text()))
+
+    if "-fopenmp" in (flags := remembered()):
+        return flags
+    # OpenMP's library is a package of its own, and may have been installed since.
+    with tempfile.TemporaryDirectory() as folder:
+        return remembered("OpenMP") if _takes(compiler, Path(folder), "-fopenmp") else flags
 
 
 def build_library(
@@ -96,13 +102,26 @@ def build_library(
 ) -> Path:
     """Compiles `sources`, which are among `files` (text by relative path), to a shared library in the cache."""
     found = find_compiler(compiler)
-    all_flags = [*supported_flags(found), *flags, *_split(os.environ.get("JAXTRANS_CXXFLAGS", ""), "JAXTRANS_CXXFLAGS")]
+    all_flags = [*supported_flags(found), *flags, *_flags_in("JAXTRANS_CXXFLAGS")]
+    return _build(found, files, sources, sorted(all_flags, key=_LAST_FLAGS.__contains__))
 
+
+def build_bridge(name: str, includes: Sequence[str], versions: Sequence[str]) -> Path:
+    """Builds the templates' folder `name`, which joins kernels to Python or to XLA. `versions` are of `includes`."""
+    files = read_sources(TEMPLATES / name)
+    flags = [*_REQUIRED_FLAGS, "-O2", *(f"-I{folder}" for folder in includes), *LATE_BINDING_FLAGS]
+    sources = [name for name in files if name.endswith(".cpp")]
+    return _build(find_compiler(), files, sources, [*flags, *_flags_in("CXXFLAGS")], versions)
+
+
+def _build(
+    compiler: Compiler, files: Mapping[str, str], sources: Sequence[str], flags: list[str], versions: Sequence[str] = ()
+) -> Path:
     def build(folder: Path) -> None:
         write_files(files, folder)
-        _compile(found, [f"./{source}" for source in sources], all_flags, folder)
+        _compile(compiler, [f"./{source}" for source in sources], flags, folder)
 
-    recipe = [dict(files), list(sources), read_sources(RUNTIME), found.command, found.version, all_flags, _cpu()]
+    recipe = [dict(files), sources, read_sources(RUNTIME), compiler.command, compiler.version, flags, versions, _cpu()]
     return cached_file(_LIBRARY, recipe, build)
 
 
@@ -122,23 +141,21 @@ def write_files(files: Mapping[str, str], folder: Path) -> None:
         path.write_text(text, encoding="utf-8")
 
 
-def run_build(command: Sequence[str], folder: Path, subject: str, environment: Mapping[str, str] | None = None) -> None:
+def run_build(command: Sequence[str], folder: Path, subject: str) -> None:
     """Runs one step of building `subject`; a failure becomes a BuildError with the first errors."""
-    result = _run(command, folder, environment)
+    result = _run(command, folder)
     if result.returncode:
         raise BuildError(
             f"building {subject} failed (exit status {result.returncode}):\n{_first_errors(result.stdout)}"
         )
 
 
-def _run(
-    command: Sequence[str], folder: Path | None = None, environment: Mapping[str, str] | None = None
-) -> subprocess.CompletedProcess[str]:
+def _run(command: Sequence[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(
             command,
             cwd=folder,
-            env={**os.environ, "LC_MESSAGES": "C", **(environment or {})},
+            env={**os.environ, "LC_MESSAGES": "C"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -170,18 +187,25 @@ def _identify(command: tuple[str, ...]) -> Compiler:
     return Compiler(command, result.stdout)
 
 
-def _probe_flags(compiler: Compiler, folder: Path) -> list[str]:
+def _flags_in(variable: str) -> list[str]:
+    return _split(os.environ.get(variable, ""), variable)
+
+
+def _probe_command(compiler: Compiler, folder: Path) -> list[str]:
     (folder / "probe.cpp").write_text(_PROBE_SOURCE)
-    command = [*compiler.command, *_REQUIRED_FLAGS, "-shared", "probe.cpp", "-o", "probe.so"]
+    return [*compiler.command, *_REQUIRED_FLAGS, "-O3", "-shared", "probe.cpp", "-o", "probe.so"]
 
-    def takes(*flags: str) -> bool:
-        return _run([*command, "-Werror", *flags], folder).returncode == 0
 
-    chosen = [group[0] for group in _OPTIONAL_FLAGS]
-    if not takes(*chosen):
-        run_build(command, folder, f"an empty C++17 library with {compiler.command[0]}")
-        chosen = [flag for group in _OPTIONAL_FLAGS if (flag := next(filter(takes, group), ""))]
-    return [*_REQUIRED_FLAGS, *chosen]
+def _takes(compiler: Compiler, folder: Path, *flags: str) -> bool:
+    return _run([*_probe_command(compiler, folder), "-Werror", *flags], folder).returncode == 0
+
+
+def _probe_flags(compiler: Compiler, folder: Path) -> list[str]:
+    takes = functools.partial(_takes, compiler, folder)
+    if takes(*(first := [group[0] for group in _OPTIONAL_FLAGS])):
+        return first
+    run_build(_probe_command(compiler, folder), folder, f"an empty C++17 library with {compiler.command[0]}")
+    return [flag for group in _OPTIONAL_FLAGS if (flag := next(filter(takes, group), ""))]
 
 
 def _compile(compiler: Compiler, sources: list[str], flags: list[str], folder: Path) -> None:
@@ -193,13 +217,9 @@ def _compile(compiler: Compiler, sources: list[str], flags: list[str], folder: P
         run_build([*compiler.command, *includes, *compile_flags, "-c", source, "-o", f"{source}.o"], folder, source[2:])
         return f"{source}.o"
 
-    with ThreadPoolExecutor(_available_cores()) as pool:
+    with ThreadPoolExecutor(available_cores()) as pool:
         objects = list(pool.map(compile_one, sources))
     run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache

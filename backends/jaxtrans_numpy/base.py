@@ -13,6 +13,9 @@ _LARGE = 1 << 20
 
 class Printer(FunctionPrinter):
     module_name = "np"
+    requirement = """\
+if np.lib.NumpyVersion(np.__version__).major < 2:
+    raise ImportError("this file needs NumPy 2 or later, for its rules of type promotion")"""
 
     def __init__(self, file: PythonFile, function: Function) -> None:
         super().__init__(file, function)

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtrans.ir import OPS, Function, Op, Region, Value
+from jaxtrans.ir import OPS, Dim, Function, Op, Region, Value
 from jaxtrans.ir.ops import MPI_OPS
+from jaxtrans.loops.indices import typical
 
 _UPDATES = ("put", "update_slice")
 _WHOLE_VIEWS = ("reshape", "transpose", "rev")
@@ -42,6 +43,7 @@ class Plan:
 @dataclass(eq=False)
 class _Buffer:
     is_owned: bool
+    size: Dim = 0
     last_use: int = -1
     parts: list[tuple[Value, _Buffer]] = field(default_factory=list)
     """Views of a part of it, each with the lifetime of its own aliases."""
@@ -116,7 +118,7 @@ class _RegionPlanner:
         # Of results that share a buffer the largest keeps it, and the others are copied.
         for place in sorted(wanted, key=lambda place: self._is_part(results[place])):
             roots = self._roots(results[place])
-            is_own = results[place] in self._writable or (views_suffice and self._is_part(results[place]))
+            is_own = results[place] in self._writable or (views_suffice and self._is_large_part(results[place]))
             if is_own and all(root.is_owned for root in roots) and claimed.isdisjoint(roots):
                 claimed |= roots
             elif results[place].shape:
@@ -127,6 +129,11 @@ class _RegionPlanner:
 
     def _is_part(self, value: Value) -> bool:
         return any(buffer.bases for buffer in self._of(value))
+
+    def _is_large_part(self, value: Value) -> bool:
+        """A view keeps all of its base alive, so a small one is better copied."""
+        wholes = [root.size for root in self._roots(value)]
+        return self._is_part(value) and all(2 * typical(value.type.size) >= typical(size) for size in wholes)
 
     def _of(self, value: Value) -> tuple[_Buffer, ...]:
         return self._buffers.get(value, (self._foreign,)) if value.shape else ()
@@ -140,7 +147,7 @@ class _RegionPlanner:
             buffer.last_use = max(buffer.last_use, self._last_uses.get(value, -1))
 
     def _own(self, value: Value) -> None:
-        self._alias(value, [_Buffer(is_owned=True)])
+        self._alias(value, [_Buffer(is_owned=True, size=value.type.size)])
         self._writable.add(value)
 
     def _consume(self, value: Value, time: int, others: Sequence[Value] = ()) -> bool:

@@ -8,7 +8,7 @@ from jaxtrans.emit.python.constants import array_text
 from jaxtrans.emit.python.expressions import Expr, call, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, Rule, indented
 from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
-from jaxtrans_python import arrays, control, elementwise, linalg, parallel
+from jaxtrans_python import arrays, control, elementwise, linalg, parallel, settings
 
 _LARGEST_LOCAL_CONSTANT = 16
 _LONGEST_LOCAL_ROW = 8
@@ -17,6 +17,9 @@ _LONGEST_INLINED_CONSTANT = 50
 
 class JaxPrinter(FunctionPrinter):
     module_name = "jnp"
+    requirement = """\
+if jax.__version_info__ < (0, 10, 2):
+    raise ImportError("this file needs JAX 0.10.2 or later")"""
     rules: ClassVar[Mapping[str, Rule]] = {
         **shared.RULES,
         **elementwise.RULES,
@@ -51,6 +54,9 @@ class JaxPrinter(FunctionPrinter):
         self.outermost.statements.append(f"{name} = {expr}")
         return Expr(name)
 
+    def main_decorators(self) -> list[str]:
+        return settings.decorators(self.file.module, self.function)
+
     def main_checks(self) -> list[str]:
         module = self.file.module
         values = {value for op in module.walk() for value in op.inputs + op.outputs}
@@ -60,15 +66,24 @@ class JaxPrinter(FunctionPrinter):
 
     def definition(self, name: str) -> str:
         functions, names = self.file.module.functions, self.file.function_names
+        # JAX may trace a derivative rule long after the main function has returned.
+        pinned = "".join(f"{line}\n" for line in self.main_decorators()) if self._is_rule() else ""
         for key, owner in functions.items():
             match owner.derivative:
                 case CustomJvp(rule) if functions[rule] is self.function:
-                    return f"@{names[key]}.defjvp\n{self._jvp_rule(name, owner)}"
+                    return f"@{names[key]}.defjvp\n{pinned}{self._jvp_rule(name, owner)}"
                 case CustomVjp(forward, _) if functions[forward] is self.function:
-                    return self._forward_rule(name, owner)
+                    return pinned + self._forward_rule(name, owner)
                 case CustomVjp(forward, backward) if functions[backward] is self.function:
-                    return f"{self._backward_rule(name, owner)}\n\n\n{names[key]}.defvjp({names[forward]}, {name})"
+                    return (
+                        f"{pinned}{self._backward_rule(name, owner)}\n\n\n{names[key]}.defvjp({names[forward]}, {name})"
+                    )
         return _decorator(self.function) + super().definition(name)
+
+    def _is_rule(self) -> bool:
+        functions = self.file.module.functions
+        rules = (key for owner in functions.values() if owner.derivative for key in owner.derivative.functions)
+        return any(functions[key] is self.function for key in rules)
 
     def _unpack(self, hint: str, values: Sequence[Value | None], value_hint: str, is_tuple: bool = True) -> str:
         """A parameter that holds `values`; None stands for an entry that the rule has no use for."""

@@ -50,6 +50,21 @@ class BoundedEvaluator(Evaluator):
         return list(carries)
 
 
+def iterations_needed(ends_within: Callable[[int], bool], *, patient: bool) -> int | None:
+    """The first of some rising limits that no loop reaches; None if time runs out before."""
+    most_iterations, most_seconds = _PATIENT_BUDGET if patient else _BUDGET
+    ends_within(1)  # Compiles, which is not to be timed.
+    limit = _FIRST_LIMIT
+    while limit <= most_iterations:
+        start = time.perf_counter()
+        if ends_within(limit):
+            return limit
+        if time.perf_counter() - start > most_seconds:
+            break
+        limit *= _GROWTH
+    return None
+
+
 class LoopProbe:
     """Runs a module with a rising limit on the iterations of its while loops."""
 
@@ -62,17 +77,7 @@ class LoopProbe:
         """A number of iterations that no loop reaches on these arguments; None if some loop may never end."""
         if not self._has_loops:
             return 0
-        most_iterations, most_seconds = _PATIENT_BUDGET if patient else _BUDGET
-        self._ends_within(1, arrays)  # Compiles, which is not to be timed.
-        limit = _FIRST_LIMIT
-        while limit <= most_iterations:
-            start = time.perf_counter()
-            if self._ends_within(limit, arrays):
-                return limit
-            if time.perf_counter() - start > most_seconds:
-                break
-            limit *= _GROWTH
-        return None
+        return iterations_needed(lambda limit: self._ends_within(limit, arrays), patient=patient)
 
     def _ends_within(self, limit: int, arrays: Sequence[Any]) -> bool:
         self._was_cut = False

@@ -11,12 +11,14 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from jaxtrans.check import factorizations
 from jaxtrans.check.comparison import Comparison, Tolerance
+from jaxtrans.check.deadline import NoAnswerError
 from jaxtrans.check.inputs import Input, generate
 from jaxtrans.check.reference import Arrays, Reference
 from jaxtrans.check.report import Report
 from jaxtrans.check.results import WrongResultError, result_array, result_leaves
-from jaxtrans.check.rounding import SEEDS, Disturbance, has_free_signs
+from jaxtrans.check.rounding import SEEDS, Disturbance
 from jaxtrans.errors import ArgumentError, BuildError, TranspileError
 from jaxtrans.frontend.user_errors import explain
 from jaxtrans.leaves import Converter, as_numpy, typed
@@ -44,37 +46,23 @@ def check(
     if not all(value is None or value >= 0 for value in (tolerance.rtol, tolerance.atol)):
         raise TranspileError("rtol and atol must not be negative")
     program = emitted.program
-    with jax.enable_x64(program.trace.x64), quietly(program):
+    with program.trace.settings.applied(), quietly(program):
         checker = kind(emitted, run, tolerance, allows_repairs=edited or bool(program.rewrites))
         if args or kwargs:
             arrays = _reference_form(program, program.trace.arguments.flatten(args, kwargs))
             return checker.run([Input("the given arguments", arrays, is_generated=False)], are_trusted=True)
-        return checker.run(_inputs(program, seed), are_trusted=False)
-
-
-def sample(program: Transformed) -> tuple[Arrays, Arrays] | None:
-    """Some flat arguments and JAX's results for them, finite if possible. Keys are given as their data."""
-    fallback = None
-    with jax.enable_x64(program.trace.x64), quietly(program):
-        reference = Reference(program)
-        for given, results in _runs(reference, _inputs(program, 0)):
-            arguments = list(map(as_numpy, given.arrays))
-            # All zeros, the usual example, would let much wrong code pass.
-            is_telling = not arguments or any(x.tobytes().strip(b"\0") for x in arguments)
-            if is_telling and _are_finite(results):
-                return arguments, results
-            fallback = fallback or (arguments, results)
-    return fallback
+        return checker.run(inputs_of(program, seed), are_trusted=False)
 
 
 def non_finite_input(program: Transformed) -> Input | None:
     """The first generated input for which the original gives NaN or inf."""
-    with jax.enable_x64(program.trace.x64), quietly(program):
-        runs = _runs(Reference(program), _inputs(program, 0))
-        return next((given for given, results in runs if not _are_finite(results)), None)
+    with program.trace.settings.applied(), quietly(program):
+        runs = _runs(Reference(program), inputs_of(program, 0))
+        return next((given for given, results in runs if not are_finite(results)), None)
 
 
-def _are_finite(results: Arrays) -> bool:
+def are_finite(results: Arrays) -> bool:
+    """Whether no element is NaN or inf."""
     return all(x.dtype == jax.dtypes.float0 or np.isfinite(x).all() for x in results)
 
 
@@ -92,7 +80,8 @@ def _runs(reference: Reference, inputs: Iterable[Input]) -> Iterator[tuple[Input
             yield given, results
 
 
-def _inputs(program: Transformed, seed: int) -> Iterator[Input]:
+def inputs_of(program: Transformed, seed: int) -> Iterator[Input]:
+    """The examples, and then generated inputs."""
     trace = program.trace
     examples = []
     for example, value in zip(trace.examples, program.reference_module.main.body.params):
@@ -144,7 +133,7 @@ class Checker:
         self._result_tree = emitted.lowered.signature.result
         self._is_jax = emitted.backend.traces_jax
         self._allows_repairs = allows_repairs
-        self._reference = Reference(emitted.program)
+        self._reference = Reference(emitted.program, None if self._is_jax else emitted.build_alike)
         self._subject = "the program as your passes rewrote it" if self._program.has_user_passes else "JAX"
         self._compared = self._proving = self._repairs = self._undetermined = 0
         self._worst: tuple[float, str | None] = (0.0, None)
@@ -194,7 +183,7 @@ class Checker:
             return f"it raises {explain(error)}"
         outputs = [Comparison(*entry, self._tolerance) for entry in zip(labels, got, want)]
         self._explain(outputs, given)
-        if self._allows_repairs and not _are_finite(got):
+        if self._allows_repairs and not are_finite(got):
             self._remarks.setdefault("left", f"not repaired: there is still NaN or inf on {self._describe(given)}")
         return self._record(outputs, given)
 
@@ -211,6 +200,8 @@ class Checker:
     def _expect_error(self, given: Input) -> str | None:
         try:
             self._run_emitted(given)
+        except NoAnswerError as error:
+            return str(error)
         except Exception:
             self._skipped["both raise an error"] += 1
             return None
@@ -306,7 +297,9 @@ def _explanations(reference: Reference, outputs: list[Comparison], arrays: Seque
             method(*entry)
         return not _is_open(outputs)
 
-    if has_free_signs(reference.module):
+    if factorizations.is_in(reference.module):
+        yield accept(Comparison.rebase, reference.rebased(arrays, [output.got for output in outputs]))
+    if factorizations.has_vectors(reference.module):
         run = reference.disturbed(arrays)
         yield accept(Comparison.ignore_free_signs, run(Disturbance()), run(Disturbance(flips_signs=True)))
     if any(output.allows_for_rounding and output.unexplained.any() for output in outputs):

@@ -85,15 +85,18 @@ class Comparison:
         self.undetermined = self.undetermined | (accepted & is_vague)
         self.unexplained = self.unexplained & ~accepted
 
-    def allowance(self, runs: list[tuple[NDArray[Any], NDArray[Any]]], *, allows_repairs: bool) -> NDArray[Any]:
-        """The error that each element may have, given pairs of runs that differ only in their rounding."""
-        is_finite = np.isfinite(self._want)
+    def allowance(self, moved: NDArray[Any], *, allows_repairs: bool) -> NDArray[Any]:
+        """The error that each element may have, given a run that differs only in its rounding."""
+        is_finite, other = np.isfinite(self._want), _widen(moved)
         allowed = np.where(is_finite, self._atol + self._rtol * np.abs(self._want), 0)
-        for base, moved in runs:
-            first, second = _widen(base), _widen(moved)
-            spread = np.abs(second - first) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
-            allowed = np.where(_class(first) != _class(second), np.inf, np.fmax(allowed, spread))
+        spread = np.abs(other - self._want) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
+        allowed = np.where(_class(self._want) != _class(other), np.inf, np.fmax(allowed, spread))
         return np.where(~is_finite & (allows_repairs or self._dtype.kind == "complex"), np.inf, allowed)
+
+    def rebase(self, other: NDArray[Any]) -> None:
+        """From now on compares with another result that is just as right."""
+        self._want = np.where(self.unexplained, _widen(other), self._want)
+        self.accept_equal(other)
 
     def accept_underflow(self, base: NDArray[Any], lifted: NDArray[Any]) -> None:
         """Accepts a misplaced NaN or inf that depends on a subnormal number, which XLA takes for zero."""
@@ -104,7 +107,8 @@ class Comparison:
 
     def ignore_free_signs(self, positive: NDArray[Any], negative: NDArray[Any]) -> None:
         """From now on compares only the size of the elements that change with the sign of eigenvectors."""
-        is_free = (_widen(positive) == -_widen(negative)) & (_widen(positive) != 0)
+        first, second = _widen(positive), _widen(negative)
+        is_free = np.isclose(first, -second, rtol=self._rtol, atol=0) & (first != 0)
         if self._dtype.is_inexact and is_free.any():
             self._got, self._want = (np.where(is_free, np.abs(x), x) for x in (self._got, self._want))
             self.accept_equal(self._want)

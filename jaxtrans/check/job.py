@@ -80,7 +80,13 @@ class Job:
             )
         self._resources.callback(self._stop)
         setup = _pickled(
-            (type(backend), backend.options, self._emitted.lowered, self._path, self._emitted.program.trace.x64)
+            (
+                type(backend),
+                backend.options,
+                self._emitted.lowered,
+                self._path,
+                self._emitted.program.trace.settings.x64,
+            )
         )
         try:
             for _ in range(size):

@@ -1,45 +1,131 @@
-"""Records one call of the original, for a test that has to run without JAX."""
+"""Records one call of a program, for a test that has to run without JAX.
 
-from collections.abc import Iterator, Sequence
+It takes one XLA compilation: JAX runs the IR, with the weights as arguments and a limit on every while loop.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxtrans.backend import Example
-from jaxtrans.check import checker
+from jaxtrans.check import checker, factorizations
+from jaxtrans.check.bounded import BoundedEvaluator, iterations_needed
 from jaxtrans.check.comparison import Comparison, Tolerance
-from jaxtrans.check.reference import Arrays, Reference
-from jaxtrans.check.rounding import SEEDS, Disturbance, has_free_signs
-from jaxtrans.leaves import typed
+from jaxtrans.check.inputs import Input
+from jaxtrans.check.reference import Arrays
+from jaxtrans.check.rounding import INEXACT_OPS, float_limits
+from jaxtrans.ir import Constant, DType, Module, Op, Value
+from jaxtrans.leaves import as_numpy
+from jaxtrans.passes.shards import split_shards
 from jaxtrans.pipeline import Transformed
 
-# Disturbing every op takes another compilation, so in a larger program only the arguments are disturbed.
-_MOST_DISTURBED_OPS = 500
+_SMALLEST_WEIGHT = 1024
+_DISTURBED_RUNS = 8
+_ARGUMENT_ULPS = 8
+_RESULT_ULPS = 4
+_NOISE_SIZE = 61
 
 
 def record(program: Transformed) -> Example | None:
     """None if JAX gives no result for any input that was tried."""
-    if (found := checker.sample(program)) is None:
-        return None
-    arguments, results = found
-    with jax.enable_x64(program.trace.x64), checker.quietly(program):
-        arrays = [typed(array, type_.dtype) for array, type_ in zip(arguments, program.argument_types)]
-        pairs = list(_equally_right_runs(Reference(program), arrays, results))
-        allowances = []
-        for position, result in enumerate(results):
-            runs = [(base[position], moved[position]) for base, moved in pairs]
-            comparison = Comparison("", result, result, Tolerance())
-            allowances.append(np.asarray(comparison.allowance(runs, allows_repairs=bool(program.rewrites))))
-    return Example(arguments, results, allowances)
+    with program.trace.settings.applied(), checker.quietly(program):
+        runner, chosen = _Runner(split_shards(program.reference_module)), None
+        for given, limit, results in runner.runs(checker.inputs_of(program, 0)):
+            # All zeros, the usual example, would let much wrong code pass.
+            is_telling = not given.arrays or any(as_numpy(x).tobytes().strip(b"\0") for x in given.arrays)
+            is_good = is_telling and checker.are_finite(results)
+            chosen = (given, limit, results) if is_good or not chosen else chosen
+            if is_good:
+                break
+        if chosen is None:
+            return None
+        given, limit, results = chosen
+        comparisons = [Comparison("", result, result, Tolerance()) for result in results]
+        allowances = [each.allowance(each.want, allows_repairs=bool(program.rewrites)) for each in comparisons]
+        for moved in runner.disturbed_runs(given.arrays, 2 * limit):
+            spreads = (each.allowance(result, allows_repairs=False) for each, result in zip(comparisons, moved))
+            allowances = list(map(np.maximum, allowances, spreads))
+    return Example(list(map(as_numpy, given.arrays)), results, list(map(np.asarray, allowances)))
 
 
-def _equally_right_runs(
-    reference: Reference, arrays: Sequence[Any], results: Arrays
-) -> Iterator[tuple[Arrays, Arrays]]:
-    yield from ((results, moved) for moved in reference.nearby(arrays))
-    flips = [Disturbance(flips_signs=True)] * has_free_signs(reference.module)
-    if flips or sum(1 for _ in reference.module.walk()) <= _MOST_DISTURBED_OPS:
-        run = reference.disturbed(arrays)
-        base = run(Disturbance())
-        yield from ((base, run(disturbance)) for disturbance in [*map(Disturbance, SEEDS), *flips])
+class _Runner:
+    def __init__(self, module: Module) -> None:
+        constants = {x: None for op in module.walk() for x in op.inputs if isinstance(x, Constant)}
+        weights = [x for x in constants if x.array.size >= _SMALLEST_WEIGHT and x.dtype.kind != "float0"]
+        self._weights = [jax.device_put(x.array) for x in weights]
+        self._dtypes = [value.dtype for value in module.main.body.params]
+        self._has_loops = any(op.name == "while" for op in module.walk())
+        self._events: set[str] = set()
+
+        def run(given: list[Any], arrays: list[Any], limit: Any, noise: Any) -> list[Any]:
+            return _Noisy(module, arrays, limit, dict(zip(weights, given)), noise, self._events).results()
+
+        self._jitted = jax.jit(run)
+
+    def runs(self, inputs: Iterator[Input]) -> Iterator[tuple[Input, int, Arrays]]:
+        """Each input on which the program ends without an error, with a limit that no loop reaches, and its results."""
+        for given in inputs:
+
+            def ends_within(limit: int, given: Input = given) -> bool:
+                self._run(given.arrays, limit)
+                return "cut" not in self._events
+
+            limit = iterations_needed(ends_within, patient=not given.is_generated) if self._has_loops else 0
+            if limit is not None:
+                results = self._run(given.arrays, limit)
+                if not self._events:
+                    yield given, limit, results
+
+    def disturbed_runs(self, arrays: Sequence[Any], limit: int) -> Iterator[Arrays]:
+        """Results that are as right as the recorded ones."""
+        rng = np.random.default_rng(0)
+        for _ in range(_DISTURBED_RUNS):
+            moved = [_moved(rng, x, dtype) for x, dtype in zip(arrays, self._dtypes)]
+            results = self._run(moved, limit, rng.uniform(-1, 1, _NOISE_SIZE))
+            if not self._events:
+                yield results
+
+    def _run(self, arrays: Sequence[Any], limit: int, noise: Any = 0) -> Arrays:
+        self._events.clear()
+        noise = np.full(_NOISE_SIZE, noise, np.float32)
+        results = list(map(as_numpy, self._jitted(self._weights, list(arrays), np.int32(limit), noise)))
+        jax.effects_barrier()
+        return results
+
+
+def _moved(rng: np.random.Generator, x: Any, dtype: DType) -> Any:
+    if not dtype.is_inexact or dtype.bits < 16:
+        return x
+    ulps = 1 if dtype.is_narrow_float else _ARGUMENT_ULPS
+    return np.asarray(x * (1 + ulps * float(float_limits(dtype.numpy).eps) * rng.uniform(-1, 1, x.shape)), x.dtype)
+
+
+class _Noisy(BoundedEvaluator):
+    """Scales each result that targets round differently by one entry of `noise`, which costs XLA next to nothing."""
+
+    def __init__(
+        self, module: Module, arrays: list[Any], limit: Any, weights: Mapping[Any, Any], noise: Any, events: set[str]
+    ) -> None:
+        super().__init__(module, arrays, limit, lambda: events.add("cut"))
+        self._weights, self._noise, self._events = weights, noise, events
+        self._places = itertools.cycle(range(_NOISE_SIZE))
+
+    def op(self, op: Op[Any], inputs: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
+        inputs = [self._weights.get(value, x) for value, x in zip(op.inputs, inputs)]
+        if op.name in ("check", "guard"):
+            lax.cond(inputs[0], lambda: jax.debug.callback(lambda: self._events.add("failed")), lambda: None)
+        outputs = super().op(op, inputs, outer)
+        if op.name in INEXACT_OPS:
+            outputs = [self._scaled(x, v.dtype) if v.dtype.bits >= 32 else x for v, x in zip(op.outputs, outputs)]
+        return factorizations.with_other_phases(op, outputs, self._noise)
+
+    def _scaled(self, x: Any, dtype: DType) -> Any:
+        if not dtype.is_inexact:
+            return x
+        step = _RESULT_ULPS * float(float_limits(dtype.numpy).eps)
+        return x * (1 + step * jnp.asarray(self._noise[next(self._places)], dtype.numpy))

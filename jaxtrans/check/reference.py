@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.check import rounding
+from jaxtrans.check import factorizations, rounding
 from jaxtrans.check.bounded import LoopProbe
 from jaxtrans.evaluate import evaluate
 from jaxtrans.leaves import as_numpy
@@ -25,7 +25,7 @@ _WIDER = {"float": np.float64, "complex": np.complex128}
 class Reference:
     """What a program is compared with: the original, or its IR after the user's passes."""
 
-    def __init__(self, program: Transformed) -> None:
+    def __init__(self, program: Transformed, factorize: factorizations.Factorize | None = None) -> None:
         self.module = module = split_shards(program.reference_module)
         self.loops = LoopProbe(module)
         self.ops = frozenset(op.name for op in module.walk())
@@ -36,6 +36,7 @@ class Reference:
         self._function = program.trace.flat_function if is_original else functools.partial(evaluate, module)
         self._jitted = jax.jit(self._function)
         self._disturbed = jax.jit(functools.partial(rounding.disturbed_results, module))
+        self._rebased = factorizations.rebased(module, factorize)
         self._nudged = jax.jit(lambda arrays, seed: rounding.disturbed_arguments(arrays, self._dtypes, seed))
 
     def jitted(self, arrays: Sequence[Any]) -> Arrays:
@@ -69,9 +70,16 @@ class Reference:
 
     def disturbed(self, arrays: Sequence[Any]) -> Callable[[rounding.Disturbance], Arrays]:
         """Runs the IR on these arguments."""
-        # A disturbed loop may never converge.
-        limit = np.int32(2 * (self.loops.iterations(arrays, patient=True) or 0))
+        limit = self._loop_limit(arrays)
         return lambda disturbance: _on_host(self._disturbed(list(arrays), limit, disturbance))
+
+    def rebased(self, arrays: Sequence[Any], got: Arrays) -> Arrays:
+        """The results if JAX had chosen the same valid factorizations as the code that gave `got`."""
+        return _on_host(self._rebased(list(arrays), self._loop_limit(arrays), got))
+
+    def _loop_limit(self, arrays: Sequence[Any]) -> Any:
+        """A disturbed loop may never converge."""
+        return np.int32(2 * (self.loops.iterations(arrays, patient=True) or 0))
 
     def _as_traced(self, arrays: Sequence[Any]) -> list[Any]:
         """Fresh JAX arrays, with the weak types and shardings of the examples."""

@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from jaxtrans.check.bounded import BoundedEvaluator
+from jaxtrans.check.factorizations import with_other_phases
 from jaxtrans.ir import OPS, Constant, DType, Module, Op, Value
 
 _ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
@@ -33,12 +34,12 @@ _ULPS = {
     **dict.fromkeys([*_ELEMENTARY.split(), *_NORMWISE_OPS, "library"], 4),
     **dict.fromkeys(_SPECIAL.split(), 64),
 }
+INEXACT_OPS = frozenset(_ULPS) - frozenset(_ARITHMETIC.split())
+"""The ops that two right targets may round differently."""
 # XLA flushes subnormal results to zero, and other targets keep them.
 _UNDERFLOWING = frozenset(["exp", "exp2", "logistic", "erfc", "pow", "integer_pow", "square", "mul", "div"])
 # These are sums of terms of about 1 where they cross zero.
 _CANCELLING = frozenset(["lgamma", "digamma"])
-# The outputs that are unique only up to the sign of each vector.
-_VECTORS = {"eigh": slice(0, 1), "svd": slice(1, 3), "eig": slice(1, 3)}
 
 SEEDS = [np.uint32(0x9E3779B9 * n % 2**32) for n in range(1, 13)]
 float_limits: Callable[[Any], Any] = jnp.finfo
@@ -53,11 +54,6 @@ class Disturbance(NamedTuple):
     """Whether eigenvectors and singular vectors are negated."""
     lifts_underflow: Any = False
     """Whether results that underflow become a harmless small number, which shows what depends on them."""
-
-
-def has_free_signs(module: Module) -> bool:
-    """Whether the module computes eigenvectors or singular vectors."""
-    return any(op.name in _VECTORS for op in module.walk())
 
 
 def disturbed_results(module: Module, arrays: Sequence[Any], limit: Any, disturbance: Disturbance) -> list[Any]:
@@ -88,9 +84,7 @@ class _Disturbed(BoundedEvaluator):
         operands = [jnp.asarray(x) for value, x in zip(op.inputs, inputs) if _rounds(value.dtype)]
         outputs = super().op(op, inputs, outer)
         outputs = [self._round(op, x, operands) if _rounds(v.dtype) else x for v, x in zip(op.outputs, outputs)]
-        vectors = _VECTORS.get(op.name, slice(0))
-        outputs[vectors] = [jnp.where(self._flips_signs, -x, x) for x in outputs[vectors]]
-        return outputs
+        return with_other_phases(op, outputs, jnp.where(self._flips_signs, 1.0, 0.0))
 
     def _round(self, op: Op[Any], exact: Any, operands: list[Any]) -> Any:
         exact = jnp.asarray(exact)

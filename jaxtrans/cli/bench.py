@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from jaxtrans.check import checker
+from jaxtrans.check.recording import record
 from jaxtrans.errors import TranspileError
 from jaxtrans.leaves import typed
 from jaxtrans.pipeline import Emitted
@@ -23,10 +24,10 @@ def bench(emitted: Emitted, program: Callable[..., Any], target: str) -> str:
     trace = emitted.program.trace
     if emitted.lowered.ranks:
         raise TranspileError("--bench times one process, so it cannot time a program for MPI")
-    found = checker.sample(emitted.program)
+    found = record(emitted.program)
     if found is None:
         raise TranspileError("--bench found no input on which the function runs; give values with --arg")
-    arrays = [typed(array, type_.dtype) for array, type_ in zip(found[0], emitted.program.argument_types)]
+    arrays = [typed(array, type_.dtype) for array, type_ in zip(found.arguments, emitted.program.argument_types)]
 
     def flat_program(*arrays: Any) -> Any:
         args, _ = trace.arguments.unflatten(arrays)

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import re
 from argparse import Namespace
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ from jaxtrans.cli.terminal import Terminal
 from jaxtrans.cli.transformations import Subject, batched, by_position, differentiated
 from jaxtrans.errors import MissingToolError, TranspileError
 from jaxtrans.frontend.tracing import Trace, trace
-from jaxtrans.naming import program_name
+from jaxtrans.naming import origin_of, program_name
 from jaxtrans.pipeline import Emitted, Transformed, emit, transform
 from jaxtrans.program import Program
 from jaxtrans.registry import backend_class, targets
@@ -44,10 +45,12 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
         name = _name(options, subject, backend, terminal)
         with terminal.progress(f"Tracing {name}"):
             traced = _trace(subject, name, origin)
+        if options.name is None and callable(subject.function):
+            traced = dataclasses.replace(traced, origin=origin_of(subject.function))
         if options.show == "jaxpr":
             terminal.set_result(str(traced.jaxpr), "text")
             return ExitCode.FINE
-        with terminal.progress(f"Translating {name}"), jax.enable_x64(traced.x64):
+        with terminal.progress(f"Translating {name}"), traced.settings.applied():
             program = transform(traced, backend, stabilize=options.stabilize, mpi=options.mpi)
         _describe(program, origin, options.stabilize, terminal)
         if options.show == "ir":
@@ -55,7 +58,7 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
             return ExitCode.FINE
         if options.find_nan:
             return _find_nan(subject, program, terminal)
-        with terminal.progress(f"Emitting {name}"), jax.enable_x64(traced.x64):
+        with terminal.progress(f"Emitting {name}"), traced.settings.applied():
             emitted = emit(program, backend)
         return _check_and_deliver(emitted, target, options, terminal)
 
@@ -211,7 +214,7 @@ def _check_and_deliver(emitted: Emitted, target: str, options: Namespace, termin
             return ExitCode.DISAGREES
     if options.output not in (None, "-"):
         with terminal.progress(f"Saving {program.name}"):
-            path = program.save(options.output, overwrite=options.force)
+            path = program.save(options.output, overwrite=options.force, example=not options.no_example)
         terminal.note(f"saved {path}")
     elif not options.verify:
         output = emitted.output

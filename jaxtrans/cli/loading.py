@@ -6,6 +6,7 @@ import difflib
 import importlib
 import importlib.machinery
 import importlib.util
+import os
 import sys
 import unicodedata
 import warnings
@@ -127,38 +128,45 @@ def _import_file(path: Path) -> ModuleType:
         raise TranspileError(f"{path} is a folder, not a Python file" if path.is_dir() else f"no such file: {path}")
     if path.suffix == ".ipynb":
         raise TranspileError(f"{path} is a notebook; call jaxtrans.transpile in it, or export it as a script")
-    file = path.absolute()
-    root, packages = file.parent, list[str]()
-    is_in_package = _imports_own_package(file)
-    while is_in_package and (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, packages = root.parent, [root.name, *packages]
-    name = ".".join([*packages, file.stem.replace(".", "_")])
-    if name in sys.modules or name in sys.stdlib_module_names or name == "__main__":
-        name += "_"
-    loader = importlib.machinery.SourceFileLoader(name, str(file))
-    spec = importlib.util.spec_from_file_location(name, file, loader=loader)
-    assert spec is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    file = Path(os.path.abspath(path))
+    root, packages = _package_of(file)
     with _importing(str(path), file.parent, root, Path.cwd()):
         data = file.read_bytes()
         if data[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in data:
             raise TranspileError(f"{path} is UTF-16 or binary, which Python cannot read; save it as UTF-8")
+        name = ".".join([*packages, file.stem.replace(".", "_")]).removesuffix(".__init__")
+        if packages and name not in sys.modules:
+            # The package comes first, as in an import, and may well import the file itself.
+            importlib.import_module(".".join(packages))
+            if Path(getattr(sys.modules.get(name), "__file__", None) or "") == file:
+                return sys.modules[name]
+        if name in sys.modules or name in sys.stdlib_module_names or name == "__main__":
+            name += "_"
+        loader = importlib.machinery.SourceFileLoader(name, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        assert spec is not None
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
         # Compiled afresh: cached bytecode can miss an edit made within the same second.
         exec(loader.source_to_code(data, str(file)), vars(module))
     return module
 
 
-def _imports_own_package(file: Path) -> bool:
-    packages = [folder.name for folder in file.parents if (folder / "__init__.py").is_file()]
+def _package_of(file: Path) -> tuple[Path, list[str]]:
+    """The folder to import from, and the packages from there to a file, if the file imports from its own package."""
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = list(ast.walk(ast.parse(file.read_bytes())))
     except (SyntaxError, ValueError, OSError):
-        return False
+        nodes = []
     imported = [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
     imported += [node.name for node in nodes if isinstance(node, ast.alias)]
-    is_dotted = any(isinstance(node, ast.ImportFrom) and node.level for node in nodes)
-    return is_dotted or any(name.partition(".")[0] in packages for name in imported)
+    dots = max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    root, packages = file.parent, list[str]()
+    # A relative import shows a package even where there is no __init__.py.
+    while root.name.isidentifier() and (len(packages) < dots or (root / "__init__.py").is_file()):
+        root, packages = root.parent, [root.name, *packages]
+    is_used = dots or any(name.partition(".")[0] in packages for name in imported)
+    return (root, packages) if is_used else (file.parent, [])
 
 
 @contextlib.contextmanager

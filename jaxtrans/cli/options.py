@@ -84,9 +84,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--target", help="python (the default), numpy, cpp, or a plugin's")
     add("-o", "--output", metavar="FILE_OR_DIR", help="a file if it has the target's suffix, else a folder")
     add("--name", help="the name of the emitted function")
-    add("--force", action="store_true", help="replace files that were edited, or not written by jaxtrans")
+    add("--force", action="store_true", help="replace files that were edited, or are not this function's")
     add("--option", action="append", default=[], metavar="KEY=VALUE", help="set one of the target's options")
     add("--no-check", action="store_true", help="do not compare the result with JAX")
+    add("--no-example", action="store_true", help="save a folder without its test against a call recorded from JAX")
     add("--bench", action="store_true", help="time the result beside jax.jit")
 
     add = parser.add_argument_group("instead of emitting").add_mutually_exclusive_group().add_argument

@@ -13,7 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from jaxtrans.errors import TranspileError
-from jaxtrans.frontend.tracing import x64_enabled
+from jaxtrans.frontend.settings import x64_enabled
 from jaxtrans.ir import dtype_of
 
 _DTYPE_NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"""

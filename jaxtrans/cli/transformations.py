@@ -38,7 +38,9 @@ def by_position(function: Callable[..., Any], name: str, examples: Examples) -> 
 
     statics = [index for index, place in enumerate(places) if place.position in numbers or place.keyword in names]
     args = [*examples.args, *(examples.kwargs[keyword] for keyword in keywords)]
-    return Subject(_with_parameters(positional, parameters) if keywords else function, name, args, parameters, statics)
+    return Subject(
+        _wrapper(positional, function, parameters) if keywords else function, name, args, parameters, statics
+    )
 
 
 def differentiated(subject: Subject, derivative: str, wrt: Sequence[str]) -> Subject:
@@ -66,7 +68,10 @@ def batched(subject: Subject, size: Any) -> Subject:
 
     args, _ = arguments.unflatten(_stacked(array, size) for array in arrays)
     return replace(
-        subject, function=_with_parameters(function, subject.parameters), name=f"vmap_{subject.name}", args=args
+        subject,
+        function=_wrapper(function, subject.function, subject.parameters),
+        name=f"vmap_{subject.name}",
+        args=args,
     )
 
 
@@ -89,6 +94,7 @@ def _stacked(example: Any, size: Any) -> Any:
     return library.broadcast_to(example, (size, *example.shape))
 
 
-def _with_parameters(function: Any, names: Sequence[str]) -> Any:
+def _wrapper(function: Any, wrapped: Any, names: Sequence[str]) -> Any:
+    function.__wrapped__ = wrapped
     function.__signature__ = inspect.Signature([inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names])
     return function

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxtrans.errors import ArgumentError, TranspileError
-from jaxtrans.frontend.pytrees import Layout, describe, static_layout
+from jaxtrans.frontend.pytrees import Layout, Scalars, describe, static_layout
 from jaxtrans.ir import Parameter
 
 _Kind = inspect.Parameter
@@ -32,6 +32,7 @@ class Arguments:
     places: tuple[_Place, ...]
     layouts: tuple[Layout, ...]
     positional_count: int
+    scalars: Scalars
 
     @property
     def parameters(self) -> tuple[Parameter, ...]:
@@ -105,6 +106,7 @@ def describe_arguments(
     kwargs: Mapping[str, Any],
     static_argnums: Iterable[int] = (),
     static_argnames: Iterable[str] = (),
+    scalars: Scalars = Scalars.TRACED,
 ) -> tuple[Arguments, list[Any]]:
     """The arguments of an example call, and its arrays."""
     places = _places(signature, len(args), list(kwargs))
@@ -116,11 +118,13 @@ def describe_arguments(
         if place in statics:
             _require_hashable(value, place.name)
         layout, found = (
-            (static_layout(value, place.name), []) if place in statics else describe(value, place.name, len(arrays))
+            (static_layout(value, place.name), [])
+            if place in statics
+            else describe(value, place.name, len(arrays), scalars)
         )
         layouts.append(layout)
         arrays += found
-    return Arguments(tuple(places), tuple(layouts), len(args)), arrays
+    return Arguments(tuple(places), tuple(layouts), len(args), scalars), arrays
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:

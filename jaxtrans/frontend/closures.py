@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from jaxtrans.frontend.pytrees import children_of
 from jaxtrans.frontend.stacks import Owner, owner_of
-from jaxtrans.naming import leaf_name
+from jaxtrans.naming import closure_of, leaf_name
 
 _Path = tuple[object, ...]
 
@@ -89,9 +89,7 @@ def _parts(path: _Path, value: Any) -> Iterator[tuple[_Path, Any]]:
 
 def _variables(function: Any) -> Iterator[tuple[str, Any]]:
     is_users = owner_of(function.__code__.co_filename) is Owner.USER
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # The variable has no value yet.
-            yield name, cell.cell_contents
+    yield from closure_of(function).items()
     if is_users:
         names = _global_names(function.__code__)
         yield from ((name, function.__globals__[name]) for name in names if name in function.__globals__)

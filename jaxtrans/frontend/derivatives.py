@@ -164,13 +164,13 @@ def _traces(tracer: Callable[..., object], step: Step, place: int) -> bool:
     return True
 
 
-def _function_of(step: Step, primals: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
+def _function_of(eqn: version.Equation, primals: Sequence[Any], places: Sequence[int]) -> Callable[..., Any]:
     """The equation as a function of the inputs at `places`, giving (inexact outputs, all outputs)."""
 
     def function(*varied: Any) -> tuple[list[Any], list[Any]]:
         given = dict(zip(places, varied))
-        outputs = version.bind(step.eqn, *(given.get(place, primal) for place, primal in enumerate(primals)))
-        return [outputs[place] for place in _inexact([out.aval for out in step.eqn.outvars])], outputs
+        outputs = version.bind(eqn, *(given.get(place, primal) for place, primal in enumerate(primals)))
+        return [outputs[place] for place in _inexact([out.aval for out in eqn.outvars])], outputs
 
     return function
 
@@ -181,7 +181,7 @@ def _trace_jvp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
     def rule(*arguments: Any) -> list[Any]:
         primals, given = arguments[: len(avals)], dict(zip(_inexact(avals), arguments[len(avals) :]))
         varied = [primals[place] for place in places], [given[place] for place in places]
-        _, tangents, outputs = jax.jvp(_function_of(step, primals, places), *varied, has_aux=True)
+        _, tangents, outputs = jax.jvp(_function_of(step.eqn, primals, places), *varied, has_aux=True)
         return [*outputs, *tangents]
 
     return [_checked(retrace(rule, avals + [avals[place] for place in _inexact(avals)]))]
@@ -193,11 +193,7 @@ def _trace_vjp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
 
     def forward(*primals: Any) -> list[Any]:
         varied = [primals[place] for place in places]
-        version.forget_forward_rule(step.eqn)
-        try:
-            _, pullback, outputs = jax.vjp(_function_of(step, primals, places), *varied, has_aux=True)
-        finally:
-            version.forget_forward_rule(step.eqn)
+        _, pullback, outputs = jax.vjp(_function_of(eqn, primals, places), *varied, has_aux=True)
         residuals, structure = jax.tree.flatten(pullback)
         structures.append(structure)
         return [*outputs, *residuals]
@@ -207,9 +203,10 @@ def _trace_vjp(step: Step, places: Sequence[int]) -> list[version.Jaxpr]:
         given = dict(zip(places, jax.tree.unflatten(structures[0], arguments[:count])(list(arguments[count:]))))
         return [given[k] if k in given else jnp.zeros(avals[k].shape, avals[k].dtype) for k in _inexact(avals)]
 
-    first = _checked(retrace(forward, avals))
-    outputs, residuals = first.out_avals[: len(step.types)], first.out_avals[len(step.types) :]
-    return [first, _checked(retrace(backward, [*residuals, *(outputs[place] for place in _inexact(outputs))]))]
+    with version.with_own_forward_rule(step.eqn) as eqn:
+        first = _checked(retrace(forward, avals))
+        outputs, residuals = first.out_avals[: len(step.types)], first.out_avals[len(step.types) :]
+        return [first, _checked(retrace(backward, [*residuals, *(outputs[place] for place in _inexact(outputs))]))]
 
 
 def _checked(rule: version.Jaxpr) -> version.Jaxpr:

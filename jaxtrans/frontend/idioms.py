@@ -14,6 +14,7 @@ import jax
 
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules import Step
+from jaxtrans.frontend.settings import has_default_random_bits
 from jaxtrans.frontend.values import retrace, trace, type_of
 from jaxtrans.ir import Value
 from jaxtrans.ir import attrs as a
@@ -80,7 +81,7 @@ def recognize(step: Step, name: str) -> Sequence[Value] | None:
     idiom = _IDIOMS.get(name)
     if idiom is None or not step.translator.wants(idiom.path) or not step.inputs:
         return None
-    if idiom.path.startswith("jax.random") and not version.has_default_random_bits():
+    if idiom.path.startswith("jax.random") and not has_default_random_bits():
         return None
     if not all(value.type.is_static for value in step.inputs) and idiom.guesses in (_like_result, _shape):
         return None

@@ -1,6 +1,7 @@
 """Splits a pytree into its arrays, its static leaves, and the plain containers that emitted code uses for it."""
 
 import enum
+import inspect
 import itertools
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
@@ -13,9 +14,20 @@ from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey
 
 from jaxtrans.errors import ArgumentError
 from jaxtrans.ir import Tree
+from jaxtrans.naming import closure_of
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.ShapedArray)
+_NUMBERS = (bool, int, float, complex)
 _PLAIN = (dict, list, tuple, type(None))
+
+
+class Scalars(enum.IntEnum):
+    """Which of Python's numbers are static. `jax.jit` traces them all, and Equinox's transformations none."""
+
+    TRACED = enum.auto()
+    STATIC_IN_MODULES = enum.auto()
+    """Those inside an Equinox module."""
+    STATIC = enum.auto()
 
 
 @dataclass
@@ -63,16 +75,18 @@ class Layout:
         return self.treedef.unflatten([self.statics[i][1] if i in self.statics else next(arrays) for i in indices])
 
 
-def describe(value: Any, name: str, first_position: int = 0) -> tuple[Layout, list[Any]]:
+def describe(
+    value: Any, name: str, first_position: int = 0, scalars: Scalars = Scalars.TRACED
+) -> tuple[Layout, list[Any]]:
     """The layout of `value` and its arrays, which `tree` numbers from `first_position`."""
     layout = Layout(jax.tree.structure(value))
     arrays: list[Any] = []
 
-    def visit(node: Any, label: str, in_library: bool) -> tuple[Tree, bool]:
+    def visit(node: Any, label: str, static_types: tuple[type, ...]) -> tuple[Tree, bool]:
         """The node's plain tree, and whether it is a static leaf."""
         children = children_of(node)
         if children is None:
-            if _is_traced(node, in_library):
+            if type(node) not in static_types and _is_traced(node):
                 arrays.append(node)
                 layout.labels.append(label)
                 return first_position + len(arrays) - 1, False
@@ -81,15 +95,18 @@ def describe(value: Any, name: str, first_position: int = 0) -> tuple[Layout, li
             return None, True
         if node is None:
             return None, False
-        in_library = in_library or not _is_standard_container(node)
-        visited = [visit(child, _label(label, key), in_library) for key, child in children]
+        if not static_types and not _is_standard_container(node):
+            static_types = (bool,)
+        if scalars is Scalars.STATIC_IN_MODULES and is_from("equinox", type(node)):
+            static_types = _NUMBERS
+        visited = [visit(child, _label(label, key), static_types) for key, child in children]
         keys = _plain_keys(node, [key for key, _ in children])
         layout.is_plain &= type(node) in _PLAIN and (keys is None or all(map(_is_plain_key, node)))
         if keys is None:
             return (list if type(node) is list else tuple)(tree for tree, _ in visited), False
         return {key: tree for key, (tree, is_static) in zip(keys, visited) if not is_static}, False
 
-    layout.tree, _ = visit(value, name, False)
+    layout.tree, _ = visit(value, name, _NUMBERS if scalars is Scalars.STATIC else ())
     return layout, arrays
 
 
@@ -105,15 +122,31 @@ def children_of(node: Any) -> list[tuple[Any, Any]] | None:
     return None if entries and not entries[0][0] else [(path[0], child) for path, child in entries]
 
 
+def is_from(package: str, kind: type) -> bool:
+    """Whether a class derives from one of `package`'s, which need not be installed."""
+    return any(f"{base.__module__}.".startswith(f"{package}.") for base in kind.__mro__)
+
+
+def holds_tracer(value: Any, depth: int = 4) -> bool:
+    """Whether a static leaf refers to a traced value, which would be meaningless after tracing."""
+    if isinstance(value, jax.core.Tracer) or inspect.isgenerator(value):
+        return True
+    if depth == 0 or isinstance(value, type) or inspect.ismodule(value):
+        return False
+    held = [*getattr(value, "__dict__", {}).values()]
+    held += [getattr(value, slot, None) for slot in getattr(type(value), "__slots__", ())]
+    held += closure_of(value).values() if inspect.isfunction(value) else []
+    held += [*value.values()] if isinstance(value, dict) else [*value] if isinstance(value, (list, tuple)) else []
+    return any(holds_tracer(leaf, depth - 1) for leaf in jax.tree.leaves(held))
+
+
 def _label(parent: str, key: Any) -> str:
     return f"{parent}[{key.key}]" if isinstance(key, FlattenedIndexKey) else f"{parent}{key}"
 
 
-def _is_traced(leaf: Any, in_library: bool) -> bool:
+def _is_traced(leaf: Any) -> bool:
     if isinstance(leaf, (str, bytes, enum.Enum)):
         return False
-    if isinstance(leaf, bool):
-        return not in_library
     if isinstance(leaf, (*_ARRAYS, int, float, complex)):
         return True
     return hasattr(type(leaf), "__jax_array__") or hasattr(type(leaf), "__array__")

@@ -1,16 +1,15 @@
 """Rules for primitives that call a jaxpr. They decide what stays a function."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params, subjaxprs
 
 from jaxtrans.frontend import derivatives, idioms, version
 from jaxtrans.frontend.rules import Results, Rule, Step
 from jaxtrans.frontend.stacks import Owner, owner_of
-from jaxtrans.frontend.values import type_of
 from jaxtrans.ir import Checkpoint, Function, Value
 from jaxtrans.ir import attrs as a
 
@@ -18,14 +17,24 @@ from jaxtrans.ir import attrs as a
 _LARGEST_INLINED = 60
 
 
-def _size(step: Step, jaxpr: Any) -> int:
+def _size(memo: dict[Hashable, Any], jaxpr: Any) -> int:
     """The number of equations, those of nested jaxprs too."""
-    memo, key = step.translator.memo, ("size", id(jaxpr.eqns))
-    if key not in memo:
-        nested = (inner for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
-        memo[key] = jaxpr, len(jaxpr.eqns) + sum(_size(step, inner) for inner in nested)
+    if (key := ("size", id(jaxpr.eqns))) not in memo:
+        memo[key] = jaxpr, len(jaxpr.eqns) + sum(_size(memo, inner) for inner in subjaxprs(jaxpr))
     size: int = memo[key][1]
     return size
+
+
+def inlined_size(memo: dict[Hashable, Any], jaxpr: Any, traces_jax: bool) -> int:
+    """The least number of equations that translating `jaxpr` takes. A call that may stay a function counts as one."""
+    if (key := ("inlined size", id(jaxpr.eqns))) not in memo:
+        size = len(jaxpr.eqns)
+        for eqn in jaxpr.eqns:
+            may_stay = eqn.primitive.name == "jit" or (traces_jax and eqn.primitive.name == "remat2")
+            for inner in jaxprs_in_params(eqn.params):
+                size += 0 if may_stay and _has_fixed_sizes(memo, inner) else inlined_size(memo, inner, traces_jax)
+        memo[key] = jaxpr, size
+    return int(memo[key][1])
 
 
 def _is_one_expression(step: Step, jaxpr: Any) -> bool:
@@ -44,15 +53,15 @@ def _inline(step: Step, jaxpr: version.Jaxpr, inputs: Sequence[Value] | None = N
     return step.translator.inline(jaxpr, step.inputs if inputs is None else inputs, fixed_span=fixed_span)
 
 
-def _has_fixed_sizes(step: Step, jaxpr: Any) -> bool:
+def _has_fixed_sizes(memo: dict[Hashable, Any], jaxpr: Any) -> bool:
     """Symbolic sizes are known in the main function only."""
-    memo, key = step.translator.memo, ("static", id(jaxpr.eqns))
-    if key not in memo:
+    if (key := ("static", id(jaxpr.eqns))) not in memo:
         variables = [*jaxpr.invars, *(variable for eqn in jaxpr.eqns for variable in eqn.outvars)]
-        nested = (inner for eqn in jaxpr.eqns for inner in jaxprs_in_params(eqn.params))
-        is_static = all(type_of(variable.aval).is_static for variable in variables)
+        is_static = not any(
+            jax.export.is_symbolic_dim(n) for variable in variables for n in getattr(variable.aval, "shape", ())
+        )
         is_static &= not any(eqn.primitive.name == "dim_as_value" for eqn in jaxpr.eqns)
-        memo[key] = jaxpr, is_static and all(_has_fixed_sizes(step, inner) for inner in nested)
+        memo[key] = jaxpr, is_static and all(_has_fixed_sizes(memo, inner) for inner in subjaxprs(jaxpr))
     return bool(memo[key][1])
 
 
@@ -77,15 +86,15 @@ def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Re
     inner = version.opened(jaxpr)
     if version.is_pmap(inner):
         return step.translator.inline(jaxpr, step.inputs)
-    is_worth_a_name = _size(step, inner) > (0 if _owner(inner) is Owner.USER else _LARGEST_INLINED)
+    is_worth_a_name = _size(step.translator.memo, inner) > (0 if _owner(inner) is Owner.USER else _LARGEST_INLINED)
     is_self_contained = not any(type(effect).__name__ == "NamedAxisEffect" for effect in inner.effects)
-    if is_worth_a_name and is_self_contained and _has_fixed_sizes(step, inner):
+    if is_worth_a_name and is_self_contained and _has_fixed_sizes(step.translator.memo, inner):
         return _call(step, jaxpr, name)
     return _inline(step, jaxpr)
 
 
 def _checkpoint(step: Step, jaxpr: Any, prevent_cse: Any, differentiated: bool, policy: Any = None) -> Results:
-    if not step.translator.traces_jax or not _has_fixed_sizes(step, jaxpr):
+    if not step.translator.traces_jax or not _has_fixed_sizes(step.translator.memo, jaxpr):
         return _inline(step, jaxpr)
     if differentiated:
         # The barrier is what makes XLA recompute rather than keep the forward values.

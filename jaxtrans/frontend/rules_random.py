@@ -5,12 +5,11 @@ from typing import Any
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules import CannotTranslateError, Results, Rule, Step
 from jaxtrans.frontend.rules_elementwise import key_data
+from jaxtrans.frontend.settings import has_default_random_bits
 from jaxtrans.frontend.values import shape_of
 from jaxtrans.ir import Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import U32
-
-_DEFAULT_IMPLEMENTATION = "threefry2x32"
 
 
 def _public_call(step: Step) -> a.Library | None:
@@ -18,12 +17,11 @@ def _public_call(step: Step) -> a.Library | None:
     result, params = step.type, step.eqn.params
     if any(value.shape for value in step.inputs) or params.get("num_streams", 1) != 1:
         return None
-    if not version.has_default_random_bits():
+    if not has_default_random_bits():
         return None
     count = result.shape[0] if len(result.shape) == 1 else result.shape
-    implementation = () if result.dtype.name == _DEFAULT_IMPLEMENTATION else (("impl", result.dtype.name),)
     calls = {
-        "random_seed": a.Library("jax.random.key", implementation),
+        "random_seed": a.Library("jax.random.key", (("impl", result.dtype.name),)),
         "random_split": a.Library("jax.random.split", () if count == 2 else (("num", count),)),
         "random_fold_in": a.Library("jax.random.fold_in"),
         "random_bits": a.Library("jax.random.bits", (("shape", result.shape), ("dtype", result.dtype))),

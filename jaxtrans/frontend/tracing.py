@@ -1,11 +1,13 @@
 """Traces a callable, or takes a jaxpr, to a jaxpr over flat arrays and the structure around them."""
 
+import contextlib
 import inspect
 import keyword
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -15,11 +17,13 @@ import numpy as np
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import version
 from jaxtrans.frontend.arguments import Arguments, describe_arguments, identifiers, signature_of
+from jaxtrans.frontend.changes import LostChanges, call_with_changes, lost_changes
 from jaxtrans.frontend.closures import ClosedOver
-from jaxtrans.frontend.pytrees import Layout, describe
+from jaxtrans.frontend.pytrees import Layout, Scalars, describe, holds_tracer, is_from
+from jaxtrans.frontend.settings import Settings, x64_enabled
 from jaxtrans.frontend.user_errors import explain
 from jaxtrans.ir import Signature, dims
-from jaxtrans.naming import function_name, program_name
+from jaxtrans.naming import Origin, function_name, origin_of, program_name
 from jaxtrans.sizes import Constraint
 
 _WIDE_DTYPES = ("float64", "complex128", "int64", "uint64")
@@ -39,9 +43,11 @@ class Trace:
     """The original, taking and returning what the jaxpr does."""
     examples: tuple[Any, ...]
     """The example for each of the jaxpr's inputs; None where only a type was given."""
-    x64: bool
-    """Whether JAX's 64-bit mode was on."""
+    settings: Settings
     closed_over: ClosedOver | None = None
+    lost_changes: LostChanges = field(default_factory=LostChanges)
+    origin: Origin | None = None
+    """Set if the name was derived from the function, so that another function may have it too."""
 
     @property
     def signature(self) -> Signature:
@@ -77,17 +83,63 @@ def trace(
     jit_numbers, jit_names = version.jit_static_arguments(function)
     numbers = [*numbers, *(number for number in jit_numbers if number < len(args))]
     names = [*names, *(name for name in jit_names if name in (kwargs or {}))]
+    # Each reading of Python's numbers that differs from the one before, by the arrays that it leaves.
+    readings: dict[int, tuple[Arguments, list[Any]]] = {}
+    for scalars in list(Scalars)[: None if is_from("equinox", type(function)) else -1]:
+        try:
+            arguments, examples = describe_arguments(signature, args, kwargs or {}, numbers, names, scalars)
+        except (TypeError, ValueError) as error:
+            raise TranspileError(f"the example arguments are not a valid pytree: {explain(error)}") from error
+        readings.setdefault(len(examples), (arguments, examples))
+    traced = _best_trace(
+        function, program_name(function_name(function) if name is None else name), [*readings.values()]
+    )
+    statics = [value for layout in traced.arguments.layouts for _, value in layout.statics.values()]
+    return replace(traced, origin=origin_of(function, statics)) if name is None else traced
+
+
+def _best_trace(function: Callable[..., Any], name: str, readings: list[tuple[Arguments, list[Any]]]) -> Trace:
+    """Numbers are traced unless that fails, or makes Equinox take a module's setting for a weight to be trained."""
+    first, *others = readings
     try:
-        arguments, examples = describe_arguments(signature, args, kwargs or {}, numbers, names)
-    except (TypeError, ValueError) as error:
-        raise TranspileError(f"the example arguments are not a valid pytree: {explain(error)}") from error
-    name = program_name(function_name(function) if name is None else name)
-    layouts: list[Layout] = []
+        traced = _trace_function(function, name, *first)
+    except TranspileError:
+        if not others:
+            raise
+        return _best_trace(function, name, others)
+    if others and others[0][0].scalars is Scalars.STATIC_IN_MODULES:
+        with contextlib.suppress(TranspileError):
+            static = _trace_function(function, name, *others[0])
+            arrays = set(static.arguments.labels)
+            work = [
+                _work(version.opened(each.jaxpr), [label in arrays for label in each.arguments.labels])
+                for each in (traced, static)
+            ]
+            return traced if work[0] == work[1] else static
+    return traced
+
+
+def _work(jaxpr: Any, varying_inputs: Iterable[bool]) -> Counter[str]:
+    """How often each primitive is applied to what depends on the varying inputs."""
+    varying = {id(variable) for variable, varies in zip(jaxpr.invars, varying_inputs) if varies}
+    counts: Counter[str] = Counter()
+    for eqn in jaxpr.eqns:
+        if any(flags := [id(atom) in varying for atom in eqn.invars]):
+            varying.update(map(id, eqn.outvars))
+            counts[eqn.primitive.name] += eqn.primitive.name != "convert_element_type"
+            for inner in jax_core.jaxprs_in_params(eqn.params):
+                # Operands that a nested jaxpr does not take, such as a branch's index, come first.
+                counts += _work(inner, ([True] * len(inner.invars) + flags)[len(flags) :])
+    return counts
+
+
+def _trace_function(function: Callable[..., Any], name: str, arguments: Arguments, examples: list[Any]) -> Trace:
+    outcomes: list[tuple[Layout, bool]] = []
 
     def flat_function(*arrays: Any) -> list[Any]:
-        call_args, call_kwargs = arguments.unflatten(arrays)
-        layout, results = describe(function(*call_args, **call_kwargs), "result")
-        layouts[:] = [layout]
+        result, changes = call_with_changes(function, arguments, arrays)
+        layout, results = describe(result, "result", scalars=min(arguments.scalars, Scalars.STATIC_IN_MODULES))
+        outcomes[:] = [(layout, bool(changes))]
         return results
 
     flat_function.__name__ = flat_function.__qualname__ = name
@@ -95,19 +147,15 @@ def trace(
     types = list(map(_abstract, examples, arguments.labels))
     try:
         jaxpr = jax.make_jaxpr(flat_function)(*types)
+        ((result, has_changes),) = outcomes
+        lost = lost_changes(function, arguments, types) if has_changes else LostChanges()
     except TranspileError:
         raise
     except Exception as error:
         raise TranspileError(f"cannot trace {name}: {explain(error)}") from error
-    _require_no_tracers(name, jaxpr, layouts[0])
-    return Trace(
-        name, jaxpr, arguments, layouts[0], flat_function, _concrete(examples), x64_enabled(), ClosedOver(function)
-    )
-
-
-def x64_enabled() -> bool:
-    """Whether JAX's 64-bit mode is on, here and now."""
-    return bool(jax.enable_x64.value)
+    _require_no_tracers(name, jaxpr, result)
+    given = _concrete(examples)
+    return Trace(name, jaxpr, arguments, result, flat_function, given, Settings.current(), ClosedOver(function), lost)
 
 
 def _from_jaxpr(jaxpr: Any, args: Sequence[Any], name: str | None) -> Trace:
@@ -130,14 +178,16 @@ def _from_jaxpr(jaxpr: Any, args: Sequence[Any], name: str | None) -> Trace:
     result, _ = describe(0 if count == 1 else (0,) * count, "result")
     name = program_name(re.sub("<.*>", "", inner.debug_info.func_name) if name is None else name)
     _require_no_tracers(name, jaxpr, result)
-    x64 = x64_enabled() or _holds_wide_types(inner)
-    return Trace(name, jaxpr, arguments, result, jax_core.jaxpr_as_fun(jaxpr), _concrete(examples), x64)
+    settings = Settings.current(enable_x64=x64_enabled() or _holds_wide_types(inner, set()))
+    return Trace(name, jaxpr, arguments, result, jax_core.jaxpr_as_fun(jaxpr), _concrete(examples), settings)
 
 
-def _holds_wide_types(jaxpr: Any) -> bool:
+def _holds_wide_types(jaxpr: Any, seen: set[int]) -> bool:
+    seen.add(id(jaxpr))
     variables = [*jaxpr.constvars, *jaxpr.invars, *(output for eqn in jaxpr.eqns for output in eqn.outvars)]
-    dtypes = {getattr(variable.aval, "dtype", None) for variable in variables}
-    return any(str(dtype) in _WIDE_DTYPES for dtype in dtypes) or any(map(_holds_wide_types, jax_core.subjaxprs(jaxpr)))
+    if any(str(dtype) in _WIDE_DTYPES for dtype in {getattr(variable.aval, "dtype", None) for variable in variables}):
+        return True
+    return any(id(inner) not in seen and _holds_wide_types(inner, seen) for inner in jax_core.subjaxprs(jaxpr))
 
 
 def _signature(names: Iterable[str]) -> inspect.Signature:
@@ -154,7 +204,7 @@ def _abstract(example: Any, label: str) -> Any:
             raise TranspileError(f"{label} has a size called {reserved[0]!r}, which is a keyword; choose another name")
         if str(example.dtype) in _WIDE_DTYPES[:2] and not x64_enabled():
             message = f"{label} is {example.dtype}, but is traced in single precision since jax_enable_x64 is off"
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=6)
         return example
     if type(example) in (bool, int, float, complex) or hasattr(example, "__jax_array__"):
         return example
@@ -174,21 +224,8 @@ def _require_no_tracers(name: str, jaxpr: Any, result: Layout) -> None:
     if any(isinstance(constant, jax.core.Tracer) for constant in jaxpr.consts):
         raise TranspileError(f"{name} closes over a value of an enclosing jit, grad or vmap; pass it as an argument")
     for label, value in result.statics.values():
-        if not _is_fixed(value):
+        if holds_tracer(value):
             raise TranspileError(
                 f"{label} is of type {type(value).__name__}, which is neither an array nor a pytree. "
                 "Return a dict or a tuple, or register the class, as with jax.tree_util.register_dataclass"
             )
-
-
-def _is_fixed(value: Any, depth: int = 4) -> bool:
-    """Whether a static leaf of the result is free of traced values, which would be meaningless after tracing."""
-    if isinstance(value, jax.core.Tracer) or inspect.isgenerator(value):
-        return False
-    if depth == 0 or isinstance(value, type) or inspect.ismodule(value):
-        return True
-    held = [*getattr(value, "__dict__", {}).values()]
-    held += [getattr(value, slot, None) for slot in getattr(type(value), "__slots__", ())]
-    held += [*inspect.getclosurevars(value).nonlocals.values()] if inspect.isfunction(value) else []
-    held += [*value.values()] if isinstance(value, dict) else [*value] if isinstance(value, (list, tuple)) else []
-    return all(_is_fixed(leaf, depth - 1) for leaf in jax.tree.leaves(held))

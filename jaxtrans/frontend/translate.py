@@ -13,6 +13,7 @@ from jaxtrans.frontend import foreign, version
 from jaxtrans.frontend.closures import ClosedOver
 from jaxtrans.frontend.primitives import RULES
 from jaxtrans.frontend.rules import CannotTranslateError, Step, apply_rule
+from jaxtrans.frontend.rules_calls import inlined_size
 from jaxtrans.frontend.rules_mpi import with_own_rank
 from jaxtrans.frontend.source import Sources
 from jaxtrans.frontend.values import retrace, trace, type_of
@@ -166,9 +167,12 @@ class Translator:
         if self._depth >= DEEPEST_NESTING:
             raise UnsupportedError(f"{self.builder.span}: calls and loops nest more than {DEEPEST_NESTING} deep")
         inner = version.opened(jaxpr)
+        if self._equations + inlined_size(self.memo, inner, self.traces_jax) > MOST_EQUATIONS:
+            raise UnsupportedError(
+                f"the program has over {MOST_EQUATIONS:,} equations once its calls are inlined, as all with symbolic "
+                "sizes are; use lax.scan for long loops"
+            )
         self._equations += len(inner.eqns)
-        if self._equations > MOST_EQUATIONS:
-            raise UnsupportedError(f"the program has over {MOST_EQUATIONS:,} equations; use lax.scan for long loops")
         self._refuse_outer_refs(inner)
         if any(eqn.primitive.name in _CREATES_REF for eqn in inner.eqns):
             jaxpr = version.without_refs(jaxpr)
@@ -223,8 +227,9 @@ class Translator:
         name = step.eqn.primitive.name
         try:
             is_known = name in RULES and not foreign.is_registered(name)
-            results = apply_rule(RULES[name], step) if is_known else foreign.translate(step)
-        except CannotTranslateError as error:
+            with version.context_of(step.eqn):
+                results = apply_rule(RULES[name], step) if is_known else foreign.translate(step)
+        except (CannotTranslateError, version.MissingInternalError) as error:
             has_effect = bool(step.eqn.effects) or not step.types
             return step.emit("unsupported_effect" if has_effect else "unsupported", a.Refusal(str(error)))
         return [results] if isinstance(results, Value) else results

@@ -14,6 +14,11 @@ _LIBRARY_FOLDERS = (
 )
 _STATIC = "or make the argument static (static_argnums)"
 _TOO_FEW_DEVICES = ("cannot select an axis to squeeze out", "shard_map applied to the function '_fun'")
+_CLOSED_OVER_STATE = (
+    "an NNX object that is not an argument changes its state, as Dropout and BatchNorm do in training mode. For "
+    "inference, call model.eval() first. For training, pass the model in and return it: "
+    "lambda model, x: (model(x), model)"
+)
 _ADVICE: tuple[tuple[type[Exception], str], ...] = (
     (
         jax.errors.TracerBoolConversionError,
@@ -46,6 +51,8 @@ def explain(error: BaseException) -> str:
     advice = next((text for kind, text in _ADVICE if isinstance(error, kind)), None)
     first_paragraph = str(error).strip().split("\n\n")[0]
     message = advice or f"{type(error).__name__}: {first_paragraph[:1000]}"
+    if type(error).__name__ == "TraceContextError":
+        message = _CLOSED_OVER_STATE
     if any(symptom in first_paragraph for symptom in _TOO_FEW_DEVICES):
         message += (
             f"\n  If this is a pmap over more devices than JAX's {jax.device_count()}, "

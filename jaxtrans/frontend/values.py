@@ -81,7 +81,8 @@ def trace(
             raise _NotCoveredError
         return results
 
-    with jax.enable_x64(x64 or any(uses_64_bits(each.dtype) for each in types)), jax.disable_jit(False):
+    x64 = x64 or any(uses_64_bits(each.dtype) for each in types)
+    with jax.enable_x64(x64), jax.disable_jit(False), jax.default_matmul_precision(None):
         try:
             return jax.make_jaxpr(flat)(*[jax.ShapeDtypeStruct(to_jax(t.shape), to_jax(t.dtype)) for t in types])
         except _NotCoveredError:

@@ -1,18 +1,26 @@
-"""All that differs between versions of JAX, and every use of its private modules."""
+"""All that differs between versions of JAX, and every use of its private names.
+
+A private name is looked up when it is needed, so a JAX without it loses that one feature.
+"""
 
 import contextlib
 import functools
-import importlib
 import inspect
+import operator
+import os
+import pkgutil
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, pmap, shard_map
-from jax._src.interpreters import ad, mlir
-from jax._src.random import prng
-from jax._src.state import discharge
-from jax._src.state.types import AbstractRef
+import jax.extend.core as core
+from jax.extend import linear_util
+from jax.interpreters import ad
+
+from jaxtrans.errors import UnsupportedError
+
+TESTED = ("0.10.2", "0.12.2")
 
 Jaxpr = Any
 """A jaxpr with its constants: a `ClosedJaxpr` in JAX 0.10, a `Jaxpr` later."""
@@ -21,6 +29,9 @@ Equation = Any
 
 PMAP_AXIS = "_internal_pmap_axis_name"
 """What `pmap` calls its axis if the user does not name it."""
+_PMAP_FILE = os.path.join(os.path.dirname(jax.__file__), "_src", "pmap.py")
+_NO_CHANGE = contextlib.nullcontext()
+_partitionable: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 # For primitives whose lowering hides the traceable function that it ends in: module, function, and its extra
 # arguments.
@@ -32,6 +43,31 @@ _HIDDEN_DEFINITIONS: dict[str, tuple[str, str, Mapping[str, object]]] = {
     "bcsr_dot_general": ("experimental.sparse.bcsr", "_bcsr_dot_general_impl", {}),
 }
 _WRAPPING_LOWERINGS = ("_trig_unary_lowering", "_trig_binary_lowering", "_exp_log_unary_lowering")
+
+
+class MissingInternalError(UnsupportedError):
+    """The installed JAX lacks a private name."""
+
+    def __init__(self, feature: str, name: str) -> None:
+        super().__init__(
+            f"{feature}, for which jaxtrans needs {name}; JAX {jax.__version__} does not have it, "
+            f"unlike the tested versions, {' and '.join(TESTED)}"
+        )
+
+
+def _private(path: str, feature: str) -> Any:
+    """`module:attribute` inside `jax._src`."""
+    try:
+        return pkgutil.resolve_name(f"jax._src.{path}")
+    except (ImportError, AttributeError):
+        raise MissingInternalError(feature, f"jax._src.{path.replace(':', '.')}") from None
+
+
+def _attribute(owner: object, path: str, feature: str) -> Any:
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError:
+        raise MissingInternalError(feature, f"{type(owner).__name__}.{path}") from None
 
 
 def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
@@ -54,20 +90,21 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 
 def is_pmap(jaxpr: Any) -> bool:
     """Whether `jaxpr` is that of the `jit` or of the `shard_map` which `pmap` puts around the user's function."""
-    return bool(jaxpr.debug_info.func_filename == pmap.__file__)
+    return bool(jaxpr.debug_info.func_filename == _PMAP_FILE)
 
 
 @contextlib.contextmanager
 def inside_map(mesh: Any, axes: Any, check_vma: bool) -> Iterator[None]:
     """What is traced in this block may use the values and the axes of a `shard_map`'s body."""
-    inner = shard_map._as_manual_mesh(mesh, axes)
-    with shard_map._extend_axis_env(mesh, axes), jax.sharding.use_abstract_mesh(inner), config._check_vma(check_vma):
+    names = ("shard_map:_as_manual_mesh", "shard_map:_extend_axis_env", "config:_check_vma")
+    as_manual, with_axes, checking = (_private(name, "pmap or shard_map") for name in names)
+    with with_axes(mesh, axes), jax.sharding.use_abstract_mesh(as_manual(mesh, axes)), checking(check_vma):
         yield
 
 
 def is_ref(aval: object) -> bool:
     """Whether `aval` is the type of a mutable array."""
-    return isinstance(aval, AbstractRef)
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
 def is_token(aval: object) -> bool:
@@ -77,7 +114,16 @@ def is_token(aval: object) -> bool:
 
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:
     """`jaxpr` with the mutable arrays that it creates threaded through as values."""
-    return discharge.discharge_state(jaxpr)
+    return _private("state.discharge:discharge_state", "a mutable array (jax.Ref)")(jaxpr)
+
+
+def context_of(eqn: Equation) -> contextlib.AbstractContextManager[object]:
+    """Sets what JAX consults when it lowers `eqn`, and recorded beside it: only the way of making random bits."""
+    if eqn.ctx not in _partitionable:
+        with eqn.ctx.manager:
+            _partitionable[eqn.ctx] = jax.threefry_partitionable.value
+    wanted = _partitionable[eqn.ctx]
+    return _NO_CHANGE if wanted == jax.threefry_partitionable.value else jax.threefry_partitionable(wanted)
 
 
 def bind(eqn: Equation, *arguments: Any) -> list[Any]:
@@ -89,7 +135,9 @@ def bind(eqn: Equation, *arguments: Any) -> list[Any]:
 
 def has_derivative_rule(primitive: Any) -> bool:
     """Whether JAX can differentiate `primitive`."""
-    return primitive in ad.primitive_jvps or primitive in ad.primitive_linearizations
+    return primitive in ad.primitive_jvps or primitive in _private(
+        "interpreters.ad:primitive_linearizations", f"the derivative of {primitive.name}"
+    )
 
 
 def has_own_transpose(primitive: Any) -> bool:
@@ -100,14 +148,30 @@ def has_own_transpose(primitive: Any) -> bool:
     return primitive.name == "custom_linear_solve" or (rule is not None and not rule.__module__.startswith("jax."))
 
 
-def forget_forward_rule(eqn: Equation) -> None:
-    """Clears a `custom_vjp`'s memo, which holds many traces but the residuals' structure of the last one only.
+@contextlib.contextmanager
+def with_own_forward_rule(eqn: Equation) -> Iterator[Equation]:
+    """`eqn`, for differentiating it once, without the memo that a `custom_vjp` shares with the user's own traces.
 
-    Otherwise our traces would spoil each other, and the user's later ones.
+    JAX 0.10 remembers many traces of a forward rule but the residuals' structure of the last one only. So ours bypass
+    the memo, and the user's last one is then made again.
     """
     thunk = eqn.params.get("fwd_jaxpr_thunk")
-    if thunk is not None:
-        inspect.getclosurevars(thunk.f).nonlocals.get("cells", {}).clear()
+    memo = inspect.getclosurevars(thunk.f).nonlocals if thunk and inspect.isfunction(thunk.f) else {}
+    if not memo.keys() >= {"fn", "cells", "sentinel"}:
+        yield eqn
+        return
+
+    def forward(*perturbed: bool) -> Any:
+        with core.set_current_trace(None):
+            return memo["fn"](*perturbed)
+
+    try:
+        yield eqn.replace(
+            params={**eqn.params, "fwd_jaxpr_thunk": linear_util.wrap_init(forward, debug_info=thunk.debug_info)}
+        )
+    finally:
+        for perturbed in list(memo["cells"])[-1:]:
+            forward(*perturbed)
 
 
 def definitions(primitive: Any) -> list[Callable[..., Any]]:
@@ -122,8 +186,9 @@ def _hidden_definition(name: str) -> Callable[..., Any] | None:
     if name not in _HIDDEN_DEFINITIONS:
         return None
     module, attribute, extra = _HIDDEN_DEFINITIONS[name]
-    function = getattr(importlib.import_module(f"jax.{module}"), attribute, None)
-    if function is None:
+    try:
+        function = pkgutil.resolve_name(f"jax.{module}:{attribute}")
+    except (ImportError, AttributeError):  # Some versions need none.
         return None
     accepted = inspect.signature(function).parameters
     return lambda *inputs, **params: function(
@@ -132,7 +197,9 @@ def _hidden_definition(name: str) -> Callable[..., Any] | None:
 
 
 def _lowered_function(primitive: Any) -> Callable[..., Any] | None:
-    entry = mlir._platform_specific_lowerings["cpu"].get(primitive) or mlir._lowerings.get(primitive)
+    names = ("_platform_specific_lowerings", "_lowerings")
+    by_platform, general = (_private(f"interpreters.mlir:{name}", f"the primitive {primitive.name}") for name in names)
+    entry = by_platform["cpu"].get(primitive) or general.get(primitive)
     rule: Any = entry and entry.rule
     if isinstance(rule, functools.partial) and getattr(rule.func, "__name__", "") in _WRAPPING_LOWERINGS:
         return functools.partial(_in_float32, rule.args[0])
@@ -149,12 +216,12 @@ def _in_float32(function: Callable[..., Any], *inputs: Any, **params: Any) -> An
 
 def key_implementation(dtype: Any) -> Any:
     """The PRNG behind a key dtype. It has a `name` and a `key_shape`."""
-    return dtype._impl
+    return _attribute(dtype, "_impl", "a PRNG key")
 
 
 def key_dtype_named(name: str) -> Any:
     """JAX's dtype for keys of the named PRNG."""
-    return prng.KeyTy(prng.prngs[name])
+    return jax.random.key_dtype(name)
 
 
 def on_key_data(name: str, impl: Any, params: Mapping[str, Any]) -> Callable[..., Any]:
@@ -164,18 +231,12 @@ def on_key_data(name: str, impl: Any, params: Mapping[str, Any]) -> Callable[...
     def shape_of(data: Any) -> Any:
         return data.shape[: data.ndim - len(impl.key_shape)]
 
+    base = _private(f"random.prng:{name}_impl_base", f"the primitive {name}")
     if name == "random_seed":
-        return lambda seeds: prng.random_seed_impl_base(seeds, impl=impl)
+        return lambda seeds: base(seeds, impl=impl)
     if name == "random_fold_in":
-        return lambda data, messages: prng.random_fold_in_impl_base(impl, data, messages, shape_of(data))
-    base = getattr(prng, f"{name}_impl_base")
+        return lambda data, messages: base(impl, data, messages, shape_of(data))
     return lambda data: base(impl, data, len(shape_of(data)), **params)
-
-
-def has_default_random_bits() -> bool:
-    """Whether `jax.random` is configured as it will be where the emitted code runs."""
-    values = jax.config.values
-    return bool(values.get("jax_threefry_partitionable", True)) and not values.get("jax_random_seed_offset")
 
 
 def jit_static_arguments(function: Any) -> tuple[tuple[int, ...], tuple[str, ...]]:
@@ -186,4 +247,5 @@ def jit_static_arguments(function: Any) -> tuple[tuple[int, ...], tuple[str, ...
 
 def size_constraints(size: Any) -> list[tuple[str, str, bool]]:
     """The constraints in a symbolic size's scope: the user's text, its left side less its right, and if it is `==`."""
-    return [(each.debug_str, str(each.diff), each.cmp.name == "EQ") for each in size.scope._explicit_constraints]
+    constraints = _attribute(size.scope, "_explicit_constraints", "a symbolic size")
+    return [(each.debug_str, str(each.diff), each.cmp.name == "EQ") for each in constraints]

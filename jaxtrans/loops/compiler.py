@@ -46,7 +46,7 @@ def supports(op: Op[Any], target: Target = _PLAIN) -> bool:
 def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     """The loop nests for a module of supported ops."""
     module = hoist_invariants(plan_threads(_inlined(module), lambda shard: shard.work >= _LEAST_SHARD_WORK))
-    context = Context(target, RULES, Writer(target.drop_zeros))
+    context = Context(target, RULES, Writer(target))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)
     main = _procedure(context, module.main, is_main=True)
@@ -92,12 +92,13 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     body = fuse(unroll_reductions(collapse(scalarize(body, writer), writer), writer))
     body = tile(scalarize(unroll(store_by_columns(body, outputs, writer), writer), writer), writer)
     body = coalesce(remove_dead(reuse_values(body), outputs), outputs)
-    body = inline_values(schedule(body, writer, target, target.threads))
-    # Fusion can leave nothing on one side of the mark of the backward pass.
-    body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)
-    placed = place(body, outputs, (target.stack_bytes - deepest) // (1 if is_main else 4))
+    room = target.stack_bytes - deepest
+    body = inline_values(schedule(body, writer, min(room, target.stack_bytes // 2), target.threads))
+    # Fusion can leave nothing on one side of the mark of the backward pass.
+    body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
+    placed = place(body, outputs, room // (1 if is_main else 4))
     stack = placed.stack_bytes + deepest
     return n.Procedure(
         function.name, inputs, outputs, placed.body, placed.workspace_bytes, stack, work(body), can_fail(body)

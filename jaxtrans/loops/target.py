@@ -19,3 +19,5 @@ class Target:
     """The most that buffers may take of the stack."""
     drop_zeros: bool = False
     """Whether a product with a constant zero is zero, although that is wrong for NaN and infinity."""
+    float64: bool = False
+    """Whether long float32 sums may be kept in float64. If not, no type is used that the module does not have."""

@@ -18,6 +18,7 @@ from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import as_index, fold, literal, position
 from jaxtrans.loops.indices import Index, at_most, is_below, limits, linear_form, typical
 from jaxtrans.loops.nodes import INDEX, Block, Buffer, Expression, Statement, Variable
+from jaxtrans.loops.target import Target
 
 # An inner list is a gap that is filled later.
 Draft: TypeAlias = list["Statement | list[Statement]"]
@@ -31,8 +32,8 @@ _FAR = 1 << 48
 class Writer:
     """Appends statements to the innermost open block."""
 
-    def __init__(self, drop_zeros: bool) -> None:
-        self._drop_zeros = drop_zeros
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._blocks: list[Draft] = []
         self._known: dict[Hashable, Expression] = {}
         self._cuts: dict[Variable, set[Dim]] = {}
@@ -97,7 +98,7 @@ class Writer:
     def apply(self, op: str, *operands: Expression, dtype: DType | None = None, attrs: object = None) -> Expression:
         """The result of a scalar op. Without `dtype`, it is a bool or has the last operand's type."""
         value = n.Apply(op, operands, dtype or (BOOL if op in COMPARISONS else operands[-1].dtype), attrs)
-        return fold(value, self._drop_zeros) or self.remember(value, lambda: self.let(value))
+        return fold(value, self.target.drop_zeros) or self.remember(value, lambda: self.let(value))
 
     def combine(self, op: str, values: Iterable[Expression]) -> Expression:
         """One or more values, joined from left to right."""

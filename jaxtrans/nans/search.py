@@ -41,7 +41,7 @@ def find_nan(
     labels = traced.arguments.labels
     if missing := [label for label, example in zip(labels, traced.examples) if example is None]:
         raise TranspileError(f"finding a NaN takes values, but only a type was given for {missing[0]}")
-    with jax.enable_x64(traced.x64), jax.debug_nans(False), jax.debug_infs(False), np.errstate(all="ignore"):
+    with traced.settings.applied(), np.errstate(all="ignore"):
         module = split_shards(translate(traced.jaxpr, traced.name, traced.signature))
         if module.ranks:
             raise TranspileError("finding a NaN runs one process, so it cannot follow mpi4jax's calls")

@@ -110,13 +110,17 @@ class PythonFile:
         module = self.module
         definitions = [*self._functions(), main_definition(self._printer(self, module.main), module)]
         weights_file = f"{module.main.name}.npz" if self._weights else None
-        used = names_in("\n".join([*self.globals, *definitions])) | ({"np", "Path"} if weights_file else set())
+        requirement = self._printer.requirement
+        used = names_in("\n".join([requirement, *self.globals, *definitions])) | (
+            {"np", "Path"} if weights_file else set()
+        )
         helpers = self._used_helpers(used)
         imports = [[line for name, line in group.items() if name in used] for group in _IMPORTS]
         source = render(
             "jaxtrans_templates",
             "python/module.py.jinja",
             imports=[group for group in imports if group],
+            requirement=requirement,
             weights_file=weights_file,
             constants=self.globals,
             definitions=[*helpers, *definitions],

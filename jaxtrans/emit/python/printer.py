@@ -58,6 +58,8 @@ class FunctionPrinter:
 
     module_name: ClassVar[str]
     """What the array library is imported as."""
+    requirement: ClassVar[str]
+    """A statement that ends the import under a version of the library that would give other results."""
     rules: ClassVar[Mapping[str, Rule]]
 
     def __init__(self, file: PythonFile, function: Function) -> None:

@@ -90,10 +90,12 @@ class _Placer:
     def choose_stack(self, block: Block, room: int) -> int:
         """Returns the most that the stack holds at once."""
         number, used, peak = next(self._blocks), 0, 0
+        # A buffer stays on the stack to the end of its block, so it must leave room for the threaded loops to come.
+        reserved = list(itertools.accumulate(map(_private_bytes, reversed(block)), max))[::-1]
         for position, statement in enumerate(block):
             for buffer in self._starting.get((number, position), ()):
                 size = buffer.bytes
-                fits = isinstance(size, int) and size <= min(_LARGEST_STACK_BUFFER, room - used)
+                fits = isinstance(size, int) and size <= min(_LARGEST_STACK_BUFFER, room - used - reserved[position])
                 if isinstance(size, int) and (number in self._threaded or (fits and buffer not in self._swapped)):
                     used += size
                 else:
@@ -159,6 +161,15 @@ class _Placer:
             if not isinstance(statement, n.Allocate):
                 result.append(map_bodies(statement, self.rewrite))
         return tuple(result)
+
+
+def _private_bytes(statement: Statement) -> int:
+    """The most that a threaded loop in the statement puts on each thread's stack."""
+    if isinstance(statement, n.For) and statement.threads is not None:
+        return sum(
+            map(typical, {s.buffer: s.buffer.bytes for s in walk(statement.body) if isinstance(s, n.Allocate)}.values())
+        )
+    return max((_private_bytes(inner) for body in bodies(statement) for inner in body), default=0)
 
 
 def _rounded(size: Dim) -> Dim:

@@ -9,7 +9,6 @@ from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
-from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import accumulations, map_bodies, walk
 from jaxtrans.loops.writer import Writer
 
@@ -17,8 +16,8 @@ _LEAST_THREADED_COPY_BYTES = 1 << 20
 _FEW_ITERATIONS = 8
 
 
-def schedule(block: Block, writer: Writer, target: Target, may_thread: bool) -> Block:
-    """`block` with `simd` and `threads` set."""
+def schedule(block: Block, writer: Writer, private_bytes: int, may_thread: bool) -> Block:
+    """`block` with `simd` and `threads` set. The buffers of a thread may take `private_bytes` of its stack."""
 
     def visit(statement: Statement) -> Statement:
         if (
@@ -28,9 +27,9 @@ def schedule(block: Block, writer: Writer, target: Target, may_thread: bool) -> 
         ):
             statement = as_loop(statement, writer)
         if not isinstance(statement, n.For) or not statement.independent:
-            return map_bodies(statement, lambda body: schedule(body, writer, target, may_thread))
-        threads = _surplus_work(statement, target) if may_thread else None
-        body = schedule(statement.body, writer, target, may_thread and threads is None)
+            return map_bodies(statement, lambda body: schedule(body, writer, private_bytes, may_thread))
+        threads = _surplus_work(statement, private_bytes) if may_thread else None
+        body = schedule(statement.body, writer, private_bytes, may_thread and threads is None)
         return replace(statement, body=body, simd=is_straight(body) and not _is_short_sum(statement), threads=threads)
 
     return tuple(map(visit, block))
@@ -45,15 +44,15 @@ def _is_short_sum(loop: n.For) -> bool:
     )
 
 
-def _surplus_work(loop: n.For, target: Target) -> Dim | None:
+def _surplus_work(loop: n.For, private_bytes: int) -> Dim | None:
     surplus = work([loop]) - LEAST_THREADED_WORK
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
     # Each thread needs buffers of its own, and has them on its stack.
     private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
-    if not isinstance(private, int) or private > target.stack_bytes // 2:
+    if not isinstance(private, int) or private > private_bytes:
         return None
     inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
-    if typical(trips(loop)) < _FEW_ITERATIONS and any(typical(_surplus_work(s, target) or 0) > 0 for s in inner):
+    if typical(trips(loop)) < _FEW_ITERATIONS and any(typical(_surplus_work(s, private_bytes) or 0) > 0 for s in inner):
         return None
     return surplus

@@ -22,7 +22,7 @@ _ROW_BLOCK = 1024
 _COLUMN_BLOCK = 256
 _MOST_WRITTEN_OUT_TERMS = 128
 _SHORT_AXIS = 4
-# A running float32 sum that is longer is kept in float64.
+# A running float32 sum that is longer is kept in float64, or else compensated.
 _LONGEST_NARROW_RUN = 64
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
@@ -38,8 +38,8 @@ def _neutral(op: str, dtype: DType) -> n.Literal:
     return literal(dtype.identity(op), dtype)
 
 
-def _wider(dtype: DType) -> DType:
-    return dtype_of(_WIDER.get(dtype.name, dtype.name))
+def _wider(x: Array) -> DType:
+    return dtype_of(_WIDER.get(x.dtype.name, x.dtype.name)) if x.writer.target.float64 else x.dtype
 
 
 def fastest_axis(array: Array) -> int | None:
@@ -87,7 +87,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     finish = _reduce_tail if isinstance(partial.size, int) else _accumulate
     if op != "add" or at_most(dims.product(partial.shape[rank:]), _SHORT_AXIS):
         return finish(partial, rank, op, name, column)
-    wide = mapped("convert", partial, dtype=_wider(x.dtype))
+    wide = mapped("convert", partial, dtype=_wider(x))
     return mapped("convert", finish(wide, rank, op, name, column), dtype=x.dtype)
 
 
@@ -176,23 +176,41 @@ def _cumulative(lowering: Lowering, op: Op[attrs.Cumulative], x: Array) -> Array
         x.shape[axis + 1 :],
     )
     is_long = not isinstance(length, int) or length > _LONGEST_NARROW_RUN
-    wide = _wider(x.dtype) if is_long and scalar_op == "add" else x.dtype
+    wide = _wider(x) if is_long and scalar_op == "add" else x.dtype
+    is_compensated = is_long and scalar_op == "add" and wide.name in _WIDER
     if x.cost >= VECTOR_LENGTH and not inner:
         x = x.stored("terms")
     result = Stored.allocate(writer, lowering.name, x.shape, x.dtype)
 
     def run(outer: Index) -> None:
         running = Uniform(writer, inner, _neutral(scalar_op, wide)).stored("running")
+        excess = Uniform(writer, inner, _neutral("add", wide)).stored("excess") if is_compensated else None
 
         def step(count: Dim, rest: Index) -> None:
             index = (*outer, length - 1 - count if op.attrs.reverse else count, *rest)
-            running.set(rest, writer.convert(x.at(index), wide), scalar_op)
+            if excess:
+                _add_compensated(running, excess, rest, x.at(index))
+            else:
+                running.set(rest, writer.convert(x.at(index), wide), scalar_op)
             result.set(index, writer.convert(writer.let(n.Load(running.buffer, running.address(rest))), x.dtype))
 
         writer.loop(0, length, lambda count: writer.nest(inner, functools.partial(step, count)), False)
 
     writer.nest(x.shape[:axis], run)
     return result
+
+
+def _add_compensated(totals: Stored, excesses: Stored, index: Index, term: Expression) -> None:
+    """Kahan's summation: what rounding has added to the total is taken off the next term."""
+    writer = totals.writer
+    total, excess = (writer.let(n.Load(x.buffer, x.address(index)), x.buffer.name) for x in (totals, excesses))
+    corrected = writer.apply("sub", term, excess)
+    new_total = writer.apply("add", total, corrected)
+    error = writer.apply("sub", writer.apply("sub", new_total, total), corrected)
+    zero = _neutral("add", term.dtype)
+    is_finite = writer.apply("eq", writer.apply("sub", error, error), zero)
+    totals.set(index, new_total)
+    excesses.set(index, writer.apply("where", is_finite, error, zero))
 
 
 def _has_arithmetic(op: Op[Any], target: Target) -> bool:

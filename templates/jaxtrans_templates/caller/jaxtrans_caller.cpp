@@ -1,12 +1,4 @@
-// The one Python extension that calls every compiled kernel. cppimport reads the settings below.
-/*
-<%
-import numpy
-setup_pybind11(cfg)
-cfg["include_dirs"] += [numpy.get_include()]
-cfg["extra_compile_args"] += ["-std=c++17", "-O2", "-g0"]
-%>
-*/
+// The one Python extension that calls every compiled kernel.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -19,7 +11,7 @@ PYBIND11_MODULE(jaxtrans_caller, module) {
 
   py::class_<Kernel>(module, "Kernel", py::module_local())
       .def(py::init<std::uintptr_t, const Signature&, const Signature&, std::vector<py::object>, std::size_t, py::tuple,
-                    py::object, py::type, bool>())
+                    py::object, py::type, bool, std::uintptr_t>())
       .def("call", &Kernel::call)
       .def("call_sized", &Kernel::call_sized)
       .def("bind", [bound_type](py::object kernel, py::tuple in_spec, py::object out_spec, py::object fallback) {

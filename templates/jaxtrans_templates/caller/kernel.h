@@ -2,6 +2,7 @@
 #ifndef JAXTRANS_CALLER_KERNEL_H
 #define JAXTRANS_CALLER_KERNEL_H
 
+#include "interrupt.h"
 #include "leaf.h"
 
 namespace caller {
@@ -12,14 +13,15 @@ using Signature = std::vector<std::pair<Shape, py::object>>;
 struct Kernel {
   Kernel(std::uintptr_t address, const Signature& input_types, const Signature& output_types,
          std::vector<py::object> weights, std::size_t workspace_bytes, py::tuple messages, py::object error_type,
-         py::type jax_array_type, bool release_gil)
+         py::type jax_array_type, bool release_gil, std::uintptr_t watch_address)
       : entry(reinterpret_cast<Entry>(address)),
         weights(std::move(weights)),
         workspace_bytes(workspace_bytes),
         messages(std::move(messages)),
         error_type(std::move(error_type)),
         jax_array_type(std::move(jax_array_type)),
-        release_gil(release_gil) {
+        release_gil(release_gil),
+        watch(reinterpret_cast<jt::interrupt::Watch*>(watch_address)) {
     for (const auto& [shape, dtype] : input_types) inputs.emplace_back(shape, dtype);
     for (const auto& [shape, dtype] : output_types) outputs.emplace_back(shape, dtype);
     for (const py::object& weight : this->weights) {
@@ -47,6 +49,7 @@ struct Kernel {
   py::object error_type;
   py::type jax_array_type;
   bool release_gil;
+  jt::interrupt::Watch* watch;  // null if the kernel has no while loop
 };
 
 // An uninitialized array that is on the stack when it is short.
@@ -112,8 +115,9 @@ class Call {
       outputs_[i] = results_[i] ? array_data(results_[i]) : output_scalar(i).bytes;
     }
     const Buffer workspace(workspace_bytes);
-    PyThreadState* const thread = kernel_.release_gil ? PyEval_SaveThread() : nullptr;
-    const int status = kernel_.entry(inputs_.data(), outputs_.data(), dims, workspace.data());
+    const auto call = [&] { return kernel_.entry(inputs_.data(), outputs_.data(), dims, workspace.data()); };
+    PyThreadState* const thread = kernel_.release_gil && !kernel_.watch ? PyEval_SaveThread() : nullptr;
+    const int status = kernel_.watch ? jt::interrupt::run(kernel_.watch, call) : call();
     if (thread) PyEval_RestoreThread(thread);
     if (status != 0) raise(status);
   }

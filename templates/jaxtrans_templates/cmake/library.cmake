@@ -12,39 +12,51 @@ endif()
 
 include(CheckCXXCompilerFlag)
 
-# Adds the first of the flags that the compiler takes.
-function(_jaxtrans_add_flag target scope)
+# Adds the first of the flags that the compiler takes, if `condition`, a generator expression, holds.
+function(_jaxtrans_add_flag target scope condition)
+  set(CMAKE_REQUIRED_QUIET ON)
   foreach(flag IN LISTS ARGN)
     string(MAKE_C_IDENTIFIER "JAXTRANS_TAKES${flag}" takes)
     check_cxx_compiler_flag("${flag}" ${takes})
     if(${takes})
-      target_compile_options(${target} ${scope} "$<$<COMPILE_LANGUAGE:CXX>:${flag}>")
+      target_compile_options(${target} ${scope} "$<$<AND:$<COMPILE_LANGUAGE:CXX>,${condition}>:${flag}>")
       return()
     endif()
   endforeach()
 endfunction()
 
+# Adds the flags of one kind in compiler_flags.txt.
+function(_jaxtrans_add_flags target scope condition kind)
+  file(STRINGS "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/compiler_flags.txt" lines REGEX "^${kind} ")
+  foreach(line IN LISTS lines)
+    string(REPLACE " " ";" alternatives "${line}")
+    list(POP_FRONT alternatives)
+    _jaxtrans_add_flag(${target} ${scope} "${condition}" ${alternatives})
+  endforeach()
+endfunction()
+
+# For any target that includes the runtime.
+function(_jaxtrans_keep_values target scope)
+  target_compile_features(${target} ${scope} cxx_std_17)
+  _jaxtrans_add_flags(${target} ${scope} 1 always)
+endfunction()
+
 # Gives a target the flags and the libraries that the options ask for.
 function(_jaxtrans_configure target scope)
-  target_compile_features(${target} ${scope} cxx_std_17)
-  # None of these changes a value. Loops over math functions need them to vectorize well.
-  target_compile_options(${target} ${scope}
-    "$<$<COMPILE_LANG_AND_ID:CXX,GNU,Clang,AppleClang>:-fno-math-errno;-fno-trapping-math>"
-    "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-thread-jumps>")
   if(JAXTRANS_NATIVE)
-    _jaxtrans_add_flag(${target} ${scope} -march=native -mcpu=native)
-    _jaxtrans_add_flag(${target} ${scope} -mprefer-vector-width=512)
-    # These make g++ interleave four iterations, which hides the latency of math functions.
-    set(interleave -funroll-loops --param=max-unroll-times=4 --param=max-unrolled-insns=600
-      --param=max-average-unrolled-insns=600 -fschedule-insns -fsched-pressure)
-    target_compile_options(${target} ${scope} "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:${interleave}>")
+    _jaxtrans_add_flags(${target} ${scope} 1 native)
   endif()
+  # Unrolling makes code larger, which a microcontroller cannot afford.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT CMAKE_SYSTEM_NAME STREQUAL "Generic")
+    _jaxtrans_add_flags(${target} ${scope} "$<NOT:$<CONFIG:MinSizeRel>>" unroll)
+  endif()
+  _jaxtrans_keep_values(${target} ${scope})
   if(JAXTRANS_OPENMP AND NOT CMAKE_SYSTEM_NAME STREQUAL "Generic")
     find_package(OpenMP COMPONENTS CXX)
     if(OpenMP_CXX_FOUND)
       target_link_libraries(${target} ${scope} OpenMP::OpenMP_CXX)
     else()
-      _jaxtrans_add_flag(${target} ${scope} -fopenmp-simd)
+      _jaxtrans_add_flag(${target} ${scope} 1 -fopenmp-simd)
     endif()
   endif()
   if(JAXTRANS_LINK_BLAS)
@@ -85,7 +97,7 @@ function(_jaxtrans_add_program name)
 
   if((PROJECT_IS_TOP_LEVEL OR JAXTRANS_BUILD_EXAMPLES) AND EXISTS "${folder}/${name}_example.cpp")
     add_executable(${name}_example ${name}_example.cpp)
-    target_compile_features(${name}_example PRIVATE cxx_std_17)
+    _jaxtrans_keep_values(${name}_example PRIVATE)
     target_link_libraries(${name}_example PRIVATE ${name})
     if(has_RANKS)
       add_test(NAME ${name}_example COMMAND ${launcher} "$<TARGET_FILE:${name}_example>" "${folder}/${name}_example.bin")
@@ -100,7 +112,11 @@ function(_jaxtrans_add_program name)
       OUTPUT_VARIABLE from_pip OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
     find_package(pybind11 CONFIG REQUIRED HINTS "${from_pip}")
     pybind11_add_module(${name}_python NO_EXTRAS ${name}_python.cpp)
-    target_compile_features(${name}_python PRIVATE cxx_std_17)
+    _jaxtrans_keep_values(${name}_python PRIVATE)
+    if(NOT has_RANKS)
+      target_compile_definitions(${name} PRIVATE JAXTRANS_INTERRUPTIBLE)
+      target_compile_definitions(${name}_python PRIVATE JAXTRANS_INTERRUPTIBLE)
+    endif()
     target_link_libraries(${name}_python PRIVATE ${name})
     # Otherwise a function of the same name in the process, such as glibc's `step`, would be called instead.
     target_link_options(${name}_python PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic>")

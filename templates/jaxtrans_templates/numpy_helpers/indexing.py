@@ -57,7 +57,14 @@ def _put_or_drop(x, axis, indices, updates, combine=None, wrap=True):
 
 def _pad(x, fill, config):
     """Pads each axis by (low, high, interior). A negative edge crops."""
-    spread = [size + max(size - 1, 0) * gap for size, (_, _, gap) in zip(x.shape, config)]
-    padded = np.full([max(low, 0) + n + max(high, 0) for n, (low, high, _) in zip(spread, config)], fill)
-    padded[tuple(slice(max(low, 0), max(low, 0) + n, gap + 1) for n, (low, _, gap) in zip(spread, config))] = x
-    return padded[tuple(slice(-min(low, 0), n + min(high, 0)) for n, (low, high, _) in zip(padded.shape, config))]
+    shape, kept, places = [], [], []
+    for size, (low, high, gap) in zip(x.shape, config):
+        step = gap + 1
+        first, last = max(-(low // step), 0), size - max(-(high // step), 0)
+        shape.append(low + size + max(size - 1, 0) * gap + high)
+        kept.append(slice(first, max(last, first)))
+        places.append(slice(low + first * step, low + max(last, first) * step, step))
+    padded = np.full(shape, fill)
+    if x[tuple(kept)].size:
+        padded[tuple(places)] = x[tuple(kept)]
+    return padded

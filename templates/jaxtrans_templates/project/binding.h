@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "jaxtrans/interrupt.h"
 #include "jaxtrans/kernel.h"
 
 namespace jt::binding {
@@ -92,8 +93,8 @@ inline void call(Entry* entry, const char* (*message)(int), size_t workspace_byt
   std::vector<void*> pointers;
   for (py::array& array : outputs) pointers.push_back(array.mutable_data());
   const std::unique_ptr<char[]> workspace(new char[workspace_bytes]);
-  const py::gil_scoped_release unlocked;
-  if (const int status = entry(inputs.data(), pointers.data(), sizes.data(), workspace.get())) {
+  const auto run = [&] { return entry(inputs.data(), pointers.data(), sizes.data(), workspace.get()); };
+  if (const int status = interrupt::run(jaxtrans_watch, run)) {
     throw std::runtime_error(message(status) ? message(status) : "failed with status " + std::to_string(status));
   }
 }

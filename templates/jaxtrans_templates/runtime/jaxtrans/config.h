@@ -1,4 +1,4 @@
-// Compiler attributes, OpenMP hints and basic types. The hints vanish in a build without OpenMP.
+// What the compiler must do, its attributes, basic types, and OpenMP hints, which vanish in a build without OpenMP.
 #ifndef JAXTRANS_CONFIG_H
 #define JAXTRANS_CONFIG_H
 
@@ -7,6 +7,24 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#endif
+
+// The math functions, and every test for NaN or inf, need each operation to round as it is written.
+#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__ || defined(__ASSOCIATIVE_MATH__) || defined(__RECIPROCAL_MATH__) || \
+    defined(__NO_SIGNED_ZEROS__)
+#error "-ffast-math, -Ofast and their parts change this code's results: add -fno-fast-math after them"
+#endif
+#if __FLT_EVAL_METHOD__ == 2 || __FLT_EVAL_METHOD__ < 0
+#error "x87 arithmetic changes this code's results: compile with -msse2 -mfpmath=sse"
+#endif
+static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's results");
+// Clang has no macros for the parts of -ffast-math, but it can switch them off.
+#if __clang_major__ >= 11
+#pragma clang diagnostic push
+#pragma clang diagnostic ignored "-Wignored-pragmas"
+#pragma float_control(precise, on)
+#pragma clang fp reassociate(off)
+#pragma clang diagnostic pop
 #endif
 
 // A call that stays a call keeps its loop from being vectorized, so inlining is forced.
@@ -32,18 +50,22 @@
 #endif
 
 #ifdef _OPENMP
-#define JT_PARALLEL_FOR JT_PRAGMA(omp parallel for schedule(static))
-#define JT_PARALLEL_FOR_IF(...) JT_PRAGMA(omp parallel for schedule(static) if (__VA_ARGS__))
-#define JT_PARALLEL_SIMD JT_PRAGMA(omp parallel for simd schedule(static))
+// Runs the next statement on every thread, each in the `jt::ThreadState` of the one that starts them.
+#define JT_THREADS_IF(...)                                \
+  if (const auto jt_state = jt::ThreadState::now(); true) \
+    JT_PRAGMA(omp parallel if (__VA_ARGS__))              \
+  if (const jt::Adopted jt_adopted(jt_state); true)
 #define JT_SHARED_SIMD JT_PRAGMA(omp for simd schedule(static) nowait)
-#define JT_PARALLEL_SIMD_IF(...) JT_PRAGMA(omp parallel for simd schedule(static) if (parallel : __VA_ARGS__))
+#define JT_PARALLEL_FOR_IF(...) JT_THREADS_IF(__VA_ARGS__) JT_PRAGMA(omp for schedule(static) nowait)
+#define JT_PARALLEL_SIMD_IF(...) JT_THREADS_IF(__VA_ARGS__) JT_SHARED_SIMD
 #else
-#define JT_PARALLEL_FOR
-#define JT_PARALLEL_FOR_IF(...)
-#define JT_PARALLEL_SIMD JT_SIMD
+#define JT_THREADS_IF(...)
 #define JT_SHARED_SIMD JT_SIMD
+#define JT_PARALLEL_FOR_IF(...)
 #define JT_PARALLEL_SIMD_IF(...) JT_SIMD
 #endif
+#define JT_PARALLEL_FOR JT_PARALLEL_FOR_IF(true)
+#define JT_PARALLEL_SIMD JT_PARALLEL_SIMD_IF(true)
 
 #ifdef __clang__
 // JT_SIMD is a hint: a loop that stays scalar is still right.
@@ -81,6 +103,88 @@ inline int thread_index() {
   return 0;
 #endif
 }
+
+// The processor's rounding mode, and whether it flushes subnormals. 0 is IEEE 754's default.
+#if defined(__x86_64__)
+inline constexpr uint32_t mode_bits = 0xe040;
+inline uint64_t float_mode() { return __builtin_ia32_stmxcsr() & mode_bits; }
+inline void set_float_mode(uint64_t mode) {
+  const uint32_t control = (__builtin_ia32_stmxcsr() & ~mode_bits) | uint32_t(mode);
+  __asm__ volatile("ldmxcsr %0" : : "m"(control) : "memory");
+}
+#elif defined(__aarch64__)
+inline uint64_t float_mode() {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+#else
+inline uint64_t float_mode() { return 0; }
+inline void set_float_mode(uint64_t) {}
+#endif
+
+// A caller in Python sets its flag to 1 at Ctrl-C. Every while loop then ends, and sets it to 2: the results are void.
+#ifdef JAXTRANS_INTERRUPTIBLE
+inline thread_local volatile int* stop_flag = nullptr;
+extern "C" inline __attribute__((used)) void jaxtrans_watch(volatile int* flag) { stop_flag = flag; }
+JT_INLINE bool interrupted() {
+  if (__builtin_expect(!stop_flag || !*stop_flag, true)) return false;
+  *stop_flag = 2;
+  return true;
+}
+#else
+inline void jaxtrans_watch(volatile int*) {}
+constexpr bool interrupted() { return false; }
+#endif
+
+// What each thread has of its own, and all threads of one call must agree on.
+struct ThreadState {
+  uint64_t mode;
+  volatile int* flag;
+
+  static ThreadState now() {
+#ifdef JAXTRANS_INTERRUPTIBLE
+    return {float_mode(), stop_flag};
+#else
+    return {float_mode(), nullptr};
+#endif
+  }
+};
+
+// Gives this thread a state until the end of the scope.
+class Adopted {
+ public:
+  explicit Adopted(ThreadState state) : own_(ThreadState::now()), differs_(state.mode != own_.mode) { set(state); }
+  Adopted(const Adopted&) = delete;
+  ~Adopted() { set(own_); }
+
+ private:
+  void set(ThreadState state) const {
+    if (differs_) set_float_mode(state.mode);
+#ifdef JAXTRANS_INTERRUPTIBLE
+    stop_flag = state.flag;
+#endif
+  }
+
+  const ThreadState own_;
+  const bool differs_;
+};
+
+// Until the end of the scope, this thread rounds to nearest and keeps subnormals, whatever XLA or a library has set.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode() {
+    if (own_) set_float_mode(0);
+  }
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode() {
+    if (own_) set_float_mode(own_);
+  }
+
+ private:
+  const uint64_t own_ = float_mode();
+};
 
 }  // namespace jt
 

@@ -22,10 +22,7 @@ JT_INLINE const T* at(const void* bytes, Index offset) {
 // then cannot overlap iterations; it keeps it on the parameters of `work`.
 template <class Work, class... T>
 inline void on_threads(Work work, T*... outputs) {
-#ifdef _OPENMP
-#pragma omp parallel
-#endif
-  work(outputs...);
+  JT_THREADS_IF(true) work(outputs...);
 }
 
 template <class T>

@@ -1,0 +1,57 @@
+// Lets Ctrl-C stop the while loops of a program that Python calls.
+#ifndef JAXTRANS_INTERRUPT_H
+#define JAXTRANS_INTERRUPT_H
+
+#include <pybind11/pybind11.h>
+#include <signal.h>
+
+namespace jt::interrupt {
+
+using Watch = void(volatile int* flag);
+
+// Only the main thread handles signals, so one call at a time uses these.
+static volatile int flag;
+static struct sigaction previous;
+
+static void on_signal(int number, siginfo_t* info, void* context) {
+  flag = flag | 1;
+  if (previous.sa_flags & SA_SIGINFO) previous.sa_sigaction(number, info, context);
+  else previous.sa_handler(number);
+}
+
+static bool is_main_thread() {
+  static unsigned long main = 0;
+  if (!main) main = pybind11::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  return PyThread_get_thread_ident() == main;
+}
+
+// Returns `call()`, without the GIL. If Ctrl-C cuts it short and Python's handler raises nothing, it starts again.
+template <class Call>
+int run(Watch* watch, const Call& call) {
+  const bool is_handled = is_main_thread() && sigaction(SIGINT, nullptr, &previous) == 0 &&
+                          previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN;
+  if (!is_handled) {
+    const pybind11::gil_scoped_release unlocked;
+    return call();
+  }
+  struct sigaction own = previous;
+  own.sa_sigaction = on_signal;
+  own.sa_flags |= SA_SIGINFO;
+  flag = 0;
+  int status;
+  {
+    const pybind11::gil_scoped_release unlocked;
+    sigaction(SIGINT, &own, nullptr);
+    watch(&flag);
+    status = call();
+    watch(nullptr);
+    sigaction(SIGINT, &previous, nullptr);
+  }
+  const bool is_void = flag >= 2;
+  if (flag && PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
+  return is_void ? run(watch, call) : status;
+}
+
+}  // namespace jt::interrupt
+
+#endif  // JAXTRANS_INTERRUPT_H
