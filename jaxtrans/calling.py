@@ -22,6 +22,7 @@ class Caller:
         self._run = emitted.backend.accelerate(loaded, loaded)
         self._trace = program.trace
         self._is_jax = emitted.backend.traces_jax
+        self._x64 = _runs_in_x64(emitted)
         labels, constraints = self._trace.arguments.labels, self._trace.constraints
         self._convert = Converter(program.argument_types, labels, constraints, for_jax=self._is_jax)
         self._argument_tree = signature.arguments
@@ -61,8 +62,8 @@ class Caller:
     def run(self, arrays: Sequence[Any], /, **options: Any) -> Any:
         """The loaded function's own result, for flat arguments that are already converted."""
         arguments = arrays if self._takes_only_arrays else map_tree(arrays.__getitem__, self._argument_tree)
-        if self._is_jax and x64_enabled() != self._trace.settings.x64:
-            with jax.enable_x64(self._trace.settings.x64):
+        if self._is_jax and x64_enabled() != self._x64:
+            with jax.enable_x64(self._x64):
                 return self._run(*arguments, **options)
         return self._run(*arguments, **options)
 
@@ -74,6 +75,11 @@ class Caller:
                 node = node[key]
             leaves.append(node)
         return leaves
+
+
+def _runs_in_x64(emitted: Emitted) -> bool:
+    """The function may have switched 64-bit mode on for a part of itself."""
+    return emitted.program.trace.settings.x64 or any(dtype.needs_x64 for dtype in emitted.lowered.dtypes())
 
 
 def jax_function(emitted: Emitted, flat_function: Callable[..., Any]) -> Callable[..., Any]:

@@ -58,11 +58,7 @@ if jax.__version_info__ < (0, 10, 2):
         return settings.decorators(self.file.module, self.function)
 
     def main_checks(self) -> list[str]:
-        module = self.file.module
-        values = {value for op in module.walk() for value in op.inputs + op.outputs}
-        values.update(module.main.body.params, module.main.body.results)
-        wide = ("int64", "uint64", "float64", "complex128")
-        return ["_require_x64()"] if any(value.dtype.name in wide for value in values) else []
+        return ["_require_x64()"] if any(dtype.needs_x64 for dtype in self.file.module.dtypes()) else []
 
     def definition(self, name: str) -> str:
         functions, names = self.file.module.functions, self.file.function_names

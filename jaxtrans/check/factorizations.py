@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrans.check.bounded import BoundedEvaluator
+from jaxtrans.errors import TranspileError
 from jaxtrans.ir import Function, Module, Op, Parameter, Region, Signature, Type, Value
 
 # How far from exact a factorization of n rows may be, in units of n rounding errors of its largest element.
@@ -111,8 +112,16 @@ def rebased(module: Module, factorize: Factorize | None) -> Callable[[Sequence[A
     Factors that the program returns are read from its results, and others come from `factorize`. Wherever they fail
     their conditions, JAX's own stay.
     """
-    built = factorize and functools.cache(lambda op, *types: factorize(_alone(op, *types)))
+    built = factorize and functools.cache(functools.partial(_built, factorize))
     return jax.jit(lambda arrays, limit, got: _Rebased(module, arrays, limit, got, built).results())
+
+
+def _built(factorize: Factorize, op: Op[Any], *types: Type) -> Callable[..., Any] | None:
+    """The op alone on the target. If the target cannot build that, the check goes on with JAX's factors."""
+    try:
+        return factorize(_alone(op, *types))
+    except TranspileError:
+        return None
 
 
 def _alone(op: Op[Any], operand_type: Type, *types: Type) -> Module:
@@ -133,10 +142,10 @@ class _Rebased(BoundedEvaluator):
         if op.name not in _CONDITIONS or 0 in inputs[0].shape:
             return own
         x, candidates = jnp.asarray(inputs[0]), []
-        if self._built:
-            types = [Type(self.resolve(value.shape), value.dtype) for value in (*op.inputs, *op.outputs)]
-            function, shapes = self._built(op, *types), [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in own]
-            candidates.append(jax.pure_callback(lambda x, run=function: list(run(np.asarray(x))), shapes, x))
+        types = [Type(self.resolve(value.shape), value.dtype) for value in (*op.inputs, *op.outputs)]
+        if self._built and (function := self._built(op, *types)):
+            shapes = [jax.ShapeDtypeStruct(y.shape, y.dtype) for y in own]
+            candidates.append(jax.pure_callback(lambda x: list(function(np.asarray(x))), shapes, x))
         if any(value in self._returned for value in op.outputs):
             rest = candidates[0] if candidates else own
             candidates.append([self._returned.get(value, y) for value, y in zip(op.outputs, rest)])

@@ -120,7 +120,8 @@ class _Noisy(BoundedEvaluator):
         if op.name in ("check", "guard"):
             lax.cond(inputs[0], lambda: jax.debug.callback(lambda: self._events.add("failed")), lambda: None)
         outputs = super().op(op, inputs, outer)
-        if op.name in INEXACT_OPS:
+        # XLA merges constants, as in (x + 1e7) - 1e7, where a target rounds after each.
+        if op.name in INEXACT_OPS or (op.name in ("add", "sub") and any(isinstance(x, Constant) for x in op.inputs)):
             outputs = [self._scaled(x, v.dtype) if v.dtype.bits >= 32 else x for v, x in zip(op.outputs, outputs)]
         return factorizations.with_other_phases(op, outputs, self._noise)
 

@@ -185,6 +185,11 @@ class Module:
         for function in (*self.functions.values(), self.main):
             yield from function.body.walk()
 
+    def dtypes(self) -> set[DType]:
+        """Those of all its values."""
+        values = (value for op in self.walk() for value in op.inputs + op.outputs)
+        return {value.dtype for value in (*values, *self.main.body.params, *self.main.body.results)}
+
     def callee(self, op: Op[Call]) -> Function:
         """The function that a `call` op runs."""
         return self.functions[op.attrs.function]

@@ -55,6 +55,11 @@ class DType:
         return self.kind == "float" and self.numpy.itemsize < 4
 
     @property
+    def needs_x64(self) -> bool:
+        """Whether JAX has it only in 64-bit mode."""
+        return self.name in ("int64", "uint64", "float64", "complex128")
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or a bool."""
         bits = 1 if self.kind == "bool" else self.bits
