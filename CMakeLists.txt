@@ -13,5 +13,5 @@ _jaxtrans_configure(jaxtrans_runtime INTERFACE)
 
 if(JAXTRANS_BUILD_TESTS)
   enable_testing()
-  add_subdirectory(tests/cpp)
+  add_subdirectory(tests/templates)
 endif()

@@ -14,7 +14,7 @@ from contenders import normal
 from test_kernels import KERNELS
 
 import jaxtrans
-from jaxtrans_cpp.toolchain import build_library, read_sources
+from jaxtrans_cpp.building.toolchain import build_library, read_sources
 
 
 def spiral(x):

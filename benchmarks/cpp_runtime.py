@@ -14,7 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxtrans_cpp import native, scratch, toolchain
+from jaxtrans_cpp.building import toolchain
+from jaxtrans_cpp.codegen import scratch
+from jaxtrans_cpp.loading import native
 
 SOURCE = """
 #include "jaxtrans/fft.h"

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import pybind11
 
 import jaxtrans
-from jaxtrans_cpp.toolchain import find_compiler
+from jaxtrans_cpp.building.toolchain import find_compiler
 
 MODULE = '#include <pybind11/pybind11.h>\nPYBIND11_MODULE(trivial, m) { m.def("same", [](float x) { return x; }); }\n'
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from report import duration
 
-from jaxtrans.ranks import find_programs
+from jaxtrans.spmd.job import find_programs
 
 WORKER = Path(__file__).with_name("parallel_worker.py")
 ROUNDS = 15

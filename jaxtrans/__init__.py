@@ -15,10 +15,10 @@ from jaxtrans.errors import (
 if TYPE_CHECKING:
     from jaxtrans.api import transpile
     from jaxtrans.check import Report
+    from jaxtrans.driver.registry import targets
     from jaxtrans.frontend.foreign import register_decomposition
     from jaxtrans.nans import find_nan
     from jaxtrans.program import Program
-    from jaxtrans.registry import targets
 
 __all__ = [
     "ArgumentError",
@@ -41,7 +41,7 @@ _MODULE_OF = {
     "Report": "check",
     "find_nan": "nans",
     "register_decomposition": "frontend.foreign",
-    "targets": "registry",
+    "targets": "driver.registry",
     "transpile": "api",
 }
 

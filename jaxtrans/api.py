@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from jaxtrans.driver.pipeline import Pass, emit, transform
+from jaxtrans.driver.registry import backend_class
 from jaxtrans.frontend.tracing import trace
-from jaxtrans.pipeline import Pass, emit, transform
 from jaxtrans.program import Program
-from jaxtrans.registry import backend_class
 
 
 def transpile(

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
-from jaxtrans import sizes
 from jaxtrans.errors import TranspileError, UnsupportedError
-from jaxtrans.ir import Module, Op, leaf_paths, map_tree
+from jaxtrans.ir import Module, Op, leaf_paths, map_tree, sizes
 
 __all__ = ["INTERFACE_VERSION", "Backend", "Example", "Output", "from_flat"]
 

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jaxtrans.backend import Backend
-from jaxtrans.calling import Caller, jax_function
 from jaxtrans.check import Report, running
 from jaxtrans.check.comparison import Tolerance
 from jaxtrans.check.recording import record
+from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import TranspileError, UnsupportedError
-from jaxtrans.pipeline import Emitted
-from jaxtrans.saving import save_files
+from jaxtrans.runtime.calling import Caller, jax_function
+from jaxtrans.runtime.saving import save_files
 
 
 class Program:
@@ -83,7 +83,7 @@ class Program:
             return self
         if emitted.lowered.ranks:
             raise UnsupportedError("as_jax() cannot keep MPI's calls in order; the python target can")
-        from jaxtrans.embedding import differentiable
+        from jaxtrans.runtime.embedding import differentiable
 
         built = emitted.backend.as_jax(emitted.lowered, self._load().loaded)
         return jax_function(emitted, differentiable(emitted, built))

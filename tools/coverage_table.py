@@ -3,12 +3,12 @@
 from collections import defaultdict
 from pathlib import Path
 
-from jaxtrans.decompositions import DECOMPOSITIONS
-from jaxtrans.frontend.primitives import REFUSED
+from jaxtrans.frontend.rules.primitives import REFUSED
 from jaxtrans.ir import OPS, Op, Type, Value, attrs, dtype_of
+from jaxtrans.legalize.decompositions import DECOMPOSITIONS
+from jaxtrans.legalize.expansions import EXPANSIONS
 from jaxtrans.loops.rules import RULES as LOOP_RULES
-from jaxtrans.passes.expansions import EXPANSIONS
-from jaxtrans_cpp.expressions import can_print
+from jaxtrans_cpp.codegen.expressions import can_print
 from jaxtrans_numpy.printer import NumpyPrinter
 from jaxtrans_python.printer import JaxPrinter
 

@@ -9,14 +9,14 @@ from jaxtrans import loops
 from jaxtrans.backend import Backend, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
-from jaxtrans_cpp import runtime
-from jaxtrans_cpp.example import example_files
-from jaxtrans_cpp.expressions import can_print
-from jaxtrans_cpp.ffi import flat_jax_function
-from jaxtrans_cpp.loading import Loaded
-from jaxtrans_cpp.project import with_project
-from jaxtrans_cpp.source import Source, write
-from jaxtrans_cpp.spelling import TYPES
+from jaxtrans_cpp.codegen import runtime
+from jaxtrans_cpp.codegen.expressions import can_print
+from jaxtrans_cpp.codegen.source import Source, write
+from jaxtrans_cpp.codegen.spelling import TYPES
+from jaxtrans_cpp.loading.ffi import flat_jax_function
+from jaxtrans_cpp.loading.loader import Loaded
+from jaxtrans_cpp.project.cmake import with_project
+from jaxtrans_cpp.project.example import example_files
 
 # In simple operations. A shorter call is over before another thread could make use of the GIL.
 _LONGEST_CALL_WITH_GIL = 20_000

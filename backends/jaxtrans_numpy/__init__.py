@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.python.file import OPTIONS, PythonFile, load_function
 from jaxtrans.ir import Module, Op
-from jaxtrans.passes.hoist import hoist_invariants
-from jaxtrans.passes.inline import inline_calls
-from jaxtrans.passes.threads import plan_threads
+from jaxtrans.legalize.threads import plan_threads
+from jaxtrans.simplify.hoist import hoist_invariants
+from jaxtrans.simplify.inline import inline_calls
 from jaxtrans_numpy.buffers import updates_large_parameter
 from jaxtrans_numpy.linalg import IDIOMS
 from jaxtrans_numpy.parallel import is_worth_threads

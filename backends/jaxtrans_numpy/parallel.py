@@ -7,7 +7,7 @@ from jaxtrans.emit.python.expressions import Expr, call
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
-from jaxtrans.passes.threads import Cost
+from jaxtrans.legalize.threads import Cost
 from jaxtrans_numpy.base import Printer
 
 # Starting threads takes as long as this many operations on one element.

@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxtrans.evaluate import Evaluator
+from jaxtrans.interpreter.evaluate import Evaluator
+from jaxtrans.interpreter.semantics import as_array
 from jaxtrans.ir import OPS, Module, Op, Value
-from jaxtrans.semantics import as_array
 
 _FIRST_LIMIT = 64
 _GROWTH = 4

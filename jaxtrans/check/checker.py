@@ -19,11 +19,11 @@ from jaxtrans.check.reference import Arrays, Reference
 from jaxtrans.check.report import Report
 from jaxtrans.check.results import WrongResultError, result_array, result_leaves
 from jaxtrans.check.rounding import SEEDS, Disturbance
+from jaxtrans.check.streams import stdout_sent_to
+from jaxtrans.driver.pipeline import Emitted, Transformed
 from jaxtrans.errors import ArgumentError, BuildError, TranspileError
 from jaxtrans.frontend.user_errors import explain
-from jaxtrans.leaves import Converter, as_numpy, typed
-from jaxtrans.pipeline import Emitted, Transformed
-from jaxtrans.streams import stdout_sent_to
+from jaxtrans.runtime.leaves import Converter, as_numpy, typed
 
 # A slow program gets fewer inputs: once this many have proven something, the check stops after so many seconds.
 _ENOUGH_INPUTS = 3

@@ -9,10 +9,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans import sizes
 from jaxtrans.errors import ArgumentError
-from jaxtrans.ir import DType, Module, Type
-from jaxtrans.leaves import as_numpy, typed
+from jaxtrans.ir import DType, Module, Type, sizes
+from jaxtrans.runtime.leaves import as_numpy, typed
 
 Shape: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = NDArray[np.float64]

@@ -19,13 +19,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtrans.check.results import WrongResultError
+from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import MissingToolError, ProgramError
 from jaxtrans.ir import DType, dtype_of, map_tree
 from jaxtrans.ir.ranks import Shard
 from jaxtrans.ir.types import key_dtype
-from jaxtrans.leaves import as_numpy
-from jaxtrans.pipeline import Emitted
-from jaxtrans.ranks import INSTALL_HINT, find_programs, part_of
+from jaxtrans.runtime.leaves import as_numpy
+from jaxtrans.spmd.job import INSTALL_HINT, find_programs, part_of
 
 _MOST_RANKS = 16
 _MOST_SECONDS = 600

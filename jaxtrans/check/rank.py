@@ -9,8 +9,8 @@ import jax
 from jaxtrans.check.results import WrongResultError, result_leaves
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import map_tree
-from jaxtrans.leaves import as_numpy, typed
-from jaxtrans.ranks import join_job, load_mpi
+from jaxtrans.runtime.leaves import as_numpy, typed
+from jaxtrans.spmd.job import join_job, load_mpi
 
 
 def serve(checker: Connection) -> None:

@@ -19,10 +19,10 @@ from jaxtrans.check.comparison import Comparison, Tolerance
 from jaxtrans.check.inputs import Input
 from jaxtrans.check.reference import Arrays
 from jaxtrans.check.rounding import INEXACT_OPS, float_limits
+from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.ir import Constant, DType, Module, Op, Value
-from jaxtrans.leaves import as_numpy
-from jaxtrans.passes.shards import split_shards
-from jaxtrans.pipeline import Transformed
+from jaxtrans.runtime.leaves import as_numpy
+from jaxtrans.spmd.shards import split_shards
 
 _SMALLEST_WEIGHT = 1024
 _DISTURBED_RUNS = 8

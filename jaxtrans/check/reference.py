@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from jaxtrans.check import factorizations, rounding
 from jaxtrans.check.bounded import LoopProbe
-from jaxtrans.evaluate import evaluate
-from jaxtrans.leaves import as_numpy
-from jaxtrans.passes.shards import split_shards
-from jaxtrans.pipeline import Transformed
+from jaxtrans.driver.pipeline import Transformed
+from jaxtrans.interpreter.evaluate import evaluate
+from jaxtrans.runtime.leaves import as_numpy
+from jaxtrans.spmd.shards import split_shards
 
 Arrays: TypeAlias = list[NDArray[Any]]
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtrans.ir import Tree, dtype_of
-from jaxtrans.leaves import as_numpy
+from jaxtrans.runtime.leaves import as_numpy
 
 _PYTHON_SCALARS = {
     "bool": (bool,),

@@ -7,15 +7,15 @@ from typing import Any
 
 import jax
 
-from jaxtrans.calling import Caller
 from jaxtrans.check import checker
 from jaxtrans.check.comparison import Tolerance
 from jaxtrans.check.deadline import NoAnswerError, in_time
 from jaxtrans.check.job import Job
 from jaxtrans.check.report import Report
 from jaxtrans.check.together import CheckerInStep
+from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import BuildError
-from jaxtrans.pipeline import Emitted
+from jaxtrans.runtime.calling import Caller
 
 
 def check(

@@ -8,7 +8,7 @@ from jaxtrans.check.checker import Checker
 from jaxtrans.check.comparison import Comparison
 from jaxtrans.check.inputs import Input
 from jaxtrans.check.report import Report
-from jaxtrans.ranks import load_mpi
+from jaxtrans.spmd.job import load_mpi
 
 _MOST_INPUTS = 4
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from jaxtrans.cli.exit_code import ExitCode
 from jaxtrans.cli.options import parse_options
+from jaxtrans.driver.registry import targets
 from jaxtrans.errors import TranspileError, UnsupportedError
-from jaxtrans.registry import targets
 
 
 def main(argv: Sequence[str] | None = None) -> int:

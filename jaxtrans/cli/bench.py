@@ -10,9 +10,9 @@ import jax
 
 from jaxtrans.check import checker
 from jaxtrans.check.recording import record
+from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import TranspileError
-from jaxtrans.leaves import typed
-from jaxtrans.pipeline import Emitted
+from jaxtrans.runtime.leaves import typed
 
 _ROUNDS = 5
 _SECONDS_PER_ROUND = 0.1

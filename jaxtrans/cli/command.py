@@ -22,12 +22,12 @@ from jaxtrans.cli.loading import load_function
 from jaxtrans.cli.specs import SpecError, SpecReader
 from jaxtrans.cli.terminal import Terminal
 from jaxtrans.cli.transformations import Subject, batched, by_position, differentiated
+from jaxtrans.driver.pipeline import Emitted, Transformed, emit, transform
+from jaxtrans.driver.registry import backend_class, targets
 from jaxtrans.errors import MissingToolError, TranspileError
+from jaxtrans.frontend.names.programs import origin_of, program_name
 from jaxtrans.frontend.tracing import Trace, trace
-from jaxtrans.naming import origin_of, program_name
-from jaxtrans.pipeline import Emitted, Transformed, emit, transform
 from jaxtrans.program import Program
-from jaxtrans.registry import backend_class, targets
 
 _REPORT_STYLES = {"agrees": "green", "differs": "red", "inconclusive": "yellow"}
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from jaxtrans.streams import STDERR, STDOUT, stdout_sent_to
+from jaxtrans.check.streams import STDERR, STDOUT, stdout_sent_to
 
 _MOST_HIGHLIGHTED_LINES = 5000
 

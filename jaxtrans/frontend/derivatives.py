@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxtrans.frontend import version
-from jaxtrans.frontend.rules import Step
+from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.values import retrace
 from jaxtrans.ir import Constant, CustomJvp, CustomVjp, Function, Region, Value
 from jaxtrans.ir import attrs as a

@@ -8,8 +8,8 @@ from jax.extend.core import Primitive, jaxprs_in_params
 
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import derivatives, version
-from jaxtrans.frontend.rules import CannotTranslateError, Step
-from jaxtrans.frontend.stacks import Owner, owner_of
+from jaxtrans.frontend.names.stacks import Owner, owner_of
+from jaxtrans.frontend.rules.rule import CannotTranslateError, Step
 from jaxtrans.frontend.values import type_of
 from jaxtrans.ir import Value
 

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 
 from jaxtrans.frontend import version
-from jaxtrans.frontend.rules import Step
+from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.settings import has_default_random_bits
 from jaxtrans.frontend.values import retrace, trace, type_of
 from jaxtrans.ir import Value

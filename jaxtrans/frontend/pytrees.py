@@ -13,8 +13,8 @@ import numpy as np
 from jax.tree_util import DictKey, FlattenedIndexKey, GetAttrKey
 
 from jaxtrans.errors import ArgumentError
+from jaxtrans.frontend.names.programs import closure_of
 from jaxtrans.ir import Tree
-from jaxtrans.naming import closure_of
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.ShapedArray)
 _NUMBERS = (bool, int, float, complex)

@@ -18,13 +18,13 @@ from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import version
 from jaxtrans.frontend.arguments import Arguments, describe_arguments, identifiers, signature_of
 from jaxtrans.frontend.changes import LostChanges, call_with_changes, lost_changes
-from jaxtrans.frontend.closures import ClosedOver
+from jaxtrans.frontend.names.closures import ClosedOver
+from jaxtrans.frontend.names.programs import Origin, function_name, origin_of, program_name
 from jaxtrans.frontend.pytrees import Layout, Scalars, describe, holds_tracer, is_from
 from jaxtrans.frontend.settings import Settings, x64_enabled
 from jaxtrans.frontend.user_errors import explain
 from jaxtrans.ir import Signature, dims
-from jaxtrans.naming import Origin, function_name, origin_of, program_name
-from jaxtrans.sizes import Constraint
+from jaxtrans.ir.sizes import Constraint
 
 _WIDE_DTYPES = ("float64", "complex128", "int64", "uint64")
 

@@ -10,21 +10,21 @@ from jax.extend.core import Literal
 
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend import foreign, version
-from jaxtrans.frontend.closures import ClosedOver
-from jaxtrans.frontend.primitives import RULES
-from jaxtrans.frontend.rules import CannotTranslateError, Step, apply_rule
-from jaxtrans.frontend.rules_calls import inlined_size
-from jaxtrans.frontend.rules_mpi import with_own_rank
-from jaxtrans.frontend.source import Sources
+from jaxtrans.frontend.names.carries import name_loop_values, name_results
+from jaxtrans.frontend.names.closures import ClosedOver
+from jaxtrans.frontend.names.programs import leaf_name
+from jaxtrans.frontend.names.source import Sources
+from jaxtrans.frontend.rules.calls import inlined_size
+from jaxtrans.frontend.rules.mpi import with_own_rank
+from jaxtrans.frontend.rules.primitives import RULES
+from jaxtrans.frontend.rules.rule import CannotTranslateError, Step, apply_rule
 from jaxtrans.frontend.values import retrace, trace, type_of
 from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Shape, Signature, Span, Value, rewrite
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.signature import leaf_paths
-from jaxtrans.naming import leaf_name
-from jaxtrans.passes.dead_code import remove_dead_code
-from jaxtrans.passes.inline import inline_calls
-from jaxtrans.passes.naming import name_loop_values, name_results
-from jaxtrans.passes.simplify import Simplifier, compact
+from jaxtrans.simplify.dead_code import remove_dead_code
+from jaxtrans.simplify.inline import inline_calls
+from jaxtrans.simplify.simplifier import Simplifier, compact
 
 MOST_EQUATIONS = 5_000_000
 DEEPEST_NESTING = 64

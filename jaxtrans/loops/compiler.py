@@ -4,6 +4,8 @@ from collections import Counter
 from typing import Any
 
 from jaxtrans.ir import Function, Module, Op, Region, Value
+from jaxtrans.ir.sizes import definitions
+from jaxtrans.legalize.threads import plan_threads
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
 from jaxtrans.loops.costs import work
@@ -14,18 +16,16 @@ from jaxtrans.loops.passes.coalesce import coalesce
 from jaxtrans.loops.passes.fusion import fuse
 from jaxtrans.loops.passes.nests import collapse, scalarize, unroll, unroll_reductions
 from jaxtrans.loops.passes.placement import place
-from jaxtrans.loops.passes.planes import store_by_columns
-from jaxtrans.loops.passes.reuse import reuse_values
 from jaxtrans.loops.passes.schedule import schedule
+from jaxtrans.loops.passes.struct_of_arrays import store_by_columns
+from jaxtrans.loops.passes.subexpressions import reuse_values
 from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
 from jaxtrans.loops.writer import Writer
-from jaxtrans.passes.hoist import hoist_invariants
-from jaxtrans.passes.inline import inline_calls
-from jaxtrans.passes.threads import plan_threads
-from jaxtrans.sizes import definitions
+from jaxtrans.simplify.hoist import hoist_invariants
+from jaxtrans.simplify.inline import inline_calls
 
 # A function that is called several times stays a function from this many ops on. Loops do not merge across a call,
 # which matters more for large arrays.

@@ -11,15 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrans.errors import TranspileError
-from jaxtrans.evaluate import Evaluator
-from jaxtrans.excerpts import expression_at
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.frontend.translate import translate
+from jaxtrans.interpreter.evaluate import Evaluator
+from jaxtrans.interpreter.semantics import as_array
 from jaxtrans.ir import OPS, Constant, Module, Op, Region, Span, Value, rewrite
+from jaxtrans.ir.excerpts import expression_at
 from jaxtrans.nans.blame import ELEMENT_BITS, UNTAGGED, Tags, picks_an_operand, spread
 from jaxtrans.nans.finding import Finding
-from jaxtrans.passes.shards import split_shards
-from jaxtrans.semantics import as_array
+from jaxtrans.spmd.shards import split_shards
 
 _LARGEST_SHOWN_OPERAND = 9
 

@@ -1,1 +1,1 @@
-"""Transformations from IR to IR."""
+"""Optional transformations from IR to IR."""

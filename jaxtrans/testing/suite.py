@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 from jaxtrans.api import transpile
+from jaxtrans.driver.registry import backend_class
 from jaxtrans.errors import ArgumentError, ProgramError, UnsupportedError
 from jaxtrans.ir import Constant, Module, Op, attrs
 from jaxtrans.ir.types import I32
 from jaxtrans.program import Program
-from jaxtrans.registry import backend_class
 from jaxtrans.testing.cases import CASES, Case, normal
 
 _FEATURES = frozenset({"checks", "symbolic_sizes", *(case.needs for case in CASES if case.needs)})

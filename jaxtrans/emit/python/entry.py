@@ -3,11 +3,10 @@
 from collections import defaultdict
 from typing import Any
 
-from jaxtrans import sizes
 from jaxtrans.emit.python import mpi
 from jaxtrans.emit.python.expressions import Expr, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, indented
-from jaxtrans.ir import DType, Module, Tree, leaf_paths
+from jaxtrans.ir import DType, Module, Tree, leaf_paths, sizes
 
 _WIDTH = 80
 

@@ -11,12 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from jaxtrans import sizes
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.python.constants import number_text
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, names_in, sequence
 from jaxtrans.errors import UnsupportedError
-from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value, dims
+from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value, dims, sizes
 from jaxtrans.ir.roles import role_name
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxtrans.ir import Builder, Op, Value
-from jaxtrans.passes.facts import FactBuilder
+from jaxtrans.simplify.facts import FactBuilder
 
 _READS = ("slice", "take", "dynamic_slice")
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxtrans.ir import Builder, Constant, Function, Module, Op, Region, Type, Value, rewrite
-from jaxtrans.passes.inline import inline_calls
 from jaxtrans.passes.stabilize import forms
 from jaxtrans.passes.stabilize.formulas import Total
+from jaxtrans.simplify.inline import inline_calls
 
 _LONGEST_RECIPE = 12
 _SOURCES = ("exp", "logistic")

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtrans.excerpts import expression_at
 from jaxtrans.ir import Builder, Module, Op, Span, Value, rewrite
-from jaxtrans.passes.dead_code import remove_dead_code
-from jaxtrans.passes.facts import FactBuilder
-from jaxtrans.passes.simplify import Simplifier, simplify
+from jaxtrans.ir.excerpts import expression_at
 from jaxtrans.passes.stabilize import forms, picks
 from jaxtrans.passes.stabilize.forms import Factor, Form, Powers
 from jaxtrans.passes.stabilize.formulas import Total
 from jaxtrans.passes.stabilize.residuals import expose_exponentials
+from jaxtrans.simplify.dead_code import remove_dead_code
+from jaxtrans.simplify.facts import FactBuilder
+from jaxtrans.simplify.simplifier import Simplifier, simplify
 
 # These keep the pass linear. A second derivative takes e about a dozen ops far.
 _OLDEST_FORM = 24

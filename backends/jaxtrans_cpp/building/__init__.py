@@ -1,0 +1,1 @@
+"""Builds shared libraries for this process, and caches them."""

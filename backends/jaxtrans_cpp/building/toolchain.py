@@ -1,0 +1,234 @@
+"""Finds the C++ compiler, learns which flags it takes, and builds shared libraries with it."""
+
+import dataclasses
+import functools
+import json
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jaxtrans_templates
+from jaxtrans.errors import BuildError, MissingToolError
+from jaxtrans_cpp.building.cache import cached_file
+from jaxtrans_cpp.building.threads import available_cores
+
+TEMPLATES = Path(jaxtrans_templates.__file__).parent
+RUNTIME = TEMPLATES / "runtime"
+
+_COMPILER_NAMES = ("c++", "g++", "clang++")
+_INSTALL_HINT = (
+    "Install g++ or clang++ (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; "
+    "macOS: xcode-select --install), or name a compiler in the CXX environment variable."
+)
+_REQUIRED_FLAGS = ("-std=c++17", "-fPIC")
+_KERNEL_FLAGS = ("-O3", "-DJAXTRANS_CONNECT_BLAS", "-DJAXTRANS_INTERRUPTIBLE")
+_SHARED_FLAGS = [
+    line.split()
+    for line in (TEMPLATES / "cmake/compiler_flags.txt").read_text(encoding="utf-8").splitlines()
+    if line and not line.startswith("#")
+]
+_LAST_FLAGS = [flag for kind, *group in _SHARED_FLAGS if kind == "always" for flag in group]
+# Of each group, the first flag that the compiler takes is used.
+_OPTIONAL_FLAGS = [
+    *(group for _, *group in _SHARED_FLAGS),
+    ["-fopenmp", "-fopenmp-simd"],
+    # These three keep a kernel's names to itself: one process may load many kernels called `f`, or one called `step`.
+    ["-fno-semantic-interposition"],
+    ["-fno-gnu-unique"],
+    ["-Wl,-Bsymbolic"],
+]
+# For a library whose missing symbols are those of the process that loads it.
+LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] * (sys.platform == "darwin")
+_PROBE_SOURCE = """
+#ifdef _OPENMP
+#include <omp.h>
+int threads() { return omp_get_max_threads(); }
+#endif
+inline constexpr int needs_cpp17 = 17;
+"""
+_LIBRARY = "kernel.so"
+_CPU_FIELDS = re.compile(r"^(?:model name|flags|Features|CPU implementer|CPU part|cpu|isa)\s*:.*$", re.MULTILINE)
+_ERROR_LINE = re.compile(r"\berror\b|undefined reference|cannot find")
+_SHOWN_LINES = 15
+_SHOWN_COLUMNS = 240
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiler:
+    """A compiler's command, and the text in which it states its version."""
+
+    command: tuple[str, ...]
+    version: str
+
+
+def find_compiler(command: str | None = None) -> Compiler:
+    """The compiler that `command` names, else the one in $CXX, else the first usual one on the PATH."""
+    chosen = _split(command or os.environ.get("CXX", ""), "the compiler's command")
+    for name, *arguments in [chosen] if chosen else [[name] for name in _COMPILER_NAMES]:
+        if path := shutil.which(name):
+            return _identify((os.path.abspath(path), *arguments))
+    problem = f"the C++ compiler {chosen[0]!r} was not found" if chosen else "no C++ compiler was found"
+    raise MissingToolError(f"{problem}. {_INSTALL_HINT}")
+
+
+@functools.cache
+def supported_flags(compiler: Compiler) -> tuple[str, ...]:
+    """The flags of every kernel, less those that this compiler refuses."""
+
+    def probe(folder: Path) -> None:
+        (folder / "flags.json").write_text(json.dumps(_probe_flags(compiler, folder)))
+
+    def remembered(*circumstances: object) -> tuple[str, ...]:
+        recipe = [compiler.command, compiler.version, _OPTIONAL_FLAGS, _cpu(), *circumstances]
+        return (*_REQUIRED_FLAGS, *_KERNEL_FLAGS, *json.loads(cached_file("flags.json", recipe, probe).read_text()))
+
+    if "-fopenmp" in (flags := remembered()):
+        return flags
+    # OpenMP's library is a package of its own, and may have been installed since.
+    with tempfile.TemporaryDirectory() as folder:
+        return remembered("OpenMP") if _takes(compiler, Path(folder), "-fopenmp") else flags
+
+
+def build_library(
+    files: Mapping[str, str], sources: Sequence[str], flags: Sequence[str] = (), compiler: str | None = None
+) -> Path:
+    """Compiles `sources`, which are among `files` (text by relative path), to a shared library in the cache."""
+    found = find_compiler(compiler)
+    all_flags = [*supported_flags(found), *flags, *_flags_in("JAXTRANS_CXXFLAGS")]
+    return _build(found, files, sources, sorted(all_flags, key=_LAST_FLAGS.__contains__))
+
+
+def build_bridge(name: str, includes: Sequence[str], versions: Sequence[str]) -> Path:
+    """Builds the templates' folder `name`, which joins kernels to Python or to XLA. `versions` are of `includes`."""
+    files = read_sources(TEMPLATES / name)
+    flags = [*_REQUIRED_FLAGS, "-O2", *(f"-I{folder}" for folder in includes), *LATE_BINDING_FLAGS]
+    sources = [name for name in files if name.endswith(".cpp")]
+    return _build(find_compiler(), files, sources, [*flags, *_flags_in("CXXFLAGS")], versions)
+
+
+def _build(
+    compiler: Compiler, files: Mapping[str, str], sources: Sequence[str], flags: list[str], versions: Sequence[str] = ()
+) -> Path:
+    def build(folder: Path) -> None:
+        write_files(files, folder)
+        _compile(compiler, [f"./{source}" for source in sources], flags, folder)
+
+    recipe = [dict(files), sources, read_sources(RUNTIME), compiler.command, compiler.version, flags, versions, _cpu()]
+    return cached_file(_LIBRARY, recipe, build)
+
+
+def read_sources(folder: Path) -> dict[str, str]:
+    """The text of each C++ file under `folder`, by relative path."""
+    paths = (path for path in folder.rglob("*") if path.suffix in (".h", ".cpp"))
+    return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
+
+
+def write_files(files: Mapping[str, str], folder: Path) -> None:
+    """Writes each text to its relative path under `folder`."""
+    for name, text in files.items():
+        path = folder / name
+        if not path.resolve().is_relative_to(folder.resolve()):
+            raise BuildError(f"the file name {name!r} leads out of the build folder")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+
+
+def run_build(command: Sequence[str], folder: Path, subject: str) -> None:
+    """Runs one step of building `subject`; a failure becomes a BuildError with the first errors."""
+    result = _run(command, folder)
+    if result.returncode:
+        raise BuildError(
+            f"building {subject} failed (exit status {result.returncode}):\n{_first_errors(result.stdout)}"
+        )
+
+
+def _run(command: Sequence[str], folder: Path | None = None) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            command,
+            cwd=folder,
+            env={**os.environ, "LC_MESSAGES": "C"},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+        )
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
+
+
+def _first_errors(output: str) -> str:
+    lines = output.splitlines()
+    first = next((i for i, line in enumerate(lines) if _ERROR_LINE.search(line)), max(0, len(lines) - _SHOWN_LINES))
+    return "\n".join(line[:_SHOWN_COLUMNS] for line in lines[first : first + _SHOWN_LINES])
+
+
+def _split(text: str, origin: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise BuildError(f"cannot read {origin}, {text!r}: {error}") from None
+
+
+@functools.cache
+def _identify(command: tuple[str, ...]) -> Compiler:
+    result = _run([*command, "--version"])
+    if result.returncode:
+        raise MissingToolError(f"`{shlex.join(command)} --version` failed. {_INSTALL_HINT}")
+    return Compiler(command, result.stdout)
+
+
+def _flags_in(variable: str) -> list[str]:
+    return _split(os.environ.get(variable, ""), variable)
+
+
+def _probe_command(compiler: Compiler, folder: Path) -> list[str]:
+    (folder / "probe.cpp").write_text(_PROBE_SOURCE)
+    return [*compiler.command, *_REQUIRED_FLAGS, "-O3", "-shared", "probe.cpp", "-o", "probe.so"]
+
+
+def _takes(compiler: Compiler, folder: Path, *flags: str) -> bool:
+    return _run([*_probe_command(compiler, folder), "-Werror", *flags], folder).returncode == 0
+
+
+def _probe_flags(compiler: Compiler, folder: Path) -> list[str]:
+    takes = functools.partial(_takes, compiler, folder)
+    if takes(*(first := [group[0] for group in _OPTIONAL_FLAGS])):
+        return first
+    run_build(_probe_command(compiler, folder), folder, f"an empty C++17 library with {compiler.command[0]}")
+    return [flag for group in _OPTIONAL_FLAGS if (flag := next(filter(takes, group), ""))]
+
+
+def _compile(compiler: Compiler, sources: list[str], flags: list[str], folder: Path) -> None:
+    # With -iquote, a kernel's own `math.h` does not hide the system's.
+    includes = ["-iquote", ".", f"-I{RUNTIME}"]
+    compile_flags = [flag for flag in flags if not flag.startswith(("-Wl,", "-l", "-L"))]
+
+    def compile_one(source: str) -> str:
+        run_build([*compiler.command, *includes, *compile_flags, "-c", source, "-o", f"{source}.o"], folder, source[2:])
+        return f"{source}.o"
+
+    with ThreadPoolExecutor(available_cores()) as pool:
+        objects = list(pool.map(compile_one, sources))
+    run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
+
+
+@functools.cache
+def _cpu() -> list[str]:
+    """What -march=native depends on, since machines of different kinds may share a home folder."""
+    if sys.platform == "darwin":
+        return [platform.machine(), _run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]).stdout]
+    try:
+        fields = sorted(set(_CPU_FIELDS.findall(Path("/proc/cpuinfo").read_text())))
+    except OSError:
+        fields = []
+    return [platform.machine(), *(fields or [platform.node()])]

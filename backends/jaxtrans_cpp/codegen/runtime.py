@@ -1,0 +1,90 @@
+"""The runtime's headers: which of them a source needs, and what the loop layer may call in them."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from jaxtrans.ir import Dim, DType
+from jaxtrans.ir.ops import MPI_OPS
+from jaxtrans_cpp.building.toolchain import RUNTIME
+from jaxtrans_cpp.codegen import scratch
+
+_SORTS = ("sort", "smallest", "argsort", "argsmallest", "refine_order", "top_k")
+_FFTS = ("fft", "rfft", "irfft")
+_LINEAR_ALGEBRA = {
+    **dict.fromkeys(("cholesky", "triangular_solve")),
+    **dict.fromkeys(("geqrf", "householder_product"), scratch.qr),
+    **dict.fromkeys(("svd", "singular_values"), scratch.svd),
+    "lu": scratch.lu,
+    "eigh": scratch.eigh,
+}
+_MATH = """sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan atan2 sinh cosh
+tanh asinh acosh atanh erf erfc floor ceil round round_even is_finite nextafter fma sin_each cos_each"""
+# What a name after `jt::` needs, beyond kernel.h.
+_HEADERS = {
+    **dict.fromkeys(_MATH.split(), "math.h"),
+    **dict.fromkeys(("half", "bfloat16"), "half.h"),
+    "Complex": "complex.h",
+    **dict.fromkeys(_SORTS, "sort.h"),
+    "matmul": "matmul.h",
+    **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
+    **dict.fromkeys(_FFTS, "fft.h"),
+    "print_line": "print.h",
+    "mpi": "ranks.h",
+}
+_INCLUDE = re.compile(r'^#include "(jaxtrans/[\w.]+)"\n', re.MULTILINE)
+
+
+def _in_bytes(elements: Callable[..., Any]) -> Callable[..., Dim]:
+    return lambda dtype, *sizes: elements(*sizes) * dtype.numpy.itemsize
+
+
+def _sort_bytes(dtype: DType, length: Dim) -> Dim:
+    return scratch.sort_bytes(length, dtype.numpy.itemsize)  # type: ignore[no-any-return]
+
+
+ROUTINES: dict[str, Callable[..., Dim] | None] = {
+    **dict.fromkeys(("matmul", "sin_each", "cos_each")),
+    **dict.fromkeys(MPI_OPS),
+    **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},
+    **dict.fromkeys(_FFTS, _in_bytes(scratch.fft)),
+    **dict.fromkeys(_SORTS, _sort_bytes),
+}
+
+
+def includes(code: str) -> list[str]:
+    """The headers that `code` has to include."""
+    names = set(re.findall(r"\bjt::(\w+)", code))
+    headers = {"kernel.h", *(_HEADERS[name] for name in names if name in _HEADERS)}
+    return [f"jaxtrans/{header}" for header in sorted(headers)]
+
+
+def collect(headers: Iterable[str]) -> dict[str, str]:
+    """The text of these headers and of all that they include, each after those that it needs."""
+    found: dict[str, str] = {}
+
+    def visit(header: str) -> None:
+        if header not in found:
+            for other in _INCLUDE.findall(_read(header)):
+                visit(other)
+            found[header] = _read(header)
+
+    for header in headers:
+        visit(header)
+    return found
+
+
+def relocated(header: str) -> str:
+    """A header that finds the others beside itself, so that a saved program needs no include path."""
+    return _INCLUDE.sub(lambda line: line[0].replace("jaxtrans/", ""), header)
+
+
+def without_includes(text: str) -> str:
+    """`text` without the lines that include the runtime."""
+    return _INCLUDE.sub("", text)
+
+
+@functools.cache
+def _read(header: str) -> str:
+    return (RUNTIME / header).read_text(encoding="utf-8")

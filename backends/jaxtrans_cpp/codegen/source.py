@@ -1,0 +1,231 @@
+"""Puts a program's files together."""
+
+import re
+from dataclasses import dataclass
+
+from jaxtrans import loops
+from jaxtrans.backend import Output
+from jaxtrans.emit.names import Namer
+from jaxtrans.emit.templates import render
+from jaxtrans.ir import Module
+from jaxtrans.ir.ranks import Ranks
+from jaxtrans.loops import Buffer, Procedure, Variable
+from jaxtrans_cpp.building import mpi
+from jaxtrans_cpp.codegen import constants, runtime
+from jaxtrans_cpp.codegen.expressions import Expressions
+from jaxtrans_cpp.codegen.interface import Interface, Parameter, describe
+from jaxtrans_cpp.codegen.spelling import comment, fresh, global_name, new_namer, string, type_name
+from jaxtrans_cpp.codegen.statements import Body, Names, wrapped
+
+_COMPANIONS = ("entry", "message", "workspace_bytes", "weights_bytes", "on_rank")
+
+
+@dataclass(frozen=True)
+class Source:
+    output: Output
+    interface: Interface
+
+
+def _signature(head: str, parameters: list[str], end: str = "") -> str:
+    return "\n".join(wrapped(f"{head}({', '.join(parameters)}){end}"))
+
+
+def _function(head: str, parameters: list[str], lines: list[str]) -> str:
+    words = set(re.findall(r"\w+", "\n".join(line for line in lines if not line.lstrip().startswith("//"))))
+    marked = [text if text.split()[-1] in words else f"[[maybe_unused]] {text}" for text in parameters]
+    return "\n".join([_signature(head, marked, " {"), *lines, "}"])
+
+
+class _Writer:
+    def __init__(self, module: Module, program: loops.Program) -> None:
+        self._program = program
+        self.weights, self._weight_offsets = constants.pack_weights(program.constants)
+        self._globals = new_namer()
+        function = self._globals.reserve(global_name(module.main.name))
+        for companion in _COMPANIONS:
+            self._globals.reserve(f"{function}_{companion}")
+        # The parameters have the first choice of names, so nothing at file level may take theirs.
+        self.interface = describe(module, program, bool(self.weights), self._globals)
+        self._names: Names = dict(zip(program.sizes, self.interface.sizes))
+        self._passed_on: dict[Procedure, list[str]] = {}
+        self.tables = [
+            constants.definition(buffer, self._name(buffer, buffer.name, self._globals))
+            for buffer in program.constants
+            if buffer not in self._weight_offsets
+        ]
+        self.procedures = [self._procedure(procedure) for procedure in program.procedures]
+
+    def _name(self, thing: object, hint: str, namer: Namer) -> str:
+        self._names[thing] = fresh(namer, hint)
+        return self._names[thing]
+
+    def _body(self, procedure: Procedure, namer: Namer) -> Body:
+        body = Body(procedure, self._names, namer, self._passed_on)
+        used = {resource for statement in loops.walk(procedure.body) for resource in loops.reads(statement)}
+        for buffer, offset in self._weight_offsets.items():
+            if buffer in used:
+                element = type_name(buffer.dtype)
+                name = self._name(buffer, buffer.name, namer)
+                body.line(f"const {element}* const {name} = jt::at<{element}>(weights, {offset});")
+        return body
+
+    def _procedure(self, procedure: Procedure) -> str:
+        name, namer = self._name(procedure, global_name(procedure.name), self._globals), self._own_namer()
+        parameters = [
+            f"{type_name(x.dtype)} {self._name(x, x.name or x.role, namer)}"
+            if isinstance(x, Variable)
+            else f"const {type_name(x.dtype)}* {self._name(x, x.name, namer)}"
+            for x in procedure.inputs
+        ]
+        parameters += [f"{type_name(y.dtype)}* JT_RESTRICT {self._name(y, y.name, namer)}" for y in procedure.outputs]
+        body = self._body(procedure, namer)
+        body.block(procedure.body)
+        if procedure.can_fail:
+            body.line("return 0;")
+        shared = {**dict.fromkeys(self.interface.sizes, "int64_t"), "weights": "const void*"}
+        words = set(re.findall(r"\w+", "\n".join(body.lines)))
+        self._passed_on[procedure] = [word for word in shared if word in words and (word != "weights" or self.weights)]
+        has_workspace = procedure.workspace_bytes != 0
+        parameters += ["void* workspace"] * has_workspace + [
+            f"{shared[word]} {word}" for word in self._passed_on[procedure]
+        ]
+        # Its caller may use the same workspace for other types, and those accesses must not be mixed with its own.
+        head = f"{'JT_NOINLINE ' * has_workspace}{'int' if procedure.can_fail else 'void'} {name}"
+        return _function(head, parameters, body.lines)
+
+    def _own_namer(self) -> Namer:
+        """For a procedure, in which the names of the main function's parameters are free."""
+        namer = new_namer()
+        for name in [*self.interface.sizes, *(self._names[k] for k in self._names if _is_global(k))]:
+            namer.reserve(name)
+        return namer
+
+    def main(self) -> str:
+        interface, main, namer = self.interface, self._program.main, self._globals.child()
+        body = self._body(main, namer)
+        used = {r for statement in loops.walk(main.body) for r in (*loops.reads(statement), *loops.writes(statement))}
+        for parameter, home in zip(interface.arguments + interface.results, main.inputs + main.outputs):
+            self._names[home] = parameter.name
+            if parameter.element == "void" and home in used:
+                self._unwrap(body, parameter, home, namer)
+        if interface.is_plain:
+            self._return_value(body)
+        else:
+            body.block(main.body)
+            body.line("return 0;")
+        if interface.ranks:
+            return self._on_ranks(interface.ranks, body.lines)
+        return _function(f'extern "C" {self._head()}', self.parameters("JT_RESTRICT "), body.lines)
+
+    def _on_ranks(self, ranks: Ranks, lines: list[str]) -> str:
+        function, parameters = self.interface.function, self.parameters()
+        work = _function(f"static int {function}_on_rank", self.parameters("JT_RESTRICT "), lines)
+        call = f"{function}_on_rank({', '.join(text.split()[-1] for text in parameters)})"
+        guard = mpi.guard_lines(ranks, function, call, len(self._program.messages) + 1)
+        outer = _function(f'extern "C" {self._head()}', parameters, [w for x in guard for w in wrapped(x, "  ")])
+        return f"{work}\n\n{outer}"
+
+    def _unwrap(self, body: Body, parameter: Parameter, home: Variable | Buffer, namer: Namer) -> None:
+        name = self._name(home, f"{parameter.name}_value{'s' * isinstance(home, Buffer)}", namer)
+        pointer = f"static_cast<{parameter.c_type.replace('void', type_name(home.dtype))}>({parameter.name})"
+        body.line(
+            f"auto* const {name} = {pointer};" if isinstance(home, Buffer) else f"const auto {name} = *{pointer};"
+        )
+
+    def _return_value(self, body: Body) -> None:
+        main, (result,) = self._program.main, self.interface.results
+        *rest, last = main.body
+        is_touched = any(main.outputs[0] in loops.writes(statement) for statement in loops.walk(rest))
+        if isinstance(last, loops.Store) and last.buffer is main.outputs[0] and not is_touched:
+            body.block(tuple(rest), result=last.value)
+        else:
+            body.line(f"{result.element} {result.name}[1];")
+            body.block(main.body, result=loops.Load(main.outputs[0], 0))
+
+    def _head(self) -> str:
+        return f"{self.interface.results[0].element if self.interface.is_plain else 'int'} {self.interface.function}"
+
+    def parameters(self, result_qualifier: str = "") -> list[str]:
+        interface = self.interface
+        arguments = [f"{p.c_type} {p.name}" for p in interface.arguments]
+        if interface.is_plain:
+            return arguments
+        results = [f"{p.c_type} {result_qualifier}{p.name}" for p in interface.results]
+        sizes = [f"int64_t {size}" for size in interface.sizes]
+        last = ["void* workspace"] + [f"MPI_Comm {mpi.COMMUNICATOR}"] * bool(interface.ranks)
+        return arguments + results + sizes + ["const void* weights"] * bool(self.weights) + last
+
+    def prototype(self, last_default: str = "") -> str:
+        *parameters, last = self.parameters() or ["void"]
+        return _signature(self._head(), [*parameters, last + last_default], ";")
+
+    def entry(self) -> str:
+        interface = self.interface
+        arguments = [
+            f"*static_cast<const {p.element}*>(inputs[{k}])"
+            if p.is_by_value
+            else f"static_cast<{p.c_type}>(inputs[{k}])"
+            for k, p in enumerate(interface.arguments)
+        ]
+        results = [f"static_cast<{p.c_type}>(outputs[{k}])" for k, p in enumerate(interface.results)]
+        rest = [f"sizes[{k}]" for k in range(len(interface.sizes))] + [f"inputs[{len(arguments)}]"] * bool(self.weights)
+        handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + bool(self.weights)}]))"
+        rest += ["workspace", handle] if interface.ranks else ["workspace"]
+        if interface.is_plain:
+            lines = [f"*{results[0]} = ::{interface.function}({', '.join(arguments)});", "return 0;"]
+        else:
+            lines = [f"return ::{interface.function}({', '.join([*arguments, *results, *rest])});"]
+        lines.insert(0, "const jt::DefaultFloatMode mode;")
+        parameters = ["const void* const* inputs", "void* const* outputs", "const int64_t* sizes", "void* workspace"]
+        return _function(
+            f'extern "C" int {interface.function}_entry', parameters, [w for x in lines for w in wrapped(x, "  ")]
+        )
+
+    def workspace_bytes(self) -> str:
+        size = Expressions(self._names, {}).index(self._program.main.workspace_bytes).text
+        head = f'extern "C" size_t {self.interface.function}_workspace_bytes'
+        lines = wrapped(f"return size_t({size});" if self.interface.sizes else f"return {size};", "  ")
+        return _function(head, [f"int64_t {name}" for name in self.interface.sizes], lines)
+
+
+def _is_global(thing: object) -> bool:
+    return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.data is not None)
+
+
+def write(module: Module, program: loops.Program) -> Source:
+    """The files of `program`, which is `module` lowered."""
+    writer = _Writer(module, program)
+    interface, name = writer.interface, module.main.name
+    helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
+    functions = {"main": writer.main(), "entry": writer.entry(), "workspace_bytes": writer.workspace_bytes()}
+    includes = runtime.includes("\n".join([*helpers, *functions.values()]))
+    parameters = interface.arguments + interface.results
+    width = max((len(p.name) for p in parameters), default=0)
+    header = render(
+        "jaxtrans_templates",
+        "cpp/program.h.jinja",
+        interface=interface,
+        prototype=writer.prototype(),
+        prototype_on_world=writer.prototype(" = MPI_COMM_WORLD"),
+        notes=list(map(comment, module.notes)),
+        descriptions=[
+            comment(f"{p.name:{width}}  {p.type}{'' if p.path == p.name else f', {p.path}'}") for p in parameters
+        ],
+        weights_bytes=len(writer.weights),
+        stack_bytes=program.main.stack_bytes,
+    )
+    messages = [string(message) for message in program.messages]
+    messages += [string(module.ranks.requirement)] if module.ranks else []
+    context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
+    source = render(
+        "jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, weights_bytes=len(writer.weights), **context
+    )
+    headers = runtime.collect(includes)
+    own_code = runtime.without_includes(source.replace(f'#include "{name}.h"\n', "", 1))
+    standalone = "\n".join(
+        [header, *map(runtime.without_includes, headers.values()), re.sub(r"\n{3,}", "\n\n", own_code)]
+    )
+    weights = {interface.weights_file: writer.weights} if interface.weights_file else {}
+    saved_headers = {path: runtime.relocated(text) for path, text in headers.items()}
+    side_files: dict[str, str | bytes] = {f"{name}.h": header, **saved_headers, **weights}
+    return Source(Output(source, side_files, standalone=standalone, weights_file=interface.weights_file), interface)

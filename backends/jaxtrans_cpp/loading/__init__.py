@@ -1,0 +1,1 @@
+"""Calls built libraries, from Python and from XLA."""

@@ -1,0 +1,115 @@
+"""Builds a saved program, which may have been edited, and calls it with pytrees."""
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxtrans import loops
+from jaxtrans.backend import from_flat
+from jaxtrans.errors import BuildError
+from jaxtrans.ir import Module, Type
+from jaxtrans.spmd.job import load_mpi
+from jaxtrans_cpp.building import mpi, toolchain
+from jaxtrans_cpp.building.threads import function_address, open_library
+from jaxtrans_cpp.codegen.interface import weights_name
+from jaxtrans_cpp.codegen.spelling import global_name
+from jaxtrans_cpp.loading.native import Kernel, LeafType, load_kernel
+
+
+def _build(module: Module, path: Path) -> Path:
+    own_header = path.with_name(f"{module.main.name}.h")
+    paths = [path, *([own_header] if own_header.is_file() else []), *sorted(path.parent.glob("jaxtrans/*.h"))]
+    try:
+        files = {file.relative_to(path.parent).as_posix(): file.read_text(encoding="utf-8-sig") for file in paths}
+    except (OSError, UnicodeDecodeError) as error:
+        raise BuildError(f"cannot read the source of {path}: {error}") from None
+    return toolchain.build_library(files, [path.name], mpi.build_flags() if module.ranks else ())
+
+
+class Loaded:
+    """A compiled program. It takes and returns the trees of the module's signature."""
+
+    def __init__(self, module: Module, path: Path, release_gil: bool) -> None:
+        self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
+        self._inputs = [value.type for value in module.main.body.params]
+        self._outputs = [value.type for value in module.main.body.results]
+        library, function = _build(module, path), global_name(module.main.name)
+        # The cache may be deleted at any time, so nothing reads the file later.
+        self.handle = handle = open_library(library)
+        self.digest = hashlib.sha256(library.read_bytes()).digest()
+        # The file is asked, since the release that saved it may have laid out its weights in another way.
+        weights_bytes = getattr(handle, f"{function}_weights_bytes", None)
+        self.weights = []
+        if weights_bytes:
+            weights_bytes.restype = ctypes.c_size_t
+            self.weights = [_read_weights(path.with_name(weights_name(module)), weights_bytes())]
+        size_types = [ctypes.c_int64] * len(self._size_names)
+        self.workspace_bytes = ctypes.CFUNCTYPE(ctypes.c_size_t, *size_types)(
+            function_address(handle, f"{function}_workspace_bytes")
+        )
+        message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(function_address(handle, f"{function}_message"))
+        self.messages = list(_messages(message))
+
+        @functools.cache
+        def kernel(*communicator: int) -> Kernel:
+            return load_kernel(
+                library,
+                f"{function}_entry",
+                list(map(_leaf_type, self._inputs)),
+                list(map(_leaf_type, self._outputs)),
+                [*self.weights, *(np.array([handle], np.intc) for handle in communicator)],
+                0 if self._size_names else self.workspace_bytes(),
+                self.messages,
+                release_gil or bool(module.ranks),
+                # One rank cannot start a call again alone. Ctrl-C ends a job through its launcher.
+                is_interruptible=not module.ranks and any(op.name == "while" for op in module.walk()),
+            )
+
+        self._call_on = functools.cache(lambda kernel: from_flat(module, functools.partial(self._run, kernel)))
+        self._kernel_on = kernel
+        self._kernel = kernel(load_mpi().COMM_WORLD.py2f()) if module.ranks else kernel()
+
+    def __call__(self, *arguments: Any, **communicator: Any) -> Any:
+        kernel = self._kernel_on(*(comm.py2f() for comm in communicator.values())) if communicator else self._kernel
+        return self._call_on(kernel)(*arguments)
+
+    def _run(self, kernel: Kernel, arrays: list[Any], sizes: list[int], shapes: list[Any]) -> list[Any]:
+        given = [np.zeros(x.shape, bool) if _is_float0(type_) else x for x, type_ in zip(arrays, self._inputs)]
+        results = kernel.call_sized(given, sizes, shapes, self.workspace_bytes(*sizes))
+        return [
+            np.zeros(shape, type_.dtype.numpy) if _is_float0(type_) else result
+            for result, shape, type_ in zip(results, shapes, self._outputs)
+        ]
+
+    def bind(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
+        """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""
+        if self._size_names or any(map(_is_float0, self._inputs + self._outputs)):
+            return fallback
+        return self._kernel.bind(self._signature.arguments, self._signature.result, fallback)
+
+
+def _is_float0(type_: Type) -> bool:
+    return type_.dtype.kind == "float0"
+
+
+def _leaf_type(type_: Type) -> LeafType:
+    """A float0 has no bytes and is never touched, so bools can stand in for it."""
+    return type_.shape, bool if _is_float0(type_) else type_.dtype.numpy
+
+
+def _messages(message: Callable[[int], bytes | None]) -> Iterator[str]:
+    status = 1
+    while (text := message(status)) is not None:
+        yield text.decode(errors="replace")
+        status += 1
+
+
+def _read_weights(path: Path, size: int) -> np.ndarray[Any, Any]:
+    if not path.is_file() or path.stat().st_size != size:
+        raise BuildError(f"the program needs its weights, {size} bytes in {path}")
+    return np.fromfile(path, np.uint8)

@@ -1,0 +1,1 @@
+"""What a saved folder adds to the source: CMake, a Python module and an example."""

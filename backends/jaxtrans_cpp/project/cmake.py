@@ -1,0 +1,33 @@
+"""What turns a program's sources into a CMake project."""
+
+import dataclasses
+
+from jaxtrans.backend import Output
+from jaxtrans.emit.templates import render
+from jaxtrans.ir import Module
+from jaxtrans_cpp.building.toolchain import TEMPLATES
+from jaxtrans_cpp.codegen.interface import Interface
+from jaxtrans_cpp.project.binding import binding_source
+
+# These are the same for every program, so several programs can share a folder.
+_COPIED = {
+    "CMakeLists.txt": "project/CMakeLists.txt",
+    "jaxtrans/library.cmake": "cmake/library.cmake",
+    "jaxtrans/compiler_flags.txt": "cmake/compiler_flags.txt",
+    "jaxtrans/interrupt.h": "caller/interrupt.h",
+    "jaxtrans/binding.h": "project/binding.h",
+    "jaxtrans/example.h": "project/example.h",
+}
+
+
+def with_project(output: Output, module: Module, interface: Interface) -> Output:
+    """`output` with its build scripts, its Python module, and the files that link its weights in."""
+    name = interface.name
+    files = {path: (TEMPLATES / template).read_text(encoding="utf-8") for path, template in _COPIED.items()}
+    options = " WEIGHTS" * bool(interface.weights_file) + (f" RANKS {interface.ranks.size}" if interface.ranks else "")
+    files[f"programs/{name}.cmake"] = f"_jaxtrans_add_program({name}{options})\n"
+    files[f"{name}_python.cpp"] = binding_source(module, interface)
+    for suffix in ("h", "cpp") if interface.weights_file else ():
+        template = f"project/weights.{suffix}.jinja"
+        files[f"{name}_weights.{suffix}"] = render("jaxtrans_templates", template, interface=interface)
+    return dataclasses.replace(output, project_files=files)

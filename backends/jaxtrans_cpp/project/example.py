@@ -1,0 +1,98 @@
+"""The example of a saved project: a caller that compares the program with values recorded from JAX."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from jaxtrans.backend import Example
+from jaxtrans.emit.templates import render
+from jaxtrans.ir import dtype_of, sizes
+from jaxtrans.ir.ranks import Ranks
+from jaxtrans.spmd.job import part_of
+from jaxtrans_cpp.codegen import runtime
+from jaxtrans_cpp.codegen.interface import Interface, Parameter
+from jaxtrans_cpp.codegen.spelling import fresh, new_namer, type_name
+from jaxtrans_cpp.codegen.statements import wrapped
+
+
+def example_files(interface: Interface, example: Example) -> dict[str, str | bytes]:
+    """`NAME_example.cpp`, the values that it reads, and the runtime headers that it includes."""
+    parts = _parts(example, interface.ranks) if interface.ranks else [example]
+    example, recordings = parts[0], list(map(_recording, parts))
+    namer = new_namer()
+    for name in (*(parameter.name for parameter in interface.arguments + interface.results), *interface.sizes):
+        namer.reserve(name)
+    recording = fresh(namer, "recording")
+    arguments, results = list(map(_as_real, example.arguments)), list(map(_as_real, example.results))
+    known = sizes.solve([p.type for p in interface.arguments], [array.shape for array in example.arguments])
+    lines = [f"const int64_t {name} = {value};" for name, value in zip(interface.sizes, known.values())]
+    lines += [
+        f"const auto {p.name} = {recording}.read<{_element(array)}>({array.size});  // {p.type}"
+        for p, array in zip(interface.arguments, arguments)
+    ]
+    lines += [
+        f"const jt::Array<{_element(array)}> {p.name}({array.size});  // {p.type}"
+        for p, array in zip(interface.results, results)
+    ]
+    lines += ["", *_call(interface), ""]
+    lines += [f'{recording}.compare("{p.name}", {p.name});' for p in interface.results]
+    headers = ["jaxtrans/half.h"] * any(dtype_of(array.dtype).is_narrow_float for array in arguments + results)
+    source = render(
+        "jaxtrans_templates",
+        "project/example.cpp.jinja",
+        interface=interface,
+        includes=[*interface.headers, "jaxtrans/example.h", *headers],
+        recording=recording,
+        bytes_per_rank=len(recordings[0]),
+        lines=[part.rstrip() for line in lines for part in wrapped(line, "  ")],
+    )
+    name = f"{interface.name}_example"
+    return {f"{name}.cpp": source, f"{name}.bin": b"".join(recordings), **runtime.collect(headers)}
+
+
+def _parts(example: Example, ranks: Ranks) -> list[Example]:
+    """What each rank passes and gets."""
+    sides = (example.arguments, ranks.arguments), (example.results, ranks.results), (example.allowances, ranks.results)
+    return [
+        Example(*([part_of(whole, shard, rank) for whole, shard in zip(*side)] for side in sides))
+        for rank in range(ranks.size)
+    ]
+
+
+def _recording(example: Example) -> bytes:
+    recorded = list(map(_as_real, example.arguments))
+    for result, allowance in zip(map(_as_real, example.results), example.allowances):
+        recorded += [result, np.repeat(allowance.astype(np.float64), result.size // max(allowance.size, 1))]
+    return b"".join(array.tobytes() for array in recorded)
+
+
+def _call(interface: Interface) -> list[str]:
+    function, arguments = f"::{interface.function}", list(map(_passed, interface.arguments))
+    if interface.is_plain:
+        return [f"*{interface.results[0].name}.data = {function}({', '.join(arguments)});"]
+    arguments += [*map(_passed, interface.results), *interface.sizes]
+    arguments += [f"{function}_weights()"] * bool(interface.weights_file)
+    return [
+        f"const jt::Array<char> workspace({function}_workspace_bytes({', '.join(interface.sizes)}));",
+        f"const int status = {function}({', '.join([*arguments, 'workspace.data'])});",
+        "if (status != 0) {",
+        f'  ::printf("failed: %s\\n", {function}_message(status));',
+        "  return 1;",
+        "}",
+    ]
+
+
+def _passed(parameter: Parameter) -> str:
+    return f"{'*' * parameter.is_by_value}{parameter.name}.data"
+
+
+def _as_real(array: NDArray[Any]) -> NDArray[Any]:
+    """The flat elements, a complex one as two. A float0 has none."""
+    if dtype_of(array.dtype).kind == "float0":
+        return np.zeros(0, np.uint8)
+    return array.ravel().view(array.real.dtype)
+
+
+def _element(array: NDArray[Any]) -> str:
+    return type_name(dtype_of(array.dtype))

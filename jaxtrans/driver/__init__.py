@@ -1,0 +1,1 @@
+"""Finds a backend, and runs the stages from a traced function to source."""

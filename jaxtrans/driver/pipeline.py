@@ -1,0 +1,146 @@
+"""The way from a traced function to emitted source."""
+
+import contextlib
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from jaxtrans import ir
+from jaxtrans.backend import Backend, Output
+from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.frontend.tracing import Trace
+from jaxtrans.frontend.translate import translate
+from jaxtrans.ir import Module, Type, sizes
+from jaxtrans.legalize.legalizer import lower
+from jaxtrans.runtime.saving import write_files
+from jaxtrans.spmd.job import join_job
+from jaxtrans.spmd.mpi import distribute
+
+Pass: TypeAlias = Callable[[Module], Module]
+
+
+@dataclass(frozen=True, eq=False)
+class Transformed:
+    """A traced function as IR, after the passes that the user asked for."""
+
+    trace: Trace
+    module: Module
+    rewrites: tuple[str, ...]
+    """What `stabilize` changed."""
+    reference_module: Module
+    """The program after the user's passes, but before it is stabilized or split among MPI ranks."""
+    has_user_passes: bool
+    """If so, `reference_module` takes the original's place in checks."""
+
+    @property
+    def argument_types(self) -> list[Type]:
+        return [value.type for value in self.module.main.body.params]
+
+    @property
+    def result_types(self) -> list[Type]:
+        return [value.type for value in self.module.main.body.results]
+
+
+@dataclass(frozen=True, eq=False)
+class Emitted:
+    """A program's source, and all that it was made from."""
+
+    program: Transformed
+    backend: Backend
+    lowered: Module
+    output: Output
+
+    @property
+    def name(self) -> str:
+        return self.lowered.main.name
+
+    @property
+    def file_name(self) -> str:
+        return self.name + self.backend.suffix
+
+    def load(self) -> Callable[..., Any]:
+        """Builds and loads the source."""
+        with self.on_disk() as path:
+            return self.load_file(path)
+
+    def build_alike(self, module: Module) -> Callable[..., Any]:
+        """Emits, builds and loads another module, for the same target with the same options."""
+        backend = type(self.backend)(self.backend.options)
+        return emit(replace(self.program, module=module), backend).load()
+
+    def load_file(self, path: Path) -> Callable[..., Any]:
+        """Builds and loads a saved main file."""
+        if self.lowered.ranks:
+            join_job()
+        return self.backend.load(self.lowered, path)
+
+    @contextlib.contextmanager
+    def on_disk(self) -> Iterator[Path]:
+        """The main file, in a temporary folder with its side files."""
+        with tempfile.TemporaryDirectory(prefix="jaxtrans-") as folder:
+            write_files(Path(folder), {**self.output.side_files, self.file_name: self.output.source})
+            yield Path(folder, self.file_name)
+
+
+def transform(
+    trace: Trace,
+    backend: Backend,
+    *,
+    stabilize: bool = False,
+    passes: Sequence[Pass] = (),
+    mpi: bool = False,
+) -> Transformed:
+    """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
+    if trace.lost_changes.affect_results:
+        raise UnsupportedError(trace.lost_changes.message(trace.name))
+    if trace.lost_changes.labels:
+        warnings.warn(trace.lost_changes.message(trace.name), stacklevel=3)
+    # Passes have to see inside the library functions that a backend would rather keep whole.
+    idioms = frozenset[str]() if stabilize or passes else backend.idioms
+    module = translate(
+        trace.jaxpr,
+        trace.name,
+        trace.signature,
+        traces_jax=backend.traces_jax,
+        idioms=idioms,
+        closed_over=trace.closed_over,
+    )
+    sizes.definitions([value.type for value in module.main.body.params])
+    for user_pass in passes:
+        module = _apply(user_pass, module)
+    reference_module = module
+    rewrites: tuple[str, ...] = ()
+    if stabilize:
+        from jaxtrans.passes.stabilize import stabilize as apply_rewrites
+
+        module, made = apply_rewrites(module)
+        rewrites = tuple(map(str, made))
+    if mpi:
+        module = distribute(module)
+    return Transformed(trace, module, rewrites, reference_module, bool(passes))
+
+
+def emit(program: Transformed, backend: Backend) -> Emitted:
+    """Lowers the program to what `backend` supports, and has it write the source."""
+    lowered = lower(program.module, backend)
+    return Emitted(program, backend, lowered, backend.emit(lowered))
+
+
+def _apply(user_pass: Pass, module: Module) -> Module:
+    about = f"the pass {getattr(user_pass, '__name__', user_pass)}"
+    if not callable(user_pass):
+        raise TranspileError(f"{about} is not a function from a Module to a Module")
+    result = user_pass(module)
+    if not isinstance(result, Module):
+        raise TranspileError(f"{about} returned a {type(result).__name__}, not a Module")
+    try:
+        ir.verify(result)
+    except Exception as error:
+        raise TranspileError(f"{about} returned an invalid program: {error}") from error
+    before, after = module.main.body, result.main.body
+    if (len(after.params), len(after.results)) != (len(before.params), len(before.results)):
+        raise TranspileError(f"{about} changed the number of the program's arguments or results")
+    return result

@@ -1,0 +1,94 @@
+"""Where equations come from in the user's source, and what the user calls their values."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend.core import Var, jaxprs_in_params
+
+from jaxtrans.frontend.names.assignments import Site, name_values
+from jaxtrans.frontend.names.stacks import Frame, Owner, Stacks, owner_of
+from jaxtrans.frontend.version import is_pmap
+from jaxtrans.ir import Span
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the equations around a jaxpr say about it; its own name stacks start afresh."""
+
+    derivatives: int = 0
+    backward: bool = False
+    tangents: int = 0
+    anonymous: bool = False
+    """It is part of a function of JAX's own, whose cached equations may carry the stack of some earlier call."""
+
+
+class Sources:
+    """Serves one translation. Ask for a jaxpr's `names` before its spans, and before those of the jaxprs in it."""
+
+    def __init__(self) -> None:
+        self._stacks = Stacks()
+        self._span = functools.cache(_span)
+        # Both are keyed by `id`, and hold the object so that the id stays its own.
+        self._contexts: dict[int, tuple[object, _Context]] = {}
+        self._sites: dict[int, Site] = {}
+        self._forward_frames: set[Frame] = set()
+
+    def span(self, eqn: Any) -> Span | None:
+        """The innermost expression of the user's behind `eqn`, or else of a library's."""
+        site = self._sites.get(id(eqn)) or self._site(eqn, _Context())
+        return self._span(site.frame, site.backward) if site.frame else None
+
+    def names(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Var, str]:
+        """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
+        _, context = self._contexts.get(id(jaxpr.eqns), (None, _Context()))
+        sites = [self._site(eqn, context) for eqn in jaxpr.eqns]
+        for site in sites:
+            self._sites[id(site.eqn)] = site
+            for inner in jaxprs_in_params(site.eqn.params):
+                is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
+                anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
+                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous)
+                self._contexts[id(inner.eqns)] = inner.eqns, inherited
+        if context.anonymous:
+            return {}
+        if parameters is None:
+            parameters = [] if context.backward else self._parameter_names(jaxpr)
+        known = {var: name for var, name in zip(jaxpr.invars, parameters) if name}
+        self._forward_frames.update(site.frame for site in sites if site.frame and not site.backward)
+        return name_values(sites, jaxpr.outvars, known, context.derivatives > 0, self._forward_frames)
+
+    def _site(self, eqn: Any, context: _Context) -> Site:
+        derivatives, backward = context.derivatives, context.backward
+        for entry in eqn.source_info.name_stack.stack:
+            if type(entry).__name__ == "Transform":
+                derivatives += entry.name == "jvp"
+                backward |= entry.name == "transpose"
+            elif entry.name == "rematted_computation":
+                backward = False
+        frame, tangents = self._stacks.innermost(eqn)
+        return Site(eqn, frame, derivatives, backward, context.tangents + tangents)
+
+    def _parameter_names(self, jaxpr: Any) -> list[str | None]:
+        spellings, definition = jaxpr.debug_info.arg_names, _definition(jaxpr)
+        if definition is None or spellings is None or len(spellings) != len(jaxpr.invars):
+            return []
+        filename, line = definition
+        return self._stacks.file(filename).parameter_names(line, spellings)
+
+
+def _definition(jaxpr: Any) -> tuple[str, int] | None:
+    """The file and line of the traced function, unless it is one of JAX's or jaxtrans's."""
+    filename, line = jaxpr.debug_info.func_filename, jaxpr.debug_info.func_lineno
+    return None if filename and owner_of(filename) is Owner.MACHINERY else (filename or "", line or 0)
+
+
+def _span(innermost: Frame, backward: bool) -> Span | None:
+    for owner in (Owner.USER, Owner.LIBRARY):
+        for frame in reversed(innermost.stack):
+            if frame.owner is owner:
+                (line, end_line, column, end_column), code = frame.position, frame.code
+                line = line or code.co_firstlineno
+                return Span(code.co_filename, line, column, end_line, end_column, code.co_name, backward)
+    return None

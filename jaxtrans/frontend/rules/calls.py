@@ -1,0 +1,152 @@
+"""Rules for primitives that call a jaxpr. They decide what stays a function."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params, subjaxprs
+
+from jaxtrans.frontend import derivatives, idioms, version
+from jaxtrans.frontend.names.stacks import Owner, owner_of
+from jaxtrans.frontend.rules.rule import Results, Rule, Step
+from jaxtrans.ir import Checkpoint, Function, Value
+from jaxtrans.ir import attrs as a
+
+# A library's function with more equations stays a function.
+_LARGEST_INLINED = 60
+
+
+def _size(memo: dict[Hashable, Any], jaxpr: Any) -> int:
+    """The number of equations, those of nested jaxprs too."""
+    if (key := ("size", id(jaxpr.eqns))) not in memo:
+        memo[key] = jaxpr, len(jaxpr.eqns) + sum(_size(memo, inner) for inner in subjaxprs(jaxpr))
+    size: int = memo[key][1]
+    return size
+
+
+def inlined_size(memo: dict[Hashable, Any], jaxpr: Any, traces_jax: bool) -> int:
+    """The least number of equations that translating `jaxpr` takes. A call that may stay a function counts as one."""
+    if (key := ("inlined size", id(jaxpr.eqns))) not in memo:
+        size = len(jaxpr.eqns)
+        for eqn in jaxpr.eqns:
+            may_stay = eqn.primitive.name == "jit" or (traces_jax and eqn.primitive.name == "remat2")
+            for inner in jaxprs_in_params(eqn.params):
+                size += 0 if may_stay and _has_fixed_sizes(memo, inner) else inlined_size(memo, inner, traces_jax)
+        memo[key] = jaxpr, size
+    return int(memo[key][1])
+
+
+def _is_one_expression(step: Step, jaxpr: Any) -> bool:
+    """JAX traces its own functions once, so their equations point at the first call, which may be another one."""
+    spans = {step.translator.sources.span(eqn) for eqn in jaxpr.eqns[:1] + jaxpr.eqns[-1:]}
+    return _owner(jaxpr) is Owner.MACHINERY and len(spans) <= 1
+
+
+def _owner(jaxpr: Any) -> Owner:
+    filename = jaxpr.debug_info.func_filename
+    return owner_of(filename) if filename else Owner.MACHINERY
+
+
+def _inline(step: Step, jaxpr: version.Jaxpr, inputs: Sequence[Value] | None = None) -> list[Value]:
+    fixed_span = _is_one_expression(step, version.opened(jaxpr))
+    return step.translator.inline(jaxpr, step.inputs if inputs is None else inputs, fixed_span=fixed_span)
+
+
+def _has_fixed_sizes(memo: dict[Hashable, Any], jaxpr: Any) -> bool:
+    """Symbolic sizes are known in the main function only."""
+    if (key := ("static", id(jaxpr.eqns))) not in memo:
+        variables = [*jaxpr.invars, *(variable for eqn in jaxpr.eqns for variable in eqn.outvars)]
+        is_static = not any(
+            jax.export.is_symbolic_dim(n) for variable in variables for n in getattr(variable.aval, "shape", ())
+        )
+        is_static &= not any(eqn.primitive.name == "dim_as_value" for eqn in jaxpr.eqns)
+        memo[key] = jaxpr, is_static and all(_has_fixed_sizes(memo, inner) for inner in subjaxprs(jaxpr))
+    return bool(memo[key][1])
+
+
+def _call(step: Step, jaxpr: version.Jaxpr, name: str, checkpoint: Checkpoint | None = None) -> Results:
+    translator, inner = step.translator, version.opened(jaxpr)
+    key = ("function", id(inner.eqns), checkpoint)
+    if key not in translator.memo:
+        span = step.builder.span if _is_one_expression(step, inner) else None
+        body = translator.body(jaxpr, translator.parameters(jaxpr), span=span)
+        is_backward = bool(step.builder.span and step.builder.span.backward)
+        defined = translator.define(Function(f"{name}_backward" if is_backward else name, body, checkpoint))
+        is_differentiated = "jvp" in str(step.eqn.source_info.name_stack)
+        if is_differentiated or not name.isidentifier() or _owner(inner) is Owner.LIBRARY:
+            translator.incidental.add(defined)
+        translator.memo[key] = jaxpr, defined
+    return step.emit("call", a.Call(translator.memo[key][1]))
+
+
+def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Results:
+    if (known := idioms.recognize(step, name)) is not None:
+        return known
+    inner = version.opened(jaxpr)
+    if version.is_pmap(inner):
+        return step.translator.inline(jaxpr, step.inputs)
+    is_worth_a_name = _size(step.translator.memo, inner) > (0 if _owner(inner) is Owner.USER else _LARGEST_INLINED)
+    is_self_contained = not any(type(effect).__name__ == "NamedAxisEffect" for effect in inner.effects)
+    if is_worth_a_name and is_self_contained and _has_fixed_sizes(step.translator.memo, inner):
+        return _call(step, jaxpr, name)
+    return _inline(step, jaxpr)
+
+
+def _checkpoint(step: Step, jaxpr: Any, prevent_cse: Any, differentiated: bool, policy: Any = None) -> Results:
+    if not step.translator.traces_jax or not _has_fixed_sizes(step.translator.memo, jaxpr):
+        return _inline(step, jaxpr)
+    if differentiated:
+        # The barrier is what makes XLA recompute rather than keep the forward values.
+        inputs, types = step.inputs, [value.type for value in step.inputs]
+        return _inline(step, jaxpr, step.builder.emit("optimization_barrier", inputs, types) if prevent_cse else inputs)
+    policies = jax.checkpoint_policies
+    named = [name for name in dir(policies) if policy is not None and getattr(policies, name) is policy]
+    return _call(step, jaxpr, jaxpr.debug_info.func_name, Checkpoint(named[-1] if named else None, bool(prevent_cse)))
+
+
+def _custom_derivative(reverse_only: bool) -> Rule:
+    def rule(step: Step, call_jaxpr: version.Jaxpr, **rules: object) -> Results:
+        name = version.opened(call_jaxpr).debug_info.func_name
+        if (known := idioms.recognize(step, name)) is not None:
+            return known
+        kept = derivatives.call_with_rule(step, name, call_jaxpr, reverse_only)
+        return _inline(step, call_jaxpr) if kept is None else kept
+
+    return rule
+
+
+def _linear_solve(step: Step, const_lengths: Any, jaxprs: Any) -> Results:
+    first = const_lengths.matvec + const_lengths.vecmat
+    used = [*range(first, first + const_lengths.solve), *range(sum(const_lengths), len(step.inputs))]
+    if step.translator.traces_jax:
+        solve = jaxpr_as_fun(jaxprs.solve)
+        whole = step.translator.retrace(lambda *inputs: solve(*(inputs[place] for place in used)), step)
+        if (kept := derivatives.call_with_rule(step, "linear_solve", whole, reverse_only=False)) is not None:
+            return kept
+    return _inline(step, jaxprs.solve, [step.inputs[place] for place in used])
+
+
+def _sparse_solve(step: Step, tol: float, reorder: int) -> Results:
+    """JAX leaves this to SciPy, on which no target depends."""
+
+    def solve_densely(data: Any, columns: Any, row_starts: Any, b: Any) -> Any:
+        rows = jnp.searchsorted(row_starts, jnp.arange(len(data)), side="right") - 1
+        return jnp.linalg.solve(jnp.zeros((len(b), len(b)), data.dtype).at[rows, columns].add(data), b)
+
+    return step.translator.expand(solve_densely, step.inputs)
+
+
+def _plain_call(step: Step, **params: Any) -> Results:
+    return _inline(step, params.get("call_jaxpr") or params["jaxpr"])
+
+
+RULES: dict[str, Rule] = {
+    "jit": _jit,
+    "remat2": _checkpoint,
+    "custom_jvp_call": _custom_derivative(reverse_only=False),
+    "custom_vjp_call": _custom_derivative(reverse_only=True),
+    "custom_linear_solve": _linear_solve,
+    "spsolve": _sparse_solve,
+    **dict.fromkeys(("call", "closed_call", "eval_jaxpr", "composite"), _plain_call),
+}

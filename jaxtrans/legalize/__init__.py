@@ -1,0 +1,1 @@
+"""Brings a module down to the ops that one backend supports."""

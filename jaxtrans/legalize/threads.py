@@ -1,0 +1,109 @@
+"""Decides which `parallel_for` loops are worth threads."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jaxtrans.ir import OPS, Builder, Constant, Function, Module, Op, Region, Shape, Type, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.legalize.expansions import EXPANSIONS
+from jaxtrans.spmd.meshes import reaches
+
+# Guesses for what only a run can tell.
+_TYPICAL_SIZE = 1000
+_TYPICAL_REPEATS = 100
+
+_VIEWS = ("reshape", "transpose", "broadcast", "slice", "rev", "empty")
+_SORT_PASSES = 16
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Roughly what a region takes."""
+
+    ops: int = 0
+    work: int = 0
+    """In operations on one element."""
+
+
+def plan_threads(module: Module, is_worth_threads: Callable[[Cost], bool]) -> Module:
+    """`module` in which each `parallel_for` is done without threads, or else has a single `call` as its region.
+
+    `is_worth_threads` is asked about one shard. Shards that print are never run at the same time.
+    """
+    if not any(op.name == "parallel_for" for op in module.walk()):
+        return module
+    functions: dict[str, Function] = {}
+    known: dict[str, Function] = dict(module.functions)
+    current = replace(module, functions=known)
+
+    def rule(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
+        if op.name != "parallel_for":
+            return None
+        (body,) = op.regions
+        prints = reaches(current, op, lambda inner: inner.name == "print")
+        if op.attrs.length == 1 or prints or not is_worth_threads(_cost(current, body)):
+            is_plain = all(OPS[inner.name].elementwise or inner.name == "reshape" for inner in body.ops)
+            return _all_at_once(b, op) if is_plain else EXPANSIONS["scan"](b, op)
+        key = f"per_shard/{len(known)}"
+        closed = Region((*body.params, *body.captures), body.ops, body.results)
+        functions[key] = known[key] = Function("per_shard", Builder().copy(closed))
+        types = [result.type for result in body.results]
+        region = b.region(body.params, lambda *rows: b.emit("call", [*rows, *body.captures], types, a.Call(key)))
+        return b.add(replace(op, regions=(region,)))
+
+    for key, function in module.functions.items():
+        functions[key] = replace(function, body=Builder().copy(function.body, rule))
+    return replace(module, main=replace(module.main, body=Builder().copy(module.main.body, rule)), functions=functions)
+
+
+def _all_at_once(b: Builder, op: Op[a.Scan]) -> list[Value]:
+    """Elementwise ops and reshapes need no loop: they work on the whole stacks."""
+    (body,), count = op.regions, op.attrs.length
+    stacks = dict(zip(body.params, op.inputs))
+
+    def aligned(x: Value, rank: int) -> Value:
+        return b.reshape(stacks[x], (count, *(1,) * (rank - len(x.shape)), *x.shape)) if x in stacks else x
+
+    for inner in body.ops:
+        if stacks.keys().isdisjoint(inner.inputs):
+            b.add(inner)
+            continue
+        outputs = tuple(Value(Type((count, *x.shape), x.dtype), x.name) for x in inner.outputs)
+        rank = 0 if inner.name == "reshape" else len(inner.outputs[0].shape)
+        inputs = tuple(aligned(x, rank) for x in inner.inputs)
+        stacks.update(zip(inner.outputs, b.add(replace(inner, inputs=inputs, outputs=outputs))))
+    return [b.broadcast(stacks.get(x, x), output.shape) for x, output in zip(body.results, op.outputs)]
+
+
+def _cost(module: Module, region: Region) -> Cost:
+    ops = work = 0
+    for op in region.ops:
+        if op.name in ("call", "cond", "while", "for", "scan"):
+            for inner in op.regions or [module.callee(op).body]:
+                cost, repeats = _cost(module, inner), _repeats(op)
+                ops, work = ops + repeats * cost.ops, work + repeats * cost.work
+        elif op.name not in _VIEWS:
+            ops, work = ops + 1, work + _work(op)
+    return Cost(ops, work)
+
+
+def _repeats(op: Op[Any]) -> int:
+    if op.name == "for" and isinstance(start := op.inputs[0], Constant) and isinstance(stop := op.inputs[1], Constant):
+        return max(int(stop.array) - int(start.array), 0)
+    return 1 if op.name in ("call", "cond") else _TYPICAL_REPEATS
+
+
+def _work(op: Op[Any]) -> int:
+    if op.name in ("put", "update_slice"):
+        return _size(op.inputs[1].shape)
+    values = op.outputs if op.name in ("take", "dynamic_slice", "gather") else op.inputs + op.outputs
+    size = max((_size(value.shape) for value in values), default=1)
+    if op.name == "dot":
+        return _size(op.output.shape) * _size(tuple(op.inputs[0].shape[axis] for axis in op.attrs.lhs_contracting))
+    return size * (_SORT_PASSES if op.name in ("sort", "fft") else 1)
+
+
+def _size(shape: Shape) -> int:
+    return math.prod(dim if isinstance(dim, int) else _TYPICAL_SIZE for dim in shape)

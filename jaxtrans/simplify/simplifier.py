@@ -1,0 +1,101 @@
+"""Constant folding, common subexpressions and local rules, applied to each op as it is added."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxtrans.ir import OPS, Constant, Module, Op, Region, Value, rewrite
+from jaxtrans.ir.folding import fold
+from jaxtrans.simplify import algebra, indexing, layout
+from jaxtrans.simplify.dead_code import remove_dead_code
+from jaxtrans.simplify.facts import FactBuilder
+
+_RULES = {**algebra.RULES, **layout.RULES, **indexing.RULES}
+
+# Two `empty` arrays are two buffers, and a call may have effects.
+_NEVER_SHARED = {"empty", "call", "guard", "unsupported", "optimization_barrier"}
+_LARGEST_COMPARED_CONSTANT = 64
+
+
+def simplify(module: Module) -> Module:
+    """`module` with the same results from fewer ops."""
+    return remove_dead_code(rewrite(module, None, Simplifier))
+
+
+class Simplifier(FactBuilder):
+    """A builder that adds an op only if it has no simpler form."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._available: dict[Hashable, tuple[Value, ...]] = {}
+
+    def region(self, params: Iterable[Value], build: Callable[..., Iterable[Value]]) -> Region:
+        """As `Builder.region`. What the region computes is not available after it."""
+        count = len(self._available)
+        try:
+            return super().region(params, build)
+        finally:
+            while len(self._available) > count:
+                self._available.popitem()
+
+    def add(self, op: Op[Any]) -> tuple[Value, ...]:
+        """Adds `op`, or what it simplifies to."""
+        if op.regions:
+            return self._add_control_flow(op)
+        if op.name in _NEVER_SHARED or OPS[op.name].has_effect:
+            return self.keep(op)
+        commutes = op.name in ("add", "mul") and op.output.dtype.kind != "complex"
+        operands = (frozenset if commutes else tuple)(map(_identity, op.inputs))
+        key = (op.name, op.attrs, operands, *[output.type for output in op.outputs])
+        if (outputs := self._available.get(key)) is None:
+            simpler = self._simplified(op) if len(op.outputs) == 1 else None
+            outputs = self.keep(op) if simpler is None else (self.broadcast(simpler, op.output.shape),)
+            self._available[key] = outputs
+        return outputs
+
+    def keep(self, op: Op[Any]) -> tuple[Value, ...]:
+        """Adds an op that has no simpler form."""
+        return super().add(op)
+
+    def _simplified(self, op: Op[Any]) -> Value | None:
+        output = op.outputs[0]
+        if op.name != "broadcast" and output.dtype.kind != "key":
+            if 0 in output.shape or output.dtype.kind == "float0":
+                return Constant(np.zeros((), output.dtype.numpy))
+            if all(isinstance(value, Constant) for value in op.inputs) and (folded := fold(op)):
+                return compact(folded)
+        if OPS[op.name].elementwise and output.shape and (sunk := algebra.sink_broadcasts(self, op)):
+            return sunk
+        rule = _RULES.get(op.name)
+        return rule(self, op) if rule else None
+
+    def _add_control_flow(self, op: Op[Any]) -> tuple[Value, ...]:
+        if op.name == "cond" and isinstance(index := op.inputs[0], Constant):
+            return tuple(self.inline(op.regions[min(max(int(index.array), 0), len(op.regions) - 1)], ()))
+        if op.name == "scan" and op.attrs.length == 0:
+            rows = op.outputs[op.attrs.carries :]
+            return op.inputs[: op.attrs.carries] + tuple(self.op("empty", [], row.type) for row in rows)
+        outputs = self.keep(op)
+        if op.name != "cond":
+            return outputs
+        # What every branch passes on unchanged needs no branch.
+        columns = zip(*[region.results for region in op.regions])
+        return tuple(same[0] if len(set(same)) == 1 else output for same, output in zip(columns, outputs))
+
+
+def compact(constant: Constant) -> Constant:
+    """The scalar that `constant` repeats, or else itself."""
+    array = constant.array
+    if not array.shape or not array.size or not array.itemsize:
+        return constant
+    first = np.asarray(array.flat[0], array.dtype)
+    if first.tobytes() != np.asarray(array.flat[-1], array.dtype).tobytes():
+        return constant
+    return Constant(first) if array.tobytes() == first.tobytes() * array.size else constant
+
+
+def _identity(value: Value) -> Hashable:
+    if isinstance(value, Constant) and value.array.size <= _LARGEST_COMPARED_CONSTANT:
+        return value.type, value.array.tobytes()
+    return value

@@ -1,0 +1,1 @@
+"""Programs for many devices: meshes, shards, the exchanges between them, and MPI jobs."""
