@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from jaxtrans.api import transpile
-from jaxtrans.emit.python.expressions import names_in
+from jaxtrans.emit.python.file import names_in
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.program import Program

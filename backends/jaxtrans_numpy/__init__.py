@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
-from jaxtrans.emit.python.file import OPTIONS, PythonFile, load_function
+from jaxtrans.emit.python.file import OPTIONS, emit_file, load_function
 from jaxtrans.ir import Module, Op
 from jaxtrans.legalize.threads import plan_threads
 from jaxtrans.simplify.hoist import hoist_invariants
@@ -31,7 +31,7 @@ class NumpyBackend(Backend):
     def emit(self, module: Module) -> Output:
         # A function may not change its arguments, so it would copy the whole array for each update.
         module = hoist_invariants(plan_threads(inline_calls(module, updates_large_parameter), is_worth_threads))
-        return PythonFile(module, NumpyPrinter, "numpy_helpers", self.options).emit()
+        return emit_file(module, NumpyPrinter, self.options)
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         return load_function(path, module.main.name)

@@ -32,8 +32,7 @@ def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
         return call("_long_sum", p.expr(x), axis=axis)
     if kind == "xor" or (kind in ("and", "or") and x.dtype.is_integer):
         return p.library(f"bitwise_{kind}.reduce", p.expr(x), axis=axis or "None")
-    dtype = p.dtype(x.dtype) if x.dtype.is_integer and kind in ("sum", "prod") else None
-    return p.library(_REDUCTIONS[kind], p.expr(x), axis=axis, dtype=dtype, initial=shared.initial(p, op))
+    return shared.reduction(p, op, _REDUCTIONS[kind])
 
 
 def _position(p: Printer, op: Op[a.Axis]) -> Expr:

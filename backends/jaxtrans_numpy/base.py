@@ -1,11 +1,15 @@
 """What NumPy's rules need from their printer."""
 
+from collections import defaultdict
+from dataclasses import replace
+
 from jaxtrans.emit.python.constants import is_native
-from jaxtrans.emit.python.expressions import Expr, method, names_in
-from jaxtrans.emit.python.file import PythonFile
+from jaxtrans.emit.python.expressions import Expr, method
 from jaxtrans.emit.python.printer import Block, FunctionPrinter
+from jaxtrans.emit.python.scope import FileScope
 from jaxtrans.ir import Constant, DType, Function, Region, Value
 from jaxtrans_numpy.buffers import plan_buffers
+from jaxtrans_templates import TEMPLATES
 
 # A variable of this many bytes is deleted after its last use.
 _LARGE = 1 << 20
@@ -13,11 +17,12 @@ _LARGE = 1 << 20
 
 class Printer(FunctionPrinter):
     module_name = "np"
+    helper_folders = (TEMPLATES / "numpy_helpers", TEMPLATES / "mpi_helpers")
     requirement = """\
 if np.lib.NumpyVersion(np.__version__).major < 2:
     raise ImportError("this file needs NumPy 2 or later, for its rules of type promotion")"""
 
-    def __init__(self, file: PythonFile, function: Function) -> None:
+    def __init__(self, file: FileScope, function: Function) -> None:
         super().__init__(file, function)
         self.plan = plan_buffers(function, returns_copies=function is file.module.main)
         self.loop_depth = 0
@@ -36,13 +41,13 @@ if np.lib.NumpyVersion(np.__version__).major < 2:
         return super().expr(value)
 
     def array_constant(self, constant: Constant) -> Expr:
-        return self.file.constant(self, constant)
+        return self.file.constant(self.block.namer, constant)
 
     def results(self, region: Region) -> list[Expr]:
         """A region's results, copied where they must not share memory."""
         exprs = self.exprs_of(region.results)
         copied = self.plan.copied_results
-        return [method(expr, "copy") if (region, place) in copied else expr for place, expr in enumerate(exprs)]
+        return [replace(method(x, "copy"), reads=x.reads) if (region, k) in copied else x for k, x in enumerate(exprs)]
 
     def main_decorators(self) -> list[str]:
         return ['@np.errstate(all="ignore")']
@@ -52,17 +57,15 @@ if np.lib.NumpyVersion(np.__version__).major < 2:
 
     def finish(self, block: Block) -> list[str]:
         """Deletes each large variable after the last statement that mentions it."""
-        large = {name for name, value in block.variables.items() if _is_large(value)}
-        if not large:
-            return block.statements
+        large = {name for name, value in block.variables.items() if _is_large(value)} - self.reads(block.region.results)
+        dead = defaultdict[int, list[str]](list)
+        for name in sorted(large & block.last_mentions.keys()):
+            dead[block.last_mentions[name]].append(name)
         statements: list[str] = []
-        for count, statement in enumerate(reversed(block.statements)):
-            last = sorted(large & names_in(statement))
-            large.difference_update(last)
-            if last and count > 1:
-                statements.append(f"del {', '.join(last)}")
-            statements.append(statement)
-        return statements[::-1]
+        for place, statement in enumerate(block.statements):
+            is_worth_it = place in dead and place < len(block.statements) - 2
+            statements += [statement, f"del {', '.join(dead[place])}"] if is_worth_it else [statement]
+        return statements
 
 
 def _is_large(value: Value) -> bool:

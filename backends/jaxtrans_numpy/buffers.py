@@ -2,6 +2,8 @@
 
 A buffer is owned if this function made it and may write to it. An update is in place if its operand's buffer is owned
 and nothing that may share memory with it is read later. A loop that updates a carry owns that carry throughout.
+
+The loop layer's `coalesce` cannot serve here: it works on the flat buffers that fusion leaves, and NumPy has views.
 """
 
 from __future__ import annotations

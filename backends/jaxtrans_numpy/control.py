@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.expressions import Expr, Precedence, call, method, names_in
+from jaxtrans.emit.python.expressions import Expr, Precedence, call, method, named
 from jaxtrans.emit.python.printer import Rule, indented
 from jaxtrans.ir import Constant, Op, Region, Value
 from jaxtrans.ir import attrs as a
@@ -16,15 +16,15 @@ _DEEPEST_LOOP = 16
 
 def _assign_all(p: Printer, names: Sequence[str], exprs: Sequence[Expr]) -> None:
     """Assigns as if all at once."""
-    pairs = [(name, expr.text) for name, expr in zip(names, exprs) if name != expr.text]
+    changes = {name: expr for name, expr in zip(names, exprs) if name != "_" and expr != named(name)}
     assigned: set[str] = set()
-    for name, text in pairs:
-        if assigned and not assigned.isdisjoint(names_in(text)):
-            p.write(f"{', '.join(name for name, _ in pairs)} = {', '.join(text for _, text in pairs)}")
+    for name, expr in changes.items():
+        if assigned & expr.reads:
+            p.write(f"{', '.join(changes)} = {', '.join(map(str, changes.values()))}")
             return
         assigned.add(name)
-    for name, text in pairs:
-        p.write(f"{name} = {text}")
+    for name, expr in changes.items():
+        p.write(f"{name} = {expr}")
 
 
 def _branch(p: Printer, region: Region, names: Sequence[str]) -> list[str]:
@@ -63,15 +63,13 @@ def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str
     names, statements = [], []
     for place, (param, output) in enumerate(zip(params, op.outputs), first):
         initial, is_copied = op.inputs[place], (op, place) in p.plan.copied_inputs
-        is_free, expr = p.is_last_use(initial), p.expr(initial)
+        is_free, is_unfilled, expr = p.is_last_use(initial), p.inlined(initial, "empty"), p.expr(initial)
         if is_free and _suits(op, expr.text, output.name or param.name):
             names.append(expr.text)
             p.rebind(expr.text, output)
             statements += [f"{expr} = {expr}.copy()"] * is_copied
             continue
-        names.append(
-            p.name(output, param.name or ("rows" if p.exprs[initial].text.startswith("np.empty") else "carry"))
-        )
+        names.append(p.name(output, param.name or ("rows" if is_unfilled else "carry")))
         statements.append(f"{names[-1]} = {method(expr, 'copy') if is_copied else expr}")
     p.flush()
     for statement in statements:
@@ -81,19 +79,20 @@ def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str
 
 def _loop_body(p: Printer, region: Region, names: Sequence[str]) -> None:
     params = region.params[len(region.params) - len(names) :]
-    p.exprs.update(zip(params, map(Expr, names)))
+    p.exprs.update(zip(params, map(named, names)))
     p.block.carries.update(zip(names, params))
     p.block.next_carries.update(zip(region.results, names))
     p.print_ops()
     _assign_all(p, names, p.results(region))
 
 
-def _write_loop(p: Printer, names: Sequence[str], build: Callable[[], str]) -> None:
+def _write_loop(p: Printer, op: Op[Any], names: Sequence[str], build: Callable[[], str]) -> None:
     outer = p.loop_depth
     p.loop_depth = 1 if outer == _DEEPEST_LOOP else outer + 1
     loop, p.loop_depth = build(), outer
     if outer < _DEEPEST_LOOP:
-        p.write(loop)
+        # The carries' first values are dead once the loop starts.
+        p.write(loop, p.reads(op.inputs[: len(op.inputs) - len(names)] + op.uses[len(op.inputs) :] + op.outputs))
         return
     function, carries = p.block.namer.fresh("inner_loop"), ", ".join(names)
     p.write(indented(f"def {function}({carries}):", [loop, f"return {carries}"]))
@@ -104,18 +103,18 @@ def _for(p: Printer, op: Op[a.For]) -> None:
     (start, stop), (body,) = op.inputs[:2], op.regions
     bounds = [p.weak(start), p.weak(stop)]
     names = _start_carries(p, op, body.params[1:])
-    steps = call("range", *bounds[bounds[0].text == "0" :])
+    steps = call("range", *bounds[bounds[0].limits == (0, 0) :])
     is_fixed = isinstance(start, Constant) and isinstance(stop, Constant)
     limits = (bounds[0].limits[0], bounds[1].limits[0]) if is_fixed and bounds[0].limits and bounds[1].limits else None
 
     def build() -> str:
         with p.inside(body) as block:
             counter = p.name(body.params[0], "i") if p.uses[body.params[0]] else "_"
-            p.exprs[body.params[0]] = Expr(counter, is_weak=True, limits=limits)
+            p.exprs[body.params[0]] = named(counter, is_weak=True, limits=limits)
             _loop_body(p, body, names)
         return indented(f"for {counter} in {call('reversed', steps) if op.attrs.reverse else steps}:", p.finish(block))
 
-    _write_loop(p, names, build)
+    _write_loop(p, op, names, build)
 
 
 def _while(p: Printer, op: Op[None]) -> None:
@@ -124,7 +123,7 @@ def _while(p: Printer, op: Op[None]) -> None:
 
     def build() -> str:
         with p.inside(test) as before:
-            p.exprs.update(zip(test.params, map(Expr, names)))
+            p.exprs.update(zip(test.params, map(named, names)))
             # The body reads the same variables afterwards.
             p.uses.update(test.params)
             p.print_ops()
@@ -137,7 +136,7 @@ def _while(p: Printer, op: Op[None]) -> None:
             "while True:", [*before.statements, indented(f"if not {goes_on}:", ["break"]), *p.finish(block)]
         )
 
-    _write_loop(p, names, build)
+    _write_loop(p, op, names, build)
 
 
 def _check(p: Printer, op: Op[a.Messages]) -> None:

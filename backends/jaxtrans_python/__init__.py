@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
-from jaxtrans.emit.python.file import OPTIONS, PythonFile, load_function
+from jaxtrans.emit.python.file import OPTIONS, emit_file, load_function
 from jaxtrans.ir import Module, Op
 from jaxtrans_python.printer import JaxPrinter
 
@@ -26,7 +26,7 @@ class PythonBackend(Backend):
         return op.name in JaxPrinter.rules
 
     def emit(self, module: Module) -> Output:
-        return PythonFile(module, JaxPrinter, "python_helpers", self.options).emit()
+        return emit_file(module, JaxPrinter, self.options)
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         return load_function(path, module.main.name)

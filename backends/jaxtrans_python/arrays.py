@@ -51,7 +51,7 @@ def _take(p: Printer, op: Op[a.Take]) -> Expr:
     # With scalars, `x[i]` is a dynamic slice, which clips.
     is_default = take.bounds == ("promise" if any(index.shape for index in indices) else "clip") and take.wrap
     if take.bounds == "inside" or is_default:
-        return Expr(f"{p.expr(x).atom}[{place}]")
+        return shared.indexed(p.expr(x), [place], 1)
     mode = '"fill"' if take.bounds == "drop" else _MODES[take.bounds]
     options = {"mode": mode, "fill_value": _fill(take.fill, x.dtype), "wrap_negative_indices": _no_wrap(take)}
     return call(f"{p.expr(x).atom}.at[{place}].get", **options)
@@ -153,9 +153,7 @@ def _reduction(name: str, *kinds: str) -> Rule:
         (x,) = op.inputs
         if x.dtype.kind not in kinds or (x.dtype.is_narrow_float and name in ("sum", "prod")):
             return call(f"lax.{op.name}", p.expr(x), repr(op.attrs.axes))
-        dtype = _flag(x.dtype.is_integer and name in ("sum", "prod"), p.dtype(x.dtype))
-        axis = shared.axis_argument(op.attrs.axes, len(x.shape))
-        return p.library(name, p.expr(x), axis=axis, dtype=dtype, initial=shared.initial(p, op))
+        return shared.reduction(p, op, name)
 
     return rule
 

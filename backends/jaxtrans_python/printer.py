@@ -9,6 +9,7 @@ from jaxtrans.emit.python.expressions import Expr, call, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, Rule, indented
 from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
 from jaxtrans_python import arrays, control, elementwise, linalg, parallel, settings
+from jaxtrans_templates import TEMPLATES
 
 _LARGEST_LOCAL_CONSTANT = 16
 _LONGEST_LOCAL_ROW = 8
@@ -17,6 +18,7 @@ _LONGEST_INLINED_CONSTANT = 50
 
 class JaxPrinter(FunctionPrinter):
     module_name = "jnp"
+    helper_folders = (TEMPLATES / "python_helpers", TEMPLATES / "mpi_helpers")
     requirement = """\
 if jax.__version_info__ < (0, 10, 2):
     raise ImportError("this file needs JAX 0.10.2 or later")"""
@@ -46,7 +48,7 @@ if jax.__version_info__ < (0, 10, 2):
         if constant.array.size <= _LARGEST_LOCAL_CONSTANT and constant.array.shape[-1] <= _LONGEST_LOCAL_ROW:
             expr = call("jnp.array", array_text(constant.array, constant.dtype, "jnp"), self.dtype(constant.dtype))
         else:
-            expr = call("jnp.asarray", self.file.constant(self, constant))
+            expr = call("jnp.asarray", self.file.constant(self.block.namer, constant))
         if self.uses[constant] == 1 and len(expr.text) <= _LONGEST_INLINED_CONSTANT and not constant.name:
             return expr
         # The open block may already use any name that its own namer would allow.

@@ -36,7 +36,7 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
     """The result is left in `terminal`."""
     if options.devices:
         _use_cpu_devices(options.devices)
-    target = options.target or (_target_of(Path(options.verify)) if options.verify else _target_for(options.output))
+    target = options.target or (_target_of(Path(options.verify)) if options.verify else _target_for(options))
     kind = backend_class(target)
     backend = kind(dict(_backend_option(text, kind) for text in options.option))
     # Without the flag, the user's module is free to choose.
@@ -56,11 +56,32 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
         if options.show == "ir":
             terminal.set_result(ir.show(program.module), "text")
             return ExitCode.FINE
+        if options.show:
+            with traced.settings.applied():
+                terminal.set_result(_loops(program, backend, every_pass=options.show == "passes"), "text")
+            return ExitCode.FINE
         if options.find_nan:
             return _find_nan(subject, program, terminal)
         with terminal.progress(f"Emitting {name}"), traced.settings.applied():
             emitted = emit(program, backend)
         return _check_and_deliver(emitted, target, options, terminal)
+
+
+def _loops(program: Transformed, backend: Backend, every_pass: bool) -> str:
+    """The loop nests that the backend asks for; with `every_pass`, also after each pass that changes them."""
+    from jaxtrans.loops import compiler, printer
+
+    texts: dict[str, str] = {}
+
+    def note(stage: compiler.Stage) -> None:
+        if every_pass or stage.name == compiler.LAST_STAGE:
+            texts.setdefault(printer.show(stage.procedure), f"# after {stage.name}\n" * every_pass)
+
+    with compiler.observing(note):
+        emit(program, backend)
+    if not texts:
+        raise TranspileError("this target prints array operations, and makes no loops; try --target cpp")
+    return "\n".join(title + text for text, title in texts.items())
 
 
 def _use_cpu_devices(count: int) -> None:
@@ -70,8 +91,11 @@ def _use_cpu_devices(count: int) -> None:
         raise TranspileError("--devices comes too late, as JAX has already started in this process") from None
 
 
-def _target_for(output: str | None) -> str:
-    """python, unless the output is named like another target's file."""
+def _target_for(options: Namespace) -> str:
+    """python, unless loops are asked for or the output is named like another target's file."""
+    if options.show in ("loops", "passes"):
+        return "cpp"
+    output = options.output
     is_file = output and Path(output).suffix not in ("", ".py") and not Path(output).is_dir()
     return (output and is_file and _target_with_suffix({Path(output).suffix})) or "python"
 

@@ -10,12 +10,12 @@ from typing import Any, TypeAlias
 
 from jaxtrans import ir
 from jaxtrans.backend import Backend, Output
+from jaxtrans.emit.files import write_files
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type, sizes
-from jaxtrans.legalize.legalizer import lower
-from jaxtrans.runtime.saving import write_files
+from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.spmd.job import join_job
 from jaxtrans.spmd.mpi import distribute
 
@@ -124,8 +124,8 @@ def transform(
 
 
 def emit(program: Transformed, backend: Backend) -> Emitted:
-    """Lowers the program to what `backend` supports, and has it write the source."""
-    lowered = lower(program.module, backend)
+    """Brings the program down to what `backend` supports, and has it write the source."""
+    lowered = legalize(program.module, backend)
     return Emitted(program, backend, lowered, backend.emit(lowered))
 
 

@@ -60,7 +60,7 @@ def translate(step: Step) -> Sequence[Value]:
 def _traced(step: Step, definition: Callable[..., Any], reasons: list[str]) -> version.Jaxpr | None:
     name = step.eqn.primitive.name
     try:
-        jaxpr = step.translator.retrace(functools.partial(_apply, definition, step.eqn.params), step)
+        jaxpr = step.retrace(functools.partial(_apply, definition, step.eqn.params))
     except Exception as error:  # A definition that needs concrete values may raise anything.
         if name in _REGISTERED:
             raise TranspileError(f"{step.builder.span}: the decomposition of {name} failed: {error}") from error

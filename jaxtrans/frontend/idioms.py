@@ -4,8 +4,8 @@ A name only suggests a candidate. It counts once the public function traces to t
 """
 
 import functools
-import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ import jax
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.settings import has_default_random_bits
-from jaxtrans.frontend.values import retrace, trace, type_of
+from jaxtrans.frontend.values import trace, type_of
 from jaxtrans.ir import Value
 from jaxtrans.ir import attrs as a
 
@@ -69,13 +69,6 @@ _IDIOMS: dict[str, _Idiom] = {
 }
 
 
-def resolve(path: str) -> Callable[..., Any]:
-    """The function at a dotted path."""
-    module, _, name = path.rpartition(".")
-    function: Callable[..., Any] = getattr(importlib.import_module(module), name)
-    return function
-
-
 def recognize(step: Step, name: str) -> Sequence[Value] | None:
     """The results of a `library` op for this call, if the backend wants one and the call is a public function's."""
     idiom = _IDIOMS.get(name)
@@ -104,11 +97,13 @@ def _callee(eqn: version.Equation) -> Any:
 def _is_same_call(step: Step, idiom: _Idiom, keywords: _Keywords) -> bool:
     def call(*inputs: Any, **keywords: Any) -> Any:
         count = len(inputs) - len(idiom.input_keywords)
-        return resolve(idiom.path)(*inputs[:count], **dict(zip(idiom.input_keywords, inputs[count:])), **keywords)
+        return pkgutil.resolve_name(idiom.path)(
+            *inputs[:count], **dict(zip(idiom.input_keywords, inputs[count:])), **keywords
+        )
 
     static = {key: getattr(value, "numpy", value) for key, value in keywords.items()}
     try:
-        again = version.opened(retrace(functools.partial(call, **static), [atom.aval for atom in step.eqn.invars]))
+        again = version.opened(step.retrace(functools.partial(call, **static)))
         # Emitted code has no weak types, and must get the same types without them.
         strong = trace(call, [value.type for value in step.inputs], keywords, x64=jax.config.read("jax_enable_x64"))
     except (TypeError, ValueError, IndexError):
@@ -124,7 +119,7 @@ def _is_same_call(step: Step, idiom: _Idiom, keywords: _Keywords) -> bool:
 
 
 def _without_defaults(step: Step, idiom: _Idiom) -> tuple[list[Value], tuple[str, ...]]:
-    parameters = inspect.signature(resolve(idiom.path)).parameters
+    parameters = inspect.signature(pkgutil.resolve_name(idiom.path)).parameters
     count = len(step.inputs) - len(idiom.input_keywords)
     given = {
         keyword: value

@@ -55,11 +55,6 @@ def type_of(aval: Any) -> Type:
     return Type(shape_of(aval.shape), element_type(aval.dtype))
 
 
-def uses_64_bits(dtype: DType) -> bool:
-    """Whether JAX has this dtype only in its x64 mode."""
-    return dtype.kind != "key" and dtype.numpy.itemsize >= (16 if dtype.kind == "complex" else 8)
-
-
 def trace(
     function: Callable[..., Any], types: Sequence[Type], keywords: Mapping[str, Any] | None = None, *, x64: bool = False
 ) -> version.Jaxpr | None:
@@ -81,7 +76,7 @@ def trace(
             raise _NotCoveredError
         return results
 
-    x64 = x64 or any(uses_64_bits(each.dtype) for each in types)
+    x64 = x64 or any(each.dtype.needs_x64 for each in types)
     with jax.enable_x64(x64), jax.disable_jit(False), jax.default_matmul_precision(None):
         try:
             return jax.make_jaxpr(flat)(*[jax.ShapeDtypeStruct(to_jax(t.shape), to_jax(t.dtype)) for t in types])
@@ -95,6 +90,6 @@ def trace(
 
 def retrace(function: Callable[..., Any], avals: Sequence[Any]) -> version.Jaxpr:
     """The jaxpr of `function` on JAX's own abstract values, which keeps their weak types and symbolic scope."""
-    x64 = jax.config.read("jax_enable_x64") or any(uses_64_bits(type_of(aval).dtype) for aval in avals)
+    x64 = jax.config.read("jax_enable_x64") or any(type_of(aval).dtype.needs_x64 for aval in avals)
     with jax.enable_x64(x64), jax.disable_jit(False):
         return jax.make_jaxpr(function)(*avals)

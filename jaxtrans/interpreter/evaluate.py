@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.interpreter.semantics import RULES, Node, as_array
-from jaxtrans.ir import Constant, Module, Op, Region, Value, dims
+from jaxtrans.ir import Constant, Module, Op, Region, Value, dims, sizes
 from jaxtrans.ir import attrs as a
 from jaxtrans.spmd.shards import split_shards
 
@@ -43,11 +43,10 @@ class Evaluator:
     def __init__(self, module: Module, given: Iterable[tuple[Value, Any]]) -> None:
         self.module = module
         self._sizes: dict[str, Any] = {}
-        pairs = [pair for value, array in given for pair in zip(value.shape, np.shape(array))]
-        unsolved = [(dim, size) for dim, size in pairs if not isinstance(dim, int)]
-        for _ in unsolved:
-            for dim, size in unsolved:
-                self._solve(dim, size)
+        pairs = list(given)
+        for rule in sizes.definitions([value.type for value, _ in pairs], partial=True):
+            extent = np.shape(pairs[rule.leaf][1])[rule.axis]
+            self._sizes[rule.name] = (extent - self.resolve(rule.offset)) // rule.scale
 
     def region(self, region: Region, args: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
         """The results of `region`."""
@@ -79,31 +78,17 @@ class Evaluator:
     def resolve(self, thing: Any) -> Any:
         """A dimension, a shape or an op's attributes, with sizes in place of symbols."""
         if isinstance(thing, dims.Symbolic):
-            return self._size(thing, self._sizes)
+            return dims.evaluate(thing, self._size, lambda function, *sides: _DIM_FUNCTIONS[function](*sides))
         if isinstance(thing, tuple):
             return tuple(map(self.resolve, thing))
         if is_dataclass(thing) and not isinstance(thing, type) and type(thing).__module__ == a.__name__:
             return replace(thing, **{field.name: self.resolve(getattr(thing, field.name)) for field in fields(thing)})
         return thing
 
-    def _solve(self, dim: dims.Dim, size: Any) -> None:
-        """Learns a name from a dimension that is linear in it, such as `2*n + 1`."""
-        unknown = [name for name in dims.variables(dim) if name not in self._sizes]
-        if len(unknown) == 1:
-            at_0, at_1, at_2 = (self._size(dim, {**self._sizes, unknown[0]: trial}) for trial in range(3))
-            if at_1 - at_0 == at_2 - at_1 != 0:
-                self._sizes[unknown[0]] = (size - at_0) // (at_1 - at_0)
-
-    def _size(self, dim: dims.Dim | dims.Applied | str, sizes: Mapping[str, Any]) -> Any:
-        if isinstance(dim, str):
-            if dim not in sizes:
-                raise TranspileError(f"the dimension {dim} cannot be told from the arguments' shapes")
-            return sizes[dim]
-        if isinstance(dim, dims.Applied):
-            return _DIM_FUNCTIONS[dim.function](self._size(dim.left, sizes), self._size(dim.right, sizes))
-        if isinstance(dim, int):
-            return dim
-        return sum(scale * dims.product(self._size(factor, sizes) for factor in term) for term, scale in dim.terms)
+    def _size(self, name: str) -> Any:
+        if name not in self._sizes:
+            raise TranspileError(f"the dimension {name} cannot be told from the arguments' shapes")
+        return self._sizes[name]
 
 
 def read(wanted: Iterable[Value], values: Mapping[Value, Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The attributes of ops. `ops.py` says which op has which, and what the op means."""
+"""The attributes of ops. Each class says what its ops take and mean; `ops.py` says which op has which."""
 
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -20,32 +20,44 @@ but its derivative is that of `drop`. `drop`: a read gives the fill value and a 
 
 @dataclass(frozen=True, slots=True)
 class Axis:
+    """`concatenate(*parts)` and `stack(*parts)` join along `axis`; `argmax(x)` and `argmin(x)` search along it."""
+
     axis: int
 
 
 @dataclass(frozen=True, slots=True)
 class Axes:
+    """`transpose(x)` makes `axes[k]` axis k. `rev(x)` reverses these axes, and the reductions remove them."""
+
     axes: Ints
 
 
 @dataclass(frozen=True, slots=True)
 class Exponent:
+    """`integer_pow(x)` is `x ** exponent`."""
+
     exponent: int
 
 
 @dataclass(frozen=True, slots=True)
 class FloatFormat:
+    """`reduce_precision(x)` rounds to a float of this format, and keeps the dtype."""
+
     exponent_bits: int
     mantissa_bits: int
 
 
 @dataclass(frozen=True, slots=True)
 class Size:
+    """`dimension()` is this size as an integer; `lu_pivots_to_permutation(pivots)` has this length."""
+
     size: Dim
 
 
 @dataclass(frozen=True, slots=True)
 class Slice:
+    """`slice(x)` is `x[start:stop:stride]` on each axis, all within range."""
+
     starts: Dims
     stops: Dims
     strides: Ints
@@ -53,7 +65,7 @@ class Slice:
 
 @dataclass(frozen=True, slots=True)
 class Pad:
-    """`low` and `high` may be negative, which crops."""
+    """`pad(x, fill)` puts `fill` before, after and between the elements. A negative `low` or `high` crops."""
 
     low: Dims
     high: Dims
@@ -83,6 +95,8 @@ class UpdateSlice:
 
 @dataclass(frozen=True, slots=True)
 class Take:
+    """`take(x, *indices)` is `x[:, ..., i, j]` with `i` at `axis`. The indices broadcast against each other."""
+
     axis: int
     bounds: Bounds
     wrap: bool = False
@@ -92,7 +106,7 @@ class Take:
 
 @dataclass(frozen=True, slots=True)
 class Put:
-    """`bounds` is never `promise`."""
+    """`put(x, updates, *indices)` is a copy of `x`, changed where `take` would read. `bounds` is never `promise`."""
 
     axis: int
     bounds: Bounds
@@ -132,12 +146,16 @@ class Scatter:
 
 @dataclass(frozen=True, slots=True)
 class Cumulative:
+    """The running reduction of `x` along `axis`, from its end if `reverse`. Each element includes itself."""
+
     axis: int
     reverse: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Sort:
+    """`sort(*operands)` reorders them all along `axis`, by the first `num_keys` in turn. NaN comes last."""
+
     axis: int
     num_keys: int
     is_stable: bool
@@ -145,6 +163,8 @@ class Sort:
 
 @dataclass(frozen=True, slots=True)
 class TopK:
+    """`top_k(x)` gives the `k` largest elements along `axis`, in falling order, and their indices."""
+
     k: Dim
     axis: int
 
@@ -206,6 +226,8 @@ class Fft:
 
 @dataclass(frozen=True, slots=True)
 class TriangularSolve:
+    """`triangular_solve(a, b)` is the x with `op(a) @ x = b` if `left_side`, else with `x @ op(a) = b`."""
+
     left_side: bool
     lower: bool
     transpose_a: bool
@@ -215,17 +237,23 @@ class TriangularSolve:
 
 @dataclass(frozen=True, slots=True)
 class TridiagonalSolve:
+    """`tridiagonal_solve(below, diagonal, above, b)`. `perturb_singular` nudges a pivot that is zero."""
+
     perturb_singular: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Qr:
+    """`qr(a)` gives `(q, r)`, and with `pivoting` the order of the columns."""
+
     full_matrices: bool
     pivoting: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Svd:
+    """`svd(a)` gives `s`, in falling order, and with `compute_uv` also `u` and `vt`."""
+
     full_matrices: bool
     compute_uv: bool
     algorithm: str | None = None
@@ -234,11 +262,15 @@ class Svd:
 
 @dataclass(frozen=True, slots=True)
 class Triangle:
+    """The half of a Hermitian matrix that `eigh(a)` and `tridiagonal(a)` read."""
+
     lower: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Eig:
+    """`eig(a)` gives the eigenvalues, and then the left and the right vectors that are asked for."""
+
     compute_left_eigenvectors: bool
     compute_right_eigenvectors: bool
     enable_eigvec_derivs: bool = False
@@ -246,11 +278,15 @@ class Eig:
 
 @dataclass(frozen=True, slots=True)
 class Schur:
+    """`schur(a)` gives `t`, and if asked the `z` with `a = z @ t @ z.conj().T`."""
+
     compute_schur_vectors: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Ormqr:
+    """`ormqr(a, taus, c)` multiplies `c`, from the `left` or the right, by the Q that `geqrf` left in `a`."""
+
     left: bool
     transpose: bool
 
@@ -266,12 +302,16 @@ class RandomBlock:
 
 @dataclass(frozen=True, slots=True)
 class For:
+    """`for(start, stop, *carries)` runs its region `(counter, *carries) -> carries`, and gives the last carries."""
+
     reverse: bool = False
     """Whether the counter runs from stop - 1 down to start."""
 
 
 @dataclass(frozen=True, slots=True)
 class Scan:
+    """`scan(*carries, *xs)` runs its region `(*carries, *rows) -> (*carries, *new_rows)`, and stacks the new rows."""
+
     length: Dim
     carries: int
     reverse: bool = False
@@ -303,6 +343,8 @@ class ShardMap:
 
 @dataclass(frozen=True, slots=True)
 class Sharding:
+    """`sharding_constraint(x)` is `x`, with a wish for where it lies."""
+
     mesh: Mesh
     spec: Spec
     unconstrained: Ints = ()
@@ -318,11 +360,15 @@ class Collective:
 
 @dataclass(frozen=True, slots=True)
 class AllReduce(Collective):
+    """Each device gets the elementwise combination of all their `x`."""
+
     combine: Reduction = "sum"
 
 
 @dataclass(frozen=True, slots=True)
 class AllGather(Collective):
+    """Each device gets all their `x`, stacked at `axis`, or concatenated there if `tiled`."""
+
     axis: int = 0
     tiled: bool = False
     invariant: bool = False
@@ -330,6 +376,8 @@ class AllGather(Collective):
 
 @dataclass(frozen=True, slots=True)
 class ReduceScatter(Collective):
+    """An `AllReduce` of which each device keeps its own part along `axis`."""
+
     combine: Reduction = "sum"
     axis: int = 0
     tiled: bool = False
@@ -345,11 +393,15 @@ class AllToAll(Collective):
 
 @dataclass(frozen=True, slots=True)
 class Permute(Collective):
+    """`ppermute(x)` sends along each `(source, target)` pair. A device that is no target gets zeros."""
+
     pairs: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
 class Broadcast(Collective):
+    """`pbroadcast(x)` gives each device the `x` of `source`."""
+
     source: int = 0
 
 
@@ -371,6 +423,8 @@ class Exchange:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """`call(*arguments)` gives the results of one of the module's functions."""
+
     function: str
     """A key of `Module.functions`."""
 
@@ -387,6 +441,8 @@ class Library:
 
 @dataclass(frozen=True, slots=True)
 class Messages:
+    """`check(failed, index)` and `guard(failed, index, *values)` raise `messages[index]` if `failed`."""
+
     messages: tuple[str, ...]
 
 
@@ -401,4 +457,6 @@ class Print:
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
+    """What has no translation, in words for the user."""
+
     what: str

@@ -6,7 +6,7 @@ import ast
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 _FUNCTIONS: dict[str, Callable[[int, int], int]] = {
     "floordiv": operator.floordiv,
@@ -100,14 +100,20 @@ def variables(dim: Dim) -> list[str]:
 
 def substitute(dim: Dim, sizes: Mapping[str, Dim]) -> Dim:
     """`dim` with the names in `sizes` replaced."""
-    total: Dim = 0
+    result: Dim = evaluate(dim, lambda name: sizes.get(name, variable(name)), apply)
+    return result
+
+
+def evaluate(dim: Dim, size_of: Callable[[str], Any], applied: Callable[[str, Any, Any], Any]) -> Any:
+    """`dim` in any kind of number that adds and multiplies. `applied` stands in for `apply`."""
+    total: Any = 0
     for monomial, coefficient in _terms(dim):
-        term: Dim = coefficient
-        for factor in monomial:
-            if isinstance(factor, str):
-                term *= sizes.get(factor, variable(factor))
+        term: Any = coefficient
+        for x in monomial:
+            if isinstance(x, str):
+                term *= size_of(x)
             else:
-                term *= apply(factor.function, substitute(factor.left, sizes), substitute(factor.right, sizes))
+                term *= applied(x.function, evaluate(x.left, size_of, applied), evaluate(x.right, size_of, applied))
         total += term
     return total
 

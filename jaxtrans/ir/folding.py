@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Constant, Op
+from jaxtrans.ir.nodes import Constant, Op
 
 _Array: TypeAlias = NDArray[Any]
 
@@ -40,7 +40,7 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold(op: Op[Any]) -> Constant | None:
+def fold_constants(op: Op[Any]) -> Constant | None:
     """The constant that `op`, all of whose inputs are constants, gives; None if it is better computed at run time."""
     if len(op.outputs) != 1 or op.output.dtype.kind == "key" or not op.output.type.is_static:
         return None

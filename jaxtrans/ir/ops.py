@@ -1,4 +1,7 @@
-"""The ops of the IR. An op means what the `jax.lax` function of its name means, unless a comment says otherwise."""
+"""The ops of the IR.
+
+An op means what the `jax.lax` function of its name means, unless a comment or `attrs` says more.
+"""
 
 from dataclasses import dataclass
 
@@ -43,11 +46,10 @@ OPS: dict[str, OpKind] = {
     # threefry2x32(key0, key1, x0, x1) has two outputs.
     "threefry2x32": OpKind(arity=4, elementwise=True),
     "rng_bit_generator": OpKind(a.RandomBlock, 1),
-    # These take the shape or dtype to make from their output. `broadcast` is NumPy's broadcast_to, `iota` is 1-D,
-    # `eye` is 2-D, and `empty` is an array that is wholly written before it is read.
+    # These take the shape or dtype to make from their output. `broadcast` is NumPy's broadcast_to, `iota` counts
+    # from 0, `eye` is the 2-D identity, and `empty` is an array that is wholly written before it is read.
     **_each("reshape broadcast bitcast", OpKind(arity=1)),
     **_each("iota eye empty", OpKind(arity=0)),
-    # A symbolic dimension as an integer scalar.
     "dimension": OpKind(a.Size, 0),
     # Between typed keys and their uint32 data. Only a backend with `traces_jax` sees keys.
     **_each("key_data wrap_key", OpKind(arity=1)),
@@ -59,8 +61,7 @@ OPS: dict[str, OpKind] = {
     # x's rank.
     "dynamic_slice": OpKind(a.DynamicSlice),
     "update_slice": OpKind(a.UpdateSlice),
-    # take(x, *indices) is NumPy's x[:, ..., i, j] with i at `axis`: the indices, which broadcast against each other,
-    # address adjacent axes. put(x, updates, *indices) writes to the same places, in order; updates broadcast too.
+    # `put` writes in order, and its updates broadcast.
     "take": OpKind(a.Take),
     "put": OpKind(a.Put),
     "gather": OpKind(a.Gather, 2),
@@ -99,9 +100,7 @@ OPS: dict[str, OpKind] = {
     "cond": OpKind(arity=1),
     # while(*carries) has the regions (test, body), both with the carries as parameters.
     "while": OpKind(),
-    # for(start, stop, *carries) has a region (counter, *carries) -> carries.
     "for": OpKind(a.For),
-    # scan(*carries, *xs) has a region (*carries, *rows) -> (*carries, *new_rows).
     "scan": OpKind(a.Scan),
     "call": OpKind(a.Call),
     # A scan without carries, whose steps may run at the same time.
@@ -130,7 +129,6 @@ OPS: dict[str, OpKind] = {
     # Only for the paths that a backend lists in `idioms`.
     "library": OpKind(a.Library),
     "optimization_barrier": OpKind(),
-    # check(failed, index) raises messages[index] if the scalar `failed` is true.
     "check": OpKind(a.Messages, 2, has_effect=True),
     "print": OpKind(a.Print, has_effect=True),
     # No backend sees these two. guard(failed, index, *values) passes the values on, and becomes a `check` if any is

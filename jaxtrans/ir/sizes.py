@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxtrans.errors import ArgumentError, UnsupportedError
-from jaxtrans.ir import Dim, Type, dims
+from jaxtrans.ir import dims
+from jaxtrans.ir.dims import Dim
+from jaxtrans.ir.types import Type
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ class Constraint:
         return isinstance(value, int) and (value != 0 if self.is_equality else value < 0)
 
 
-def definitions(types: Sequence[Type]) -> list[Definition]:
-    """Where each variable in the parameters' `types` comes from, in an order in which they can be computed."""
+def definitions(types: Sequence[Type], *, partial: bool = False) -> list[Definition]:
+    """Where each variable in `types` comes from, in the order of computing them. `partial` skips undetermined ones."""
     axes = [
         (leaf, axis, dim)
         for leaf, type_ in enumerate(types)
@@ -50,6 +52,8 @@ def definitions(types: Sequence[Type]) -> list[Definition]:
     found: dict[str, Definition] = {}
     while len(found) < len(wanted):
         definition = next(filter(None, (_define(*entry, found) for entry in axes)), None)
+        if definition is None and partial:
+            break
         if definition is None:
             missing = ", ".join(name for name in wanted if name not in found)
             raise UnsupportedError(

@@ -1,4 +1,4 @@
-"""Brings a module down to the ops that one backend supports."""
+"""Decomposes the ops that one backend lacks, and reports those that are left."""
 
 import functools
 import inspect
@@ -8,8 +8,9 @@ from typing import Any
 
 from jaxtrans.backend import Backend
 from jaxtrans.errors import UnsupportedError
-from jaxtrans.frontend.translate import Translator
-from jaxtrans.frontend.values import trace, uses_64_bits
+from jaxtrans.frontend.translate import translate_equation
+from jaxtrans.frontend.translator import Translator
+from jaxtrans.frontend.values import trace
 from jaxtrans.interpreter.evaluate import evaluate_region
 from jaxtrans.ir import OPS, DType, Function, Module, Op, Type, Value, leaf_paths, verify
 from jaxtrans.ir import attrs as a
@@ -27,14 +28,14 @@ _LARGEST_INLINED = 8
 _MOST_LISTED_REFUSALS = 30
 
 
-def lower(module: Module, backend: Backend) -> Module:
+def legalize(module: Module, backend: Backend) -> Module:
     """`module` with only ops that `backend` supports. Raises `UnsupportedError`, listing all that are left."""
     if not backend.traces_jax:
         module = erase_keys(module)
     if not all(backend.supports(op) for op in module.walk() if is_parallel(op)):
         module = split_shards(module)
     if not all(_is_supported(backend, op) for op in module.walk()):
-        module = remove_dead_code(_Lowering(module, backend).run())
+        module = remove_dead_code(_Legalizer(module, backend).run())
         if not backend.traces_jax:
             module = erase_keys(module)
         _refuse([op for op in module.walk() if not _is_supported(backend, op)])
@@ -84,24 +85,24 @@ def _describe(op: Op[Any]) -> str:
     return f"{op.name} on {', '.join(str(value.type) for value in op.inputs[:4] or op.outputs)}"
 
 
-class _LoweringBuilder(Simplifier):
+class _LegalBuilder(Simplifier):
     """Decomposing as the last step of adding an op also catches the ops that simplifying brings in."""
 
-    def __init__(self, lowering: "_Lowering") -> None:
+    def __init__(self, legalizer: "_Legalizer") -> None:
         super().__init__()
-        self._lowering = lowering
+        self._legalizer = legalizer
 
     def keep(self, op: Op[Any]) -> tuple[Value, ...]:
-        results = None if _is_supported(self._lowering.backend, op) else self._lowering.decompose(self, op)
+        results = None if _is_supported(self._legalizer.backend, op) else self._legalizer.decompose(self, op)
         return super().keep(op) if results is None else tuple(results)
 
 
-class _Lowering:
+class _Legalizer:
     def __init__(self, module: Module, backend: Backend) -> None:
         self.backend = backend
         self._module = module
         self._translator = Translator(
-            lambda: _LoweringBuilder(self), backend.traces_jax, backend.idioms, taken=module.functions
+            translate_equation, lambda: _LegalBuilder(self), backend.traces_jax, backend.idioms, taken=module.functions
         )
         self._decomposed: dict[Hashable, tuple[Function, str | None] | None] = {}
         self._active: set[Hashable] = set()
@@ -109,11 +110,11 @@ class _Lowering:
     def run(self) -> Module:
         functions = self._translator.functions
         for key, function in self._module.functions.items():
-            functions[key] = self._lowered(function)
-        return replace(self._module, main=self._lowered(self._module.main), functions=functions)
+            functions[key] = self._legalized(function)
+        return replace(self._module, main=self._legalized(self._module.main), functions=functions)
 
-    def _lowered(self, function: Function) -> Function:
-        return replace(function, body=_LoweringBuilder(self).copy(function.body))
+    def _legalized(self, function: Function) -> Function:
+        return replace(function, body=_LegalBuilder(self).copy(function.body))
 
     def decompose(self, b: Simplifier, op: Op[Any]) -> Sequence[Value] | None:
         if op.name in EXPANSIONS:
@@ -152,7 +153,7 @@ class _Lowering:
                 keywords["region"] = self._callable(op, dict(zip(captured, arrays[count:])))
             return DECOMPOSITIONS[op.name](*arrays[:count], **keywords)
 
-        x64 = not self.backend.traces_jax or any(uses_64_bits(value.dtype) for value in op.inputs + op.outputs)
+        x64 = not self.backend.traces_jax or any(value.dtype.needs_x64 for value in op.inputs + op.outputs)
         jaxpr = trace(decomposition, types, keywords, x64=x64)
         if jaxpr is None:
             return None

@@ -10,20 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxtrans.ir import Dim, DType, Shape, dims
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import Index, dot, pick, row_major
 from jaxtrans.loops.nodes import Buffer, Expression
 from jaxtrans.loops.writer import Writer
 
-_MOST_SCALARS = 16
-# From this length on, a loop fills vector lanes.
-VECTOR_LENGTH = 8
-
 
 def is_small(shape: Shape) -> bool:
     """Whether an array is best taken apart into scalars."""
-    sizes = [size for size in shape if isinstance(size, int) and size < VECTOR_LENGTH]
-    return len(sizes) == len(shape) and math.prod(sizes) <= _MOST_SCALARS
+    sizes = [size for size in shape if isinstance(size, int) and size < machine.VECTOR_LANES]
+    return len(sizes) == len(shape) and math.prod(sizes) <= machine.MOST_SCALARS
 
 
 def every_index(shape: Shape) -> Iterator[Index]:

@@ -1,11 +1,16 @@
 """From a module to loop nests."""
 
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from jaxtrans.ir import Function, Module, Op, Region, Value
 from jaxtrans.ir.sizes import definitions
 from jaxtrans.legalize.threads import plan_threads
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
 from jaxtrans.loops.costs import work
@@ -18,7 +23,7 @@ from jaxtrans.loops.passes.nests import collapse, scalarize, unroll, unroll_redu
 from jaxtrans.loops.passes.placement import place
 from jaxtrans.loops.passes.schedule import schedule
 from jaxtrans.loops.passes.struct_of_arrays import store_by_columns
-from jaxtrans.loops.passes.subexpressions import reuse_values
+from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.target import Target
@@ -27,15 +32,31 @@ from jaxtrans.loops.writer import Writer
 from jaxtrans.simplify.hoist import hoist_invariants
 from jaxtrans.simplify.inline import inline_calls
 
-# A function that is called several times stays a function from this many ops on. Loops do not merge across a call,
-# which matters more for large arrays.
-_FEWEST_SHARED_OPS = 8
-_FEWEST_SHARED_OPS_ON_LARGE_ARRAYS = 200
-_LARGE_ARRAY = 1024
-# From this many operations on, the shards of a map run on threads.
-_LEAST_SHARD_WORK = 50_000
-
 _PLAIN = Target()
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A procedure as one pass leaves it. Only the last stage has its workspace, stack and work."""
+
+    name: str
+    procedure: n.Procedure
+    has_scopes: bool = True
+    """Whether each buffer has one `Allocate`, around all its uses."""
+
+
+LAST_STAGE = "placement"
+_observers: ContextVar[tuple[Callable[[Stage], object], ...]] = ContextVar("observers", default=())
+
+
+@contextmanager
+def observing(observer: Callable[[Stage], object]) -> Iterator[None]:
+    """Meanwhile, `observer` is shown each procedure after each pass."""
+    token = _observers.set((*_observers.get(), observer))
+    try:
+        yield
+    finally:
+        _observers.reset(token)
 
 
 def supports(op: Op[Any], target: Target = _PLAIN) -> bool:
@@ -45,7 +66,7 @@ def supports(op: Op[Any], target: Target = _PLAIN) -> bool:
 
 def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     """The loop nests for a module of supported ops."""
-    module = hoist_invariants(plan_threads(_inlined(module), lambda shard: shard.work >= _LEAST_SHARD_WORK))
+    module = hoist_invariants(plan_threads(_inlined(module), lambda shard: shard.work >= machine.SHARD_WORK))
     context = Context(target, RULES, Writer(target))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)
@@ -74,9 +95,9 @@ def _inlined(module: Module) -> Module:
         callees = [module.callee(op) for op in ops if op.name == "call"]
         sizes[function] = len(ops) + sum(sizes[callee] for callee in callees if callee not in kept)
         values = (*function.body.params, *function.body.results)
-        is_large = any(typical(value.type.size) > _LARGE_ARRAY for value in values)
+        is_large = any(typical(value.type.size) > machine.LARGE_ARRAY for value in values)
         if calls[function] > 1 and sizes[function] >= (
-            _FEWEST_SHARED_OPS_ON_LARGE_ARRAYS if is_large else _FEWEST_SHARED_OPS
+            machine.SHARED_ARRAY_FUNCTION_OPS if is_large else machine.SHARED_FUNCTION_OPS
         ):
             kept.add(function)
     return inline_calls(module, lambda function: function not in kept)
@@ -87,22 +108,48 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     inputs = tuple(_input(writer, value) for value in region.params)
     outputs = tuple(n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results)
     body = writer.block(lambda: _write(context, region, inputs, outputs, is_main))
-    body = fuse(collapse(remove_dead(body, outputs), writer, only_small=True))
-    # Nests of different shapes can turn out to be the same flat loop.
-    body = fuse(unroll_reductions(collapse(scalarize(body, writer), writer), writer))
-    body = tile(scalarize(unroll(store_by_columns(body, outputs, writer), writer), writer), writer)
-    body = coalesce(remove_dead(reuse_values(body), outputs), outputs)
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)
-    room = target.stack_bytes - deepest
-    body = inline_values(schedule(body, writer, min(room, target.stack_bytes // 2), target.threads))
+    room, has_scopes = target.stack_bytes - deepest, True
+    for name, run in _passes(writer, outputs, min(room, target.stack_bytes // 2)):
+        body, has_scopes = run(body), has_scopes and name != "coalesce"
+        _notify(Stage(name, n.Procedure(function.name, inputs, outputs, body, 0, 0, 0, False), has_scopes))
     # Fusion can leave nothing on one side of the mark of the backward pass.
     body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
     placed = place(body, outputs, room // (1 if is_main else 4))
-    stack = placed.stack_bytes + deepest
-    return n.Procedure(
-        function.name, inputs, outputs, placed.body, placed.workspace_bytes, stack, work(body), can_fail(body)
-    )
+    needs = placed.workspace_bytes, placed.stack_bytes + deepest, work(body), can_fail(body)
+    _notify(Stage(LAST_STAGE, procedure := n.Procedure(function.name, inputs, outputs, placed.body, *needs)))
+    return procedure
+
+
+def _passes(
+    writer: Writer, outputs: tuple[n.Buffer, ...], private_bytes: int
+) -> list[tuple[str, Callable[[n.Block], n.Block]]]:
+    return [
+        ("lowering", lambda body: body),
+        ("remove_dead", lambda body: remove_dead(body, outputs)),
+        ("collapse_small", lambda body: collapse(body, writer, only_small=True)),
+        ("fuse", fuse),
+        ("scalarize", lambda body: scalarize(body, writer)),
+        ("collapse", lambda body: collapse(body, writer)),
+        ("unroll_reductions", lambda body: unroll_reductions(body, writer)),
+        # Nests of different shapes can turn out to be the same flat loop.
+        ("fuse", fuse),
+        ("store_by_columns", lambda body: store_by_columns(body, outputs, writer)),
+        ("unroll", lambda body: unroll(body, writer)),
+        ("scalarize", lambda body: scalarize(body, writer)),
+        ("tile", lambda body: tile(body, writer)),
+        ("eliminate_subexpressions", eliminate_subexpressions),
+        ("remove_dead", lambda body: remove_dead(body, outputs)),
+        ("coalesce", lambda body: coalesce(body, outputs)),
+        ("schedule", lambda body: schedule(body, writer, private_bytes, writer.target.threads)),
+        ("inline_values", inline_values),
+    ]
+
+
+def _notify(stage: Stage) -> None:
+    for observer in _observers.get():
+        observer(stage)
 
 
 def _input(writer: Writer, value: Value) -> n.Variable | n.Buffer:
@@ -120,8 +167,8 @@ def _write(
 ) -> None:
     writer = context.writer
     arguments: list[Array] = [
-        Stored(writer, value.shape, home) if isinstance(home, n.Buffer) else Uniform(writer, (), home)
-        for value, home in zip(region.params, inputs)
+        Stored(writer, value.shape, given) if isinstance(given, n.Buffer) else Uniform(writer, (), given)
+        for value, given in zip(region.params, inputs)
     ]
     for output, result in zip(outputs, Lowering(context, region, {}).run(arguments, marks_backward_pass=is_main)):
         if output.bytes != 0:

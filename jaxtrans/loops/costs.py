@@ -1,32 +1,30 @@
-"""Rough prices, in simple operations. They steer what is stored, vectorized and threaded, never a result."""
+"""The cost model, in simple operations. It steers what is stored, vectorized and threaded, never a result."""
 
 from collections.abc import Iterable
 
 from jaxtrans.ir import Dim
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import limits, typical
 from jaxtrans.loops.traverse import bodies, operands, parts
 
-# The price of an elementary function.
-FUNCTION_COST = 24
-# About ten microseconds in vector lanes, which is several times what waking the threads takes.
-LEAST_THREADED_WORK = 200_000
-
-_FUNCTIONS = """exp exp2 expm1 log log2 log1p logistic pow cbrt sin cos tan asin acos atan atan2 sinh cosh tanh asinh
-acosh atanh erf erfc erf_inv lgamma digamma"""
-_COSTS = {**dict.fromkeys(_FUNCTIONS.split(), FUNCTION_COST), **dict.fromkeys(("div", "rem", "sqrt", "rsqrt"), 6)}
-_TYPICAL_REPEATS = 100
+_FUNCTIONS = frozenset(
+    """exp exp2 expm1 log log2 log1p logistic pow cbrt sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
+    erf erfc erf_inv lgamma digamma""".split()
+)
 
 
 def op_cost(name: str) -> int:
     """Of one scalar op."""
-    return _COSTS.get(name, 1)
+    if name in _FUNCTIONS:
+        return machine.FUNCTION_COST
+    return machine.DIVISION_COST if name in ("div", "rem", "sqrt", "rsqrt") else 1
 
 
 def trips(loop: n.For) -> Dim:
     """The most iterations that a loop can have, or a guess if only the data knows."""
     known = limits(loop.stop - loop.start)
-    return known[1] if known and typical(known[1]) < 1 << 30 else _TYPICAL_REPEATS
+    return known[1] if known and typical(known[1]) < 1 << 30 else machine.TYPICAL_TRIPS
 
 
 def work(block: Iterable[n.Statement]) -> Dim:
@@ -39,6 +37,6 @@ def work(block: Iterable[n.Statement]) -> Dim:
         if isinstance(statement, n.For):
             inner *= trips(statement)
         elif isinstance(statement, n.While):
-            inner *= _TYPICAL_REPEATS
+            inner *= machine.TYPICAL_TRIPS
         total += statement.work if isinstance(statement, n.Call) else inner
     return total

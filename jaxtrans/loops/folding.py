@@ -6,25 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrans.ir import Dim, DType
+from jaxtrans.ir import Constant, Dim, DType, Op, Type, Value
+from jaxtrans.ir.folding import fold_constants
+from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops.indices import is_below, limits
 from jaxtrans.loops.nodes import Apply, Expression, Literal, Position
 
 _SMALL = 1 << 10
-
-_EXACT_IN_NUMPY: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "neg": np.negative,
-    "abs": np.abs,
-    "not": np.invert,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "xor": np.bitwise_xor,
-    **{name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-}
 
 
 def literal(value: Any, dtype: DType) -> Literal:
@@ -74,7 +63,7 @@ def fold(value: Apply, drop_zeros: bool) -> Expression | None:
         return if_true if if_true == if_false else None
     if op in ("convert", "bitcast") and operands[0].dtype is value.dtype:
         return operands[0]
-    if op in ("eq", "ne", "lt", "le", "gt", "ge") and operands[0] == operands[1] and not operands[0].dtype.is_inexact:
+    if op in COMPARISONS and operands[0] == operands[1] and not operands[0].dtype.is_inexact:
         return literal(op in ("eq", "le", "ge"), BOOL)
     if not any(isinstance(operand, Literal | Position) for operand in operands):
         return None
@@ -82,17 +71,11 @@ def fold(value: Apply, drop_zeros: bool) -> Expression | None:
 
 
 def _of_literals(value: Apply) -> Expression | None:
-    numbers = [operand.value for operand in value.operands if isinstance(operand, Literal)]
-    source = value.operands[0].dtype
-    if len(numbers) < len(value.operands) or source.kind == "complex":
+    numbers = tuple(Constant(operand.value) for operand in value.operands if isinstance(operand, Literal))
+    if len(numbers) < len(value.operands):
         return None
-    with np.errstate(all="ignore"):
-        if value.op in _EXACT_IN_NUMPY:
-            return literal(_EXACT_IN_NUMPY[value.op](*numbers), value.dtype)
-        saturates = source.kind == "float" and value.dtype.is_integer
-        if value.op == "convert" and not saturates and not value.dtype.is_narrow_float:
-            return literal(numbers[0].astype(value.dtype.numpy), value.dtype)
-    return None
+    result = fold_constants(Op(value.op, numbers, (Value(Type((), value.dtype)),), value.attrs))
+    return None if result is None else literal(result.array, value.dtype)
 
 
 def _of_indices(value: Apply) -> Expression | None:

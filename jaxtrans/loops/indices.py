@@ -1,4 +1,8 @@
-"""What can be proven about an index: a `Dim` that is linear in variables, with symbolic sizes in its coefficients."""
+"""What can be proven about an index: a `Dim` that is linear in variables, with symbolic sizes in its coefficients.
+
+An index never overflows and its terms cancel exactly. The ranges of `simplify/facts.py` are of arrays of data, which
+wrap around and have no such form, so neither analysis can stand in for the other.
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -6,12 +10,10 @@ from typing import TypeAlias
 
 from jaxtrans.ir import Dim, Shape, dims
 from jaxtrans.ir.dims import Factor, Symbolic
+from jaxtrans.loops import machine
 from jaxtrans.loops.nodes import Variable
 
 Index: TypeAlias = tuple[Dim, ...]
-
-# What a symbolic size counts as when a choice only affects speed.
-_TYPICAL_SIZE = 256
 
 
 def variables_of(index: Dim) -> list[Variable]:
@@ -69,7 +71,7 @@ def typical(size: Dim) -> int:
     """`size`, or a guess at it."""
     if isinstance(size, int):
         return size
-    guess = dims.substitute(size, dict.fromkeys(dims.variables(size), _TYPICAL_SIZE))
+    guess = dims.substitute(size, dict.fromkeys(dims.variables(size), machine.TYPICAL_SIZE))
     assert isinstance(guess, int)
     return guess
 

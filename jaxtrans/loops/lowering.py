@@ -11,22 +11,16 @@ from numpy.typing import NDArray
 
 from jaxtrans.ir import OPS, Constant, Op, Region, Value
 from jaxtrans.ir.roles import role_name
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
-from jaxtrans.loops.costs import FUNCTION_COST, op_cost
+from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.indices import dot, typical
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.usage import Usage, with_late_updates
 from jaxtrans.loops.writer import Writer
 
-# A value that is wanted in several places is worked out in each, up to this price.
-_RECOMPUTE_COST = 4
-# Beyond these, a value is stored whatever its uses; fusing loops may still do away with the buffer.
-_MOST_COST = 400
-_MOST_DEPTH = 40
-# An elementary function of this many elements goes in a loop, for the sake of vector lanes.
-_FEWEST_LANES = 4
 _MOST_COUNTED = 1 << 30
 
 
@@ -118,7 +112,7 @@ class Lowering:
             return array
         array.name = array.name or value.name
         if is_small(array.shape):
-            if op_cost(op.name) < FUNCTION_COST or typical(array.size) < _FEWEST_LANES:
+            if op_cost(op.name) < machine.FUNCTION_COST or typical(array.size) < machine.VECTOR_LANES // 2:
                 return self.evaluated(array, name)
             result = Stored.allocate(self.writer, name, array.shape, array.dtype)
             self.writer.nest(array.shape, lambda index: result.set(index, array.at(index)))
@@ -126,12 +120,12 @@ class Lowering:
         return array.stored(name) if self._is_worth_storing(value, array) else array
 
     def _is_worth_storing(self, value: Value, array: Computed) -> bool:
-        if array.cost > _MOST_COST or array.depth > _MOST_DEPTH:
+        if array.cost > machine.MOST_INLINED_COST or array.depth > machine.MOST_INLINED_DEPTH:
             return True
-        if value in self.usage.repeated and array.cost > (0 if array.reads else _RECOMPUTE_COST):
+        if value in self.usage.repeated and array.cost > (0 if array.reads else machine.RECOMPUTE_COST):
             return True
         is_result = None in self.usage.users[value]
-        is_cheap = array.cost <= _RECOMPUTE_COST and len(array.reads) <= 2
+        is_cheap = array.cost <= machine.RECOMPUTE_COST and len(array.reads) <= 2
         return value in self.usage.shared and (is_result or not is_cheap)
 
     def _constant(self, value: Constant) -> Array:

@@ -66,6 +66,8 @@ class Position:
 
 @dataclass(frozen=True, slots=True)
 class Load:
+    """One element of a buffer. `offset` counts elements, as do those of `Store` and `Pointer`."""
+
     buffer: Buffer
     offset: Dim
 
@@ -114,6 +116,8 @@ class Declare:
 
 @dataclass(frozen=True, slots=True)
 class Assign:
+    """Changes a variable that `Declare` defined."""
+
     variable: Variable
     value: Expression
 
@@ -129,6 +133,8 @@ class Accumulate:
 
 @dataclass(frozen=True, slots=True)
 class Store:
+    """Writes one element."""
+
     buffer: Buffer
     offset: Dim
     value: Expression
@@ -189,6 +195,8 @@ class While:
 
 @dataclass(frozen=True, slots=True)
 class If:
+    """Runs one of two blocks. The condition is a bool."""
+
     condition: Expression
     then: Block
     otherwise: Block = ()
@@ -230,6 +238,8 @@ class Print:
 
 @dataclass(frozen=True, slots=True)
 class Comment:
+    """A note for the reader."""
+
     text: str
 
 

@@ -1,4 +1,4 @@
-"""Writes statements: names each scalar result once, and cuts loops where their bodies change."""
+"""Writes statements: names each scalar result once, and splits loops where their bodies change."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from jaxtrans.ir import Dim, DType, dims
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import as_index, fold, literal, position
 from jaxtrans.loops.indices import Index, at_most, is_below, limits, linear_form, typical
@@ -23,8 +24,6 @@ from jaxtrans.loops.target import Target
 # An inner list is a gap that is filled later.
 Draft: TypeAlias = list["Statement | list[Statement]"]
 
-# Cutting a loop copies its body; this bounds the statements that result.
-_MOST_CUT_STATEMENTS = 2500
 # No array is this long, so a farther index can be moved here, where sums of indices cannot overflow.
 _FAR = 1 << 48
 
@@ -190,7 +189,7 @@ class Writer:
         statements = self.block(lambda: body(dims.variable(counter)))
         edges = [start, *sorted(self._cuts.pop(counter), key=lambda cut: (typical(cut), str(cut))), stop]
         pieces = list(itertools.pairwise(edges))
-        is_affordable = len(pieces) * (self._written - before) <= _MOST_CUT_STATEMENTS
+        is_affordable = len(pieces) * (self._written - before) <= machine.MOST_SPLIT_STATEMENTS
         if len(pieces) > 1 and is_affordable and all(at_most(a + 1, b) for a, b in pieces):
             self._written = before
             for first, end in pieces:

@@ -7,22 +7,18 @@ in its folder has its hash.
 import contextlib
 import hashlib
 import json
-import os
-import shutil
-import uuid
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path, PurePath
+from pathlib import Path
 
+from jaxtrans.emit.files import Files, encoded, is_inside, write_files
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.names.programs import Origin
 
 _RECORD_FORMAT = 1
 _RECORD_SUFFIX = ".jaxtrans"
 _FORCE = "or replace it with --force (overwrite=True in Python)"
-
-Files = Mapping[str, str | bytes]
 
 # The `Origin.variant` of each main file that this process has saved. Another process may run an edited function.
 _variants: dict[Path, str] = {}
@@ -42,7 +38,7 @@ def save_files(
     With an `origin`, the main file is not taken from another function. With `is_whole`, the program has no other files,
     so those of an earlier save are removed unless they were edited.
     """
-    contents = _encode(files)
+    contents = encoded(files)
     hashes = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     try:
         others = _records(folder)
@@ -101,36 +97,6 @@ def was_emitted(path: Path) -> bool:
     return path.with_name(f".{path.name}{_RECORD_SUFFIX}").is_file()
 
 
-def write_files(folder: Path, files: Files) -> None:
-    """Writes all files under temporary names and then renames them, so that none is ever seen half written."""
-    staged: dict[Path, Path] = {}
-    try:
-        for name, data in _encode(files).items():
-            path = Path(os.path.realpath(folder / name))
-            path.parent.mkdir(parents=True, exist_ok=True)
-            temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-            staged[temporary] = path
-            temporary.write_bytes(data)
-            if path.exists():
-                shutil.copymode(path, temporary)
-        for temporary, path in staged.items():
-            temporary.replace(path)
-    finally:
-        for temporary in staged:
-            temporary.unlink(missing_ok=True)
-
-
-def _encode(files: Files) -> dict[str, bytes]:
-    for name in files:
-        if not _is_inside(name):
-            raise TranspileError(f"the backend's file {name!r} would lie outside the output folder")
-    return {name: data.encode() if isinstance(data, str) else data for name, data in files.items()}
-
-
-def _is_inside(name: str) -> bool:
-    return not PurePath(name).is_absolute() and ".." not in PurePath(name).parts
-
-
 def _hashes_of(path: Path) -> list[str]:
     """Of the file as it is, and with the line endings that a checkout may have changed. Empty if there is no file."""
     if not path.exists():
@@ -149,6 +115,6 @@ def _records(folder: Path) -> dict[str, _Record]:
         with contextlib.suppress(OSError, ValueError, TypeError, KeyError, AttributeError):
             record = json.loads(path.read_bytes())
             if record["format"] == _RECORD_FORMAT:
-                hashes = {name: value for name, value in record["sha256"].items() if _is_inside(name)}
+                hashes = {name: value for name, value in record["sha256"].items() if is_inside(name)}
                 records[path.stem[1:]] = _Record(hashes, record.get("function"))
     return records

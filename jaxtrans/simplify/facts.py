@@ -1,4 +1,7 @@
-"""What is known about a value from the ops that made it."""
+"""What is known about a value from the ops that made it.
+
+Ranges are intervals of data that may wrap around. Offsets in loops are exact polynomials: see `loops/indices.py`.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias

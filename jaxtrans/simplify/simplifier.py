@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrans.ir import OPS, Constant, Module, Op, Region, Value, rewrite
-from jaxtrans.ir.folding import fold
+from jaxtrans.ir.folding import fold_constants
 from jaxtrans.simplify import algebra, indexing, layout
 from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.facts import FactBuilder
@@ -63,7 +63,7 @@ class Simplifier(FactBuilder):
         if op.name != "broadcast" and output.dtype.kind != "key":
             if 0 in output.shape or output.dtype.kind == "float0":
                 return Constant(np.zeros((), output.dtype.numpy))
-            if all(isinstance(value, Constant) for value in op.inputs) and (folded := fold(op)):
+            if all(isinstance(value, Constant) for value in op.inputs) and (folded := fold_constants(op)):
                 return compact(folded)
         if OPS[op.name].elementwise and output.shape and (sunk := algebra.sink_broadcasts(self, op)):
             return sunk

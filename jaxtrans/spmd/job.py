@@ -4,6 +4,7 @@ import importlib
 import shutil
 import sys
 import sysconfig
+import time
 from typing import Any
 
 import numpy as np
@@ -48,4 +49,11 @@ def part_of(whole: NDArray[Any], shard: Shard | None, rank: int) -> NDArray[Any]
 def join_job() -> None:
     """Starts MPI. From now on, an error that nothing catches ends all ranks, as after importing an emitted file."""
     if load_mpi().COMM_WORLD.size > 1:
-        sys.excepthook = importlib.import_module("jaxtrans_templates.mpi_helpers.exchanges")._end_job
+        sys.excepthook = _end_job
+
+
+def _end_job(*error: Any) -> None:
+    sys.__excepthook__(*error)
+    sys.stdout.flush()
+    time.sleep(0.2)  # For mpiexec to pass the report on.
+    load_mpi().COMM_WORLD.Abort(1)

@@ -18,6 +18,13 @@ class Case:
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     needs: str | None = None
+    shapes: str | None = None
+    """The symbolic shape of every argument."""
+
+    def types(self) -> list[Any]:
+        """What is transpiled, so that no value can end up in the source."""
+        types = jax.eval_shape(lambda *x: list(x), *self.arguments)
+        return list(jax.export.symbolic_args_specs(types, self.shapes) if self.shapes else types)
 
 
 def normal(*shape: int, seed: int = 0) -> Any:
@@ -117,6 +124,37 @@ def _shared_function(x: Any) -> Any:
     return step(step(x)) + step(-x)
 
 
+def _large_arrays(x: Any) -> dict[str, Any]:
+    """A carry that swaps two buffers, and a temporary that borrows an output's memory."""
+    carried = lax.fori_loop(0, 3, lambda _, row: row + row[::-1], x.ravel()[:600])
+    return {"swap": carried, "borrowed": x * jnp.cumsum(x, 0)[::-1].max(0), "tiled": x[:, :130].T + x[:130]}
+
+
+def long_chain(x: Any) -> Any:
+    """A function of jaxtrans's own is inlined unless it has this many equations."""
+    for _ in range(21):
+        x = jnp.sin(x) / 2 + 1
+    return x
+
+
+def _callee_with_workspace(x: Any) -> Any:
+    """Its arguments start in the middle of a buffer."""
+    spread = jax.jit(lambda row: long_chain(row) * jnp.cumsum(row[:, None] * row, 0)[::-1].max(1))
+    return spread(x[1]) - spread(x[2])
+
+
+def _library(a: Any) -> dict[str, Any]:
+    square, lower = a @ a.T / 30 + jnp.eye(20), jax.scipy.linalg.solve_triangular
+    values = {"eigh": jnp.linalg.eigvalsh(square), "svd": jnp.linalg.svdvals(a), "qr": abs(jnp.linalg.qr(a[:6, :5])[0])}
+    return values | {"lu": jnp.linalg.solve(square, a), "cholesky": lower(jnp.linalg.cholesky(square), a, lower=True)}
+
+
+def _computed_sizes(x: Any) -> dict[str, Any]:
+    size = x.shape[0]
+    ends = {"min": jax.core.min_dim(size, 5), "max": jax.core.max_dim(size - 9, 1), "mod": size % 3, "div": size // 2}
+    return {name: jnp.arange(end) + x[-1, 0] for name, end in ends.items()} | {"odd": x[1::2]}
+
+
 def _network_gradient(x: Any) -> Any:
     weights = normal(130, 130, seed=1) / 10
     return jax.grad(lambda x: jax.nn.logsumexp(jax.nn.gelu(x @ weights)))(x)
@@ -178,6 +216,10 @@ CASES = [
     ),
     Case("control_flow", _control_flow, (normal(70), np.int32(5))),
     Case("shared_function", _shared_function, (normal(4, 3),)),
+    Case("large_arrays", _large_arrays, (normal(144, 144),)),
+    Case("callee_with_workspace", _callee_with_workspace, (normal(3, 50),)),
+    Case("library", _library, (normal(20, 30),)),
+    Case("computed_sizes", _computed_sizes, (normal(7, 2),), "symbolic_sizes", "n, 2"),
     Case("weights", _network_gradient, (normal(2, 130),)),
     Case("windows", _windows, (normal(1, 2, 4, 6), normal(3, 2, 3, 3))),
     Case("linear_algebra", _linear_algebra, (normal(3, 3), normal(3))),

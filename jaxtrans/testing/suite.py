@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,12 +15,12 @@ import pytest
 from jaxtrans.api import transpile
 from jaxtrans.driver.registry import backend_class
 from jaxtrans.errors import ArgumentError, ProgramError, UnsupportedError
-from jaxtrans.ir import Constant, Module, Op, attrs
+from jaxtrans.ir import Builder, Constant, Function, Module, Op, Span, Value, attrs, rewrite
 from jaxtrans.ir.types import I32
 from jaxtrans.program import Program
-from jaxtrans.testing.cases import CASES, Case, normal
+from jaxtrans.testing.cases import CASES, Case, long_chain, normal
 
-_FEATURES = frozenset({"checks", "symbolic_sizes", *(case.needs for case in CASES if case.needs)})
+_FEATURES = frozenset({"checks", *(case.needs for case in CASES if case.needs)})
 
 
 class BackendSuite:
@@ -37,9 +37,7 @@ class BackendSuite:
     @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
     def test_agrees_with_jax(self, case: Case) -> None:
         with jax.enable_x64(case.needs == "64_bits"), self._needing(case.needs):
-            # Only types are given, so no value can end up in the source.
-            program = self._transpile(case.function, *jax.eval_shape(lambda *x: x, *case.arguments))
-            report = program.check(*case.arguments)
+            report = self._transpile(case.function, *case.types()).check(*case.arguments)
             assert report, str(report)
 
     def test_lacks_only_known_features(self) -> None:
@@ -77,22 +75,45 @@ class BackendSuite:
             with pytest.raises(ArgumentError):
                 program(normal(2, 4))
 
-    def test_failed_check_raises_its_message(self) -> None:
+    @pytest.mark.parametrize("place", ["main", "callee"])
+    def test_failed_check_raises_its_message(self, place: str) -> None:
         message = 'say "no" \\ */ ${x} %s\nand é'
 
+        @jax.jit
+        def step(fails: Any, x: Any) -> Any:
+            return jnp.where(fails, x, long_chain(x))
+
+        def guarded(function: Function) -> Function:
+            check = Op("check", (function.body.params[0], Constant(0, I32)), (), attrs.Messages((message,)))
+            return replace(function, body=replace(function.body, ops=(check, *function.body.ops)))
+
         def refuse_true(module: Module) -> Module:
-            body = module.main.body
-            check = Op("check", (body.params[0], Constant(0, I32)), (), attrs.Messages((message,)))
-            main = replace(module.main, body=replace(body, ops=(check, *body.ops)))
-            return replace(module, main=main)
+            if place == "main":
+                return replace(module, main=guarded(module.main))
+            return replace(module, functions={key: guarded(function) for key, function in module.functions.items()})
 
         with self._needing("checks"):
-            program = self._transpile(jnp.logical_not, False, passes=[refuse_true])
-            assert program(False)
+            program = self._transpile(lambda fails, x: step(fails, step(fails, x)), False, 0.0, passes=[refuse_true])
+            np.testing.assert_allclose(program(False, 0.0), step(False, step(False, 0.0)), rtol=1e-4)
             # JAX code raises JAX's own kinds of error.
             with pytest.raises(Exception if backend_class(self.target).traces_jax else ProgramError) as caught:
-                jax.block_until_ready(program(True))
+                jax.block_until_ready(program(True, 0.0))
             assert message in str(caught.value)
+
+    def test_takes_the_mark_of_a_backward_pass(self) -> None:
+        def mark_product(builder: Builder, op: Op[Any]) -> Sequence[Value] | None:
+            return builder.add(replace(op, span=Span("model.py", 1, backward=True))) if op.name == "mul" else None
+
+        program = self._transpile(
+            lambda x: jnp.cumsum(x)[::-1] * x, normal(40), passes=[lambda module: rewrite(module, mark_product)]
+        )
+        assert program.check(normal(40))
+
+    def test_prints_or_refuses_to(self, capfd: pytest.CaptureFixture[str]) -> None:
+        with contextlib.suppress(UnsupportedError):
+            self._transpile(lambda x: jax.debug.print("x is {:.1f}", x), 0.0)(2.5)
+            jax.effects_barrier()
+            assert capfd.readouterr().out == "x is 2.5\n"
 
     @property
     def _transpile(self) -> Callable[..., Program]:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax, random
-from support.agreement import TARGETS, assert_matches_jax, assert_same, normal
+from support.agreement import TARGETS, assert_close, assert_matches_jax, normal
 
 import jaxtrans
 
@@ -203,4 +203,4 @@ def test_symbolic_sizes_may_be_empty_and_their_counters_wrap(target):
     example = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     program = jaxtrans.transpile(edges, example, target=target)
     for x in (normal(1), normal(2_200_000)):
-        assert_same(program(x), jax.jit(edges)(x), tol=0)
+        assert_close(program(x), jax.jit(edges)(x), rtol=0)

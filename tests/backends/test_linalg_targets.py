@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support.agreement import assert_close_in_norm
 
 import jaxtrans
 
@@ -19,16 +20,9 @@ def random(*shape, dtype=np.float32):
     return (real + 1j * imag if np.dtype(dtype).kind == "c" else real).astype(dtype)
 
 
-def assert_same(got, want):
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
-        largest = np.max(abs(np.asarray(theirs)), where=np.isfinite(theirs), initial=0)
-        np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4 * largest, strict=True)
-
-
 def assert_translates(f, *args, target):
     before = [arg.copy() for arg in args]
-    assert_same(jaxtrans.transpile(f, *args, target=target)(*args), jax.jit(f)(*args))
+    assert_close_in_norm(jaxtrans.transpile(f, *args, target=target)(*args), jax.jit(f)(*args), 1e-4)
     for arg, original in zip(args, before):
         np.testing.assert_array_equal(arg, original)
 
@@ -151,7 +145,7 @@ def test_python_keeps_derivatives():
         return sum(jnp.sum(abs(part + 0j).real ** 3) for part in parts)
 
     a = random(3, 3) + 3 * np.eye(3, dtype=np.float32)
-    assert_same(jax.jit(jax.grad(jaxtrans.transpile(loss, a)))(a), jax.jit(jax.grad(loss))(a))
+    assert_close_in_norm(jax.jit(jax.grad(jaxtrans.transpile(loss, a)))(a), jax.jit(jax.grad(loss))(a), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from jax import lax
 from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad
-from support.agreement import assert_same, normal, source_of
+from support.agreement import assert_close, normal, source_of
 
 import jaxtrans
 
@@ -84,13 +84,13 @@ def gradient(function):
 def test_gradients_of_the_output_are_those_of_the_original(name):
     function, x = FUNCTIONS[name], normal(4)
     program = jaxtrans.transpile(function, x)
-    assert_same(gradient(program)(x), gradient(function)(x), tol=1e-4)
+    assert_close(gradient(program)(x), gradient(function)(x), rtol=1e-4)
 
 
 def test_second_derivatives_go_through_a_rule_that_calls_its_own_function():
     function, x = FUNCTIONS["custom_jvp"], normal(4)
     program = jaxtrans.transpile(function, x)
-    assert_same(jax.jacfwd(gradient(program))(x), jax.jacfwd(gradient(function))(x))
+    assert_close(jax.jacfwd(gradient(program))(x), jax.jacfwd(gradient(function))(x))
 
 
 def test_a_rule_that_cannot_be_kept_is_named_in_a_warning():
@@ -105,7 +105,7 @@ def test_a_rule_that_cannot_be_kept_is_named_in_a_warning():
 
 def test_the_output_can_be_jitted_and_vmapped():
     function, xs = FUNCTIONS["loops"], normal(5, 4)
-    assert_same(jax.jit(jax.vmap(jaxtrans.transpile(function, xs[0])))(xs), jax.vmap(function)(xs))
+    assert_close(jax.jit(jax.vmap(jaxtrans.transpile(function, xs[0])))(xs), jax.vmap(function)(xs))
 
 
 def test_a_name_is_not_reused_while_a_loop_still_has_to_read_it():
@@ -121,7 +121,7 @@ def test_a_name_is_not_reused_while_a_loop_still_has_to_read_it():
         x = jnp.sin(x)
         return loops[0] + x + x
 
-    assert_same(jaxtrans.transpile(g, 1.0)(2.0), g(2.0))
+    assert_close(jaxtrans.transpile(g, 1.0)(2.0), g(2.0))
 
 
 def test_the_gradient_of_pooling_also_scatters_integers():
@@ -130,7 +130,7 @@ def test_the_gradient_of_pooling_also_scatters_integers():
         return primitives.select_and_scatter_add_p.bind(source, x, select_prim=lax.ge_p, **window)
 
     arguments = np.uint16([1, 2, 4]), np.uint16([3, 9, 5, 7])
-    assert_same(jaxtrans.transpile(f, *arguments)(*arguments), np.uint16([0, 3, 0, 4]))
+    assert_close(jaxtrans.transpile(f, *arguments)(*arguments), np.uint16([0, 3, 0, 4]))
 
 
 def test_precision_and_checkpoints_survive():

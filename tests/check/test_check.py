@@ -20,8 +20,13 @@ def running(monkeypatch):
     """A program for `f` whose backend runs `implementation` instead."""
 
     def make(implementation, f, *args, **options):
-        monkeypatch.setattr(NumpyBackend, "load", lambda *_: implementation)
-        return transpile(f, *args, target="numpy", **options)
+        program, load = transpile(f, *args, target="numpy", **options), NumpyBackend.load
+
+        def load_instead(backend, module, path):
+            return implementation if module.main.name == program.name else load(backend, module, path)
+
+        monkeypatch.setattr(NumpyBackend, "load", load_instead)
+        return program
 
     return make
 

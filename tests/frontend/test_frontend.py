@@ -12,10 +12,10 @@ import pytest
 from jax import lax
 from jax.experimental import sparse
 from jax.extend.core import Primitive
-from support.agreement import PYTHON_TARGETS, TARGETS, assert_matches_jax, assert_same, normal
+from support.agreement import PYTHON_TARGETS, TARGETS, assert_close, assert_matches_jax, normal
 
 import jaxtrans
-from jaxtrans.frontend import translate, version
+from jaxtrans.frontend import translator, version
 from jaxtrans.frontend.rules.primitives import RULES
 
 # JAX takes these out itself, when it is asked to thread mutable arrays through as values.
@@ -166,10 +166,10 @@ def test_loops_may_nest_deeper_than_pythons_own(target):
 
 
 def test_programs_beyond_the_limits_are_refused(monkeypatch):
-    monkeypatch.setattr(translate, "DEEPEST_NESTING", 4)
+    monkeypatch.setattr(translator, "DEEPEST_NESTING", 4)
     with pytest.raises(jaxtrans.UnsupportedError, match="nest more than 4 deep"):
         jaxtrans.transpile(nested_loops(5), 1.0, 1)
-    monkeypatch.setattr(translate, "MOST_EQUATIONS", 10)
+    monkeypatch.setattr(translator, "MOST_EQUATIONS", 10)
     with pytest.raises(jaxtrans.UnsupportedError, match="over 10 equations"):
         jaxtrans.transpile(lambda x: sum(jnp.sin(x + k) for k in range(9)), 1.0)
 
@@ -183,13 +183,13 @@ def test_a_long_chain_needs_no_recursion():
     want = np.float32(1)
     for _ in range(3000):
         want = np.sin(want)
-    assert_same(jaxtrans.transpile(chain, 1.0, target="numpy")(1.0), want)
+    assert_close(jaxtrans.transpile(chain, 1.0, target="numpy")(1.0), want)
 
 
 def test_a_program_too_large_to_inline_is_refused_before_any_of_it_is(monkeypatch):
     function = jnp.sin
     for _ in range(30):
         function = jax.jit(lambda x, inner=function: inner(inner(x)))
-    monkeypatch.setattr(translate, "apply_rule", None)
+    monkeypatch.setattr(translator, "apply_rule", None)
     with pytest.raises(jaxtrans.UnsupportedError, match="over 5,000,000 equations"):
         jaxtrans.transpile(function, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))

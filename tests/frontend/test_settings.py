@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src.state import discharge
-from support.agreement import TARGETS, assert_same, normal
+from support.agreement import TARGETS, assert_close, normal
 
 from jaxtrans import UnsupportedError, transpile
 
@@ -24,7 +24,7 @@ def test_each_equation_draws_bits_as_its_context_says(target):
             inside = jax.random.bits(key, (5,)), jax.random.normal(key, (5,)), jax.random.split(key, 3)
         return before, inside, jax.random.normal(key, (5,))
 
-    assert_same(transpile(draw, KEY, target=target)(KEY), draw(KEY))
+    assert_close(transpile(draw, KEY, target=target)(KEY), draw(KEY))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -36,7 +36,7 @@ def test_bits_are_those_of_the_settings_at_transpiling(target, traced_with):
     with jax.threefry_partitionable(traced_with):
         program, want = transpile(draw, KEY, target=target), draw(KEY)
     with jax.threefry_partitionable(not traced_with):
-        assert_same(program(KEY), want)
+        assert_close(program(KEY), want)
         assert program.check(KEY)
 
 
@@ -48,7 +48,7 @@ def test_a_key_keeps_its_implementation(traced_with, run_with):
     with jax.default_prng_impl(traced_with):
         program, want = transpile(draw, 3), draw(3)
     with jax.default_prng_impl(run_with):
-        assert_same(program(3), want)
+        assert_close(program(3), want)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -61,7 +61,7 @@ def test_strict_promotion_breaks_neither_decompositions_nor_output(target):
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
         program = transpile(spectrum, normal(4, 4), 2, target=target)
         got, want = program(normal(4, 4), 2), spectrum(normal(4, 4), 2)
-    assert_same(got, want, 1e-4)
+    assert_close(got, want, 1e-4)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -70,7 +70,7 @@ def test_a_block_in_64_bits_stays_in_64_bits(target):
         with jax.enable_x64(True):
             return ((x.astype(jnp.float64) + 1e10) - 1e10).astype(jnp.float32)
 
-    assert_same(transpile(precise, normal(3), target=target)(normal(3)), normal(3))
+    assert_close(transpile(precise, normal(3), target=target)(normal(3)), normal(3))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from support.agreement import assert_same, normal
+from support.agreement import assert_close, normal
 
 from jaxtrans import TranspileError, UnsupportedError, transpile
 
@@ -42,14 +42,14 @@ def test_a_step_that_returns_its_update_trains(nnx):
     state = nnx.clone((model, optimizer))
     for _ in range(3):
         loss, *state = program(*state, X, Y)
-        assert_same(loss, step(model, optimizer, X, Y))
+        assert_close(loss, step(model, optimizer, X, Y))
 
 
 def test_a_model_that_nnx_jit_hands_back_unchanged_is_no_change(nnx):
     model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
     with warnings.catch_warnings(action="error"):
         program = transpile(nnx.jit(lambda model, x: model(x)), model, X, target="numpy")
-    assert_same(program(model, X), model(X))
+    assert_close(program(model, X), model(X))
 
 
 def test_a_closed_over_model_in_training_mode_gets_a_hint(nnx):
@@ -65,7 +65,7 @@ def test_a_change_that_jit_would_drop_too_is_a_warning():
 
     with pytest.warns(UserWarning, match=r"changes state\['calls'\] in place"):
         program = transpile(count, {"calls": 0}, X, target="numpy")
-    assert_same(program({"calls": 0}, X), 2 * X)
+    assert_close(program({"calls": 0}, X), 2 * X)
 
 
 class Noisy(eqx.Module):
@@ -88,5 +88,5 @@ def test_equinox_keeps_the_floats_of_a_model_static(wrap):
 
     arguments = model, optimizer.init(eqx.filter(model, eqx.is_array)), X[0], jax.random.key(1)
     got, want = transpile(wrap(step), *arguments, target="numpy")(*arguments), step(*arguments)
-    assert_same(*(eqx.filter(result, eqx.is_array) for result in (got, want)))
+    assert_close(*(eqx.filter(result, eqx.is_array) for result in (got, want)))
     assert (got[0].scale, got[0].dropout.p) == (2.0, 0.1)

@@ -8,6 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 from jax import lax
+from support.agreement import assert_close
 from support.core_target import on_core, on_jax
 
 import jaxtrans
@@ -36,12 +37,6 @@ def grid(dtype, *axes):
 def spread(dtype, low, high, count=150):
     """Values of every magnitude between the two."""
     return np.exp(np.random.default_rng(0).uniform(np.log(low), np.log(high), count)).astype(dtype)
-
-
-def assert_close(got, want, rtol, atol=0.0):
-    want = np.asarray(want)
-    assert (got.dtype, got.shape) == (want.dtype, want.shape)
-    np.testing.assert_allclose(got, want, rtol=rtol, atol=atol)
 
 
 def exactly(function, *inputs):
@@ -103,7 +98,7 @@ def test_real_function_is_accurate(name, dtype):
     function, sizes, is_signed, epsilons = EXACT[name]
     x = spread(dtype, *sizes)
     x[::2] *= -1 if is_signed else 1
-    assert_close(run(name, x), exactly(function, x), epsilons * np.finfo(dtype).eps)
+    assert_close(run(name, x), exactly(function, x), epsilons * np.finfo(dtype).eps, 0)
 
 
 @pytest.mark.usefixtures("exact_lgamma")
@@ -117,9 +112,9 @@ def test_gamma_functions_reflect(dtype):
 
 def test_erf_inv_follows_jax_into_the_tails():
     x = np.concatenate([1 - spread(np.float32, 6e-8, 1, 5000), -spread(np.float32, 1e-3, 1, 5000)])
-    assert_close(run("erf_inv", x), lax.erf_inv(x), 1e-6)
+    assert_close(run("erf_inv", x), lax.erf_inv(x), 1e-6, 0)
     x = 1 - spread(np.float64, 2e-16, 1, 5000)
-    assert_close(run("erf_inv", x), lax.erf_inv(x), 1e-13)
+    assert_close(run("erf_inv", x), lax.erf_inv(x), 1e-13, 0)
 
 
 def test_log2_and_exp2_are_exact_on_powers_of_two():
@@ -144,7 +139,7 @@ SEVERAL_INPUTS = {
 @pytest.mark.parametrize("name", SEVERAL_INPUTS)
 def test_function_of_several_inputs_agrees_with_lax_at_the_edges(name, dtype):
     inputs = grid(dtype, *SEVERAL_INPUTS[name])
-    assert_close(run(name, *inputs), on_jax(getattr(lax, name), *inputs), 2e-5 if dtype == np.float32 else 1e-11)
+    assert_close(run(name, *inputs), on_jax(getattr(lax, name), *inputs), 2e-5 if dtype == np.float32 else 1e-11, 0)
 
 
 def upper_gamma(a, x):
@@ -155,20 +150,20 @@ def upper_gamma(a, x):
 @pytest.mark.parametrize("sizes", [[0.01, 1, 2.5], [700]])
 def test_incomplete_functions_converge_where_they_are_slowest(sizes, dtype, rtol):
     a, x = np.array([(a, x) for a in sizes for x in (0.7 * a, a + 0.99, a + 1.01, 1.3 * a + 3)], dtype).T
-    assert_close(run("igamma", a, x), exactly(lambda a, x: 1 - upper_gamma(a, x), a, x), rtol)
-    assert_close(run("igammac", a, x), exactly(upper_gamma, a, x), rtol)
+    assert_close(run("igamma", a, x), exactly(lambda a, x: 1 - upper_gamma(a, x), a, x), rtol, 0)
+    assert_close(run("igammac", a, x), exactly(upper_gamma, a, x), rtol, 0)
     slope = exactly(lambda a, x: -mpmath.diff(lambda a: upper_gamma(a, x), a, h=1e-12), a, x)
-    assert_close(run("igamma_grad_a", a, x), slope, 3 * rtol)
+    assert_close(run("igamma_grad_a", a, x), slope, 3 * rtol, 0)
     a, b, shift = grid(dtype, sizes, [0.1, 4, 900], [0.999, 1.0001])
     x = shift * (a + 1) / (a + b + 2)
     want = exactly(lambda a, b, x: mpmath.betainc(a, b, 0, x, regularized=True), a, b, x)
-    assert_close(run("betainc", a, b, x), want, 10 * rtol)
+    assert_close(run("betainc", a, b, x), want, 10 * rtol, 0)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_zeta_is_accurate(dtype):
     x, q = grid(dtype, [1.01, 2, 3.5, 12], [0.01, 1, 7, 100])
-    assert_close(run("zeta", x, q), exactly(mpmath.zeta, x, q), 20 * np.finfo(dtype).eps)
+    assert_close(run("zeta", x, q), exactly(mpmath.zeta, x, q), 20 * np.finfo(dtype).eps, 0)
 
 
 COMPLEX = """abs sign conj square sqrt rsqrt exp exp2 expm1 log log1p logistic sin cos tan sinh cosh tanh asin acos atan
@@ -193,7 +188,7 @@ def test_complex_function_does_not_overflow(name):
     z = z[np.abs(z.imag) < 1] if name == "tanh" else z
     numpy_name = name.replace("a", "arc", 1) if name[0] == "a" else name
     want = z if name == "log1p" else getattr(np, numpy_name)(z.astype(np.complex128)).astype(z.dtype)
-    assert_close(run(name, z), exactly(mpmath.log1p, z) if name == "log1p" else want, 2e-6)
+    assert_close(run(name, z), exactly(mpmath.log1p, z) if name == "log1p" else want, 2e-6, 0)
 
 
 @pytest.mark.parametrize("name", ["mul", "div", "pow", "max", "min", "atan2"])
@@ -225,9 +220,9 @@ def test_real_forms_of_core_ops_are_left_to_the_backend():
 @pytest.mark.parametrize("exponent", [-3, -1, 0, 1, 2, 7, 12])
 def test_powers_with_integer_exponents(exponent):
     x = np.array(EDGES, np.float64)
-    assert_close(run("integer_pow", x, exponent=exponent), lax.integer_pow(x, exponent), 1e-14)
+    assert_close(run("integer_pow", x, exponent=exponent), lax.integer_pow(x, exponent), 1e-14, 0)
     y = np.full(x.shape, exponent, np.int32)
-    assert_close(run("pow", x, y), lax.pow(x, y), 1e-14)
+    assert_close(run("pow", x, y), lax.pow(x, y), 1e-14, 0)
 
 
 @pytest.mark.parametrize("dtype", [f"{sign}int{width}" for sign in ("", "u") for width in (8, 16, 32, 64)])
@@ -235,8 +230,8 @@ def test_bit_counts_and_high_products(dtype):
     info = np.iinfo(dtype)
     x = np.random.default_rng(0).integers(info.min, info.max, 200, dtype) >> (np.arange(200) % info.bits).astype(dtype)
     x = np.concatenate([np.array([0, info.max, info.min], dtype), x, np.array([info.min, info.max, 1], dtype)])
-    assert_close(run("clz", x), lax.clz(x), 0)
-    assert_close(run("population_count", x), lax.population_count(x), 0)
+    assert_close(run("clz", x), lax.clz(x), 0, 0)
+    assert_close(run("population_count", x), lax.population_count(x), 0, 0)
     assert run("mulhi", x, x[::-1]).tolist() == [a * b >> info.bits for a, b in zip(x.tolist(), x[::-1].tolist())]
 
 
@@ -253,7 +248,7 @@ def test_nextafter(dtype):
 def test_reduce_precision(dtype, exponent_bits, mantissa_bits):
     x = np.concatenate([np.array(EDGES, dtype), spread(dtype, 1e-9, 1e9), np.arange(-40, 40, dtype=dtype)])
     got = run("reduce_precision", x, exponent_bits=exponent_bits, mantissa_bits=mantissa_bits)
-    assert_close(got, lax.reduce_precision(x, exponent_bits, mantissa_bits), 0)
+    assert_close(got, lax.reduce_precision(x, exponent_bits, mantissa_bits), 0, 0)
 
 
 def test_fma_rounds_once():

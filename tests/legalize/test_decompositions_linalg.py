@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from jax import lax
 from jax._src.lax.linalg import geqp3, geqrf
+from support.agreement import assert_close_in_norm
 
 from jaxtrans.legalize.decompositions import fft, linalg
 
@@ -59,21 +60,17 @@ def run(name, *inputs, **fields):
     return got, want
 
 
-def assert_close(got, want, ulps=200):
-    if want.dtype.kind == "i":
-        np.testing.assert_array_equal(got, want)
-    else:
-        largest = np.max(abs(want), where=np.isfinite(want), initial=0)
-        np.testing.assert_allclose(got, want, rtol=0, atol=ulps * np.finfo(want.dtype).eps * largest)
+def assert_near(got, want, ulps=200):
+    assert_close_in_norm(got, want, ulps * np.finfo(want.dtype).eps if want.dtype.kind != "i" else 0)
 
 
-def assert_same(name, *inputs, **fields):
+def assert_matches_lax(name, *inputs, **fields):
     for got, want in zip(*run(name, *inputs, **fields)):
-        assert_close(got, want)
+        assert_near(got, want)
 
 
 def assert_orthonormal(q):
-    assert_close(adjoint(q) @ q, np.broadcast_to(np.eye(q.shape[-1], dtype=q.dtype), (adjoint(q) @ q).shape))
+    assert_near(adjoint(q) @ q, np.broadcast_to(np.eye(q.shape[-1], dtype=q.dtype), (adjoint(q) @ q).shape))
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(0, F32), (1, F64), (3, C64), (4, F32), (9, C128), (20, F32)])
@@ -82,13 +79,13 @@ def test_cholesky_reads_the_lower_triangle_and_fails_per_matrix(n, dtype):
     a = np.tril(a @ adjoint(a) + n * np.eye(n, dtype=dtype)) + np.triu(np.full_like(a, np.nan), 1)
     a[1, -1:, -1:] = -1
     a[2, -1:, -1:] = np.nan
-    assert_same("cholesky", a)
+    assert_matches_lax("cholesky", a)
 
 
 def test_cholesky_update():
     w = random((5,), F32)
     w[0] = 0
-    assert_same("cholesky_update", np.triu(random((5, 5), F32)), w)
+    assert_matches_lax("cholesky_update", np.triu(random((5, 5), F32)), w)
 
 
 @pytest.mark.parametrize(
@@ -99,13 +96,13 @@ def test_lu_also_of_singular_matrices(shape, dtype):
     a = random((3, *shape), dtype)
     a[1, :, 0] = 0
     a[2] = 1
-    assert_same("lu", a)
+    assert_matches_lax("lu", a)
 
 
 @pytest.mark.parametrize(("count", "size"), [(0, 0), (0, 2), (3, 4), (8, 9)])
 def test_pivots_to_permutation(count, size):
     pivots = np.random.default_rng(0).integers(max(size, 1), size=(5, count), dtype=np.int32)
-    assert_same("lu_pivots_to_permutation", pivots, size=size)
+    assert_matches_lax("lu_pivots_to_permutation", pivots, size=size)
 
 
 @pytest.mark.parametrize("flags", list(itertools.product([False, True], repeat=3)))
@@ -115,14 +112,14 @@ def test_triangular_solve_ignores_the_other_triangle(flags):
     fields = dict(zip(SOLVE_FLAGS, (*flags, left_side != lower, lower != transpose)))
     a = random((2, n, n), C64) + 4 * np.eye(n, dtype=C64)
     a = np.where(np.tri(n, dtype=bool) if lower else np.tri(n, dtype=bool).T, a, np.nan)
-    assert_same("triangular_solve", a, random((2, n, 2) if left_side else (2, 2, n), C64), **fields)
+    assert_matches_lax("triangular_solve", a, random((2, n, 2) if left_side else (2, 2, n), C64), **fields)
 
 
 @pytest.mark.parametrize("n", [0, 3, 8])
 def test_singular_triangular_solve(n):
     a = random((n, n), F64)
     a[1:2, 1:2] = 0
-    assert_same("triangular_solve", a, random((n, 2), F64), **PLAIN_SOLVE)
+    assert_matches_lax("triangular_solve", a, random((n, 2), F64), **PLAIN_SOLVE)
 
 
 @pytest.mark.parametrize(
@@ -140,13 +137,13 @@ def test_tridiagonal_solve_pivots_and_fails_per_matrix(n, dtype):
     bands = random((3, 3, n), dtype)
     bands[1, 1, 0] = 0
     bands[:, 2, -1] = 0
-    assert_same("tridiagonal_solve", *bands, random((3, n, 2), dtype), perturb_singular=False)
+    assert_matches_lax("tridiagonal_solve", *bands, random((3, n, 2), dtype), perturb_singular=False)
 
 
 def test_perturbed_tridiagonal_solve_finds_the_null_vector():
     below, main, above = np.array([[0.0, 1, 1], [1, 2, 1], [1, 1, 0]])
     (got,), (want,) = run("tridiagonal_solve", below, main, above, np.ones((3, 1)), perturb_singular=True)
-    assert_close(got / got[0], want / want[0])
+    assert_near(got / got[0], want / want[0])
 
 
 @pytest.mark.parametrize(
@@ -164,24 +161,24 @@ def test_qr_has_lapacks_signs(shape, dtype, full, pivoting):
     a = random((3, *shape), dtype)
     a[1] = np.triu(a[1])
     a[2] = 0
-    assert_same("qr", a, full_matrices=full, pivoting=pivoting)
+    assert_matches_lax("qr", a, full_matrices=full, pivoting=pivoting)
 
 
 def test_packed_reflectors():
     a = random((2, 6, 4), C64)
-    assert_same("geqrf", a * 1e30)
-    assert_same("geqp3", a, np.array([[0, 0, 0, 0], [0, 1, 0, 1]], np.int32))
+    assert_matches_lax("geqrf", a * 1e30)
+    assert_matches_lax("geqp3", a, np.array([[0, 0, 0, 0], [0, 1, 0, 1]], np.int32))
     packed, taus = geqrf(a)
-    assert_same("householder_product", packed, taus[:, :3])
+    assert_matches_lax("householder_product", packed, taus[:, :3])
     for left, transpose in itertools.product([False, True], repeat=2):
-        assert_same("ormqr", packed, taus, random((2, 6, 6), C64), left=left, transpose=transpose)
+        assert_matches_lax("ormqr", packed, taus, random((2, 6, 6), C64), left=left, transpose=transpose)
 
 
 @pytest.mark.parametrize(("n", "dtype", "lower"), [(1, F32, True), (6, F64, False), (5, C64, True)])
 def test_hessenberg_and_tridiagonal(n, dtype, lower):
     a = random((2, n, n), dtype)
-    assert_same("hessenberg", a)
-    assert_same("tridiagonal", a, lower=lower)
+    assert_matches_lax("hessenberg", a)
+    assert_matches_lax("tridiagonal", a, lower=lower)
 
 
 def hard_batch(shape, dtype):
@@ -196,9 +193,9 @@ def test_eigh(n, dtype, lower):
     a = hard_batch((n, n), dtype)
     got, want = run("eigh", a, lower=lower)
     for vectors, values, their_vectors, their_values in zip(*got, *want):
-        assert_close(values, their_values)
+        assert_near(values, their_values)
         assert_orthonormal(vectors)
-        assert_close(vectors * values @ adjoint(vectors), their_vectors * their_values @ adjoint(their_vectors))
+        assert_near(vectors * values @ adjoint(vectors), their_vectors * their_values @ adjoint(their_vectors))
 
 
 @pytest.mark.parametrize(
@@ -209,10 +206,10 @@ def test_svd(shape, dtype, full):
     batch = hard_batch(shape, dtype)
     got, want = run("svd", batch, full_matrices=full, compute_uv=True)
     for a, values, u, vh, their_values in zip(batch, *got, want[0]):
-        assert_close(values, their_values)
+        assert_near(values, their_values)
         assert_orthonormal(u)
         assert_orthonormal(adjoint(vh))
-        assert_close(u[:, : len(values)] * values @ vh[: len(values)], a)
+        assert_near(u[:, : len(values)] * values @ vh[: len(values)], a)
 
 
 def assert_eigenvectors(a, values, left, right):
@@ -229,8 +226,8 @@ def test_eig_has_lapacks_order(n, dtype):
     batch = np.stack([a, np.tril(a), defective, cycle, *hard_batch((n, n), dtype)[1:]])
     got, want = run("eig", np.concatenate([batch, np.full_like(batch[:1], np.nan)]), **BOTH_SIDES)
     assert all(np.isnan(x[-1]).all() for x in got)
-    assert_close(got[0][:3], want[0][:3])
-    assert_close(abs(got[2][:2]), abs(want[2][:2]))
+    assert_near(got[0][:3], want[0][:3])
+    assert_near(abs(got[2][:2]), abs(want[2][:2]))
     for matrix, *results in zip(batch, *got):
         assert_eigenvectors(matrix, *results)
 
@@ -238,10 +235,10 @@ def test_eig_has_lapacks_order(n, dtype):
 def test_schur():
     a = random((4, 4), F64)
     (form, vectors), (their_form, _) = run("schur", a, compute_schur_vectors=True)
-    assert_close(np.diag(form), np.diag(their_form))
+    assert_near(np.diag(form), np.diag(their_form))
     np.testing.assert_array_equal(np.tril(form, -1) != 0, np.tril(their_form, -1) != 0)
     assert_orthonormal(vectors)
-    assert_close(vectors @ form @ adjoint(vectors), a)
+    assert_near(vectors @ form @ adjoint(vectors), a)
 
 
 @settings(derandomize=True, deadline=None, max_examples=150)
@@ -251,10 +248,10 @@ def test_iterations_converge_on_degenerate_matrices(a):
         form, basis = map(np.asarray, compiled("schur", compute_schur_vectors=True)(a))
         values, u, vh = map(np.asarray, compiled("svd", full_matrices=True, compute_uv=True)(a))
         vectors, eigenvalues = map(np.asarray, compiled("eigh", lower=True)(a + a.T))
-    assert_close(basis @ form @ basis.T, a)
+    assert_near(basis @ form @ basis.T, a)
     assert not np.tril(form, -2).any()
-    assert_close(u * values @ vh, a)
-    assert_close(vectors * eigenvalues @ vectors.T, a + a.T)
+    assert_near(u * values @ vh, a)
+    assert_near(vectors * eigenvalues @ vectors.T, a + a.T)
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
@@ -287,4 +284,4 @@ def test_iterations_give_nan_for_input_that_is_not_finite(bad):
 def test_fft(kind, lengths, dtype):
     shape = (*lengths[:-1], lengths[-1] // 2 + 1) if kind == "irfft" else lengths
     (got,), (want,) = run("fft", random((2, *shape), dtype), kind=kind, lengths=lengths)
-    assert_close(got, want, ulps=10)
+    assert_near(got, want, ulps=10)

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from jax.extend.random import threefry2x32_p
+from support.agreement import assert_close
 from support.core_target import core_program, on_core, on_jax
 
 import jaxtrans
@@ -25,14 +26,12 @@ def values(shape, dtype=np.float32, seed=0):
     return np.random.default_rng(seed).integers(-4, 5, shape).astype(dtype)
 
 
-def assert_same(decomposed, original, *inputs, rtol=0.0):
+def assert_matches_lax(decomposed, original, *inputs, rtol=0.0):
     """Checks the decomposition, and the numpy target's own form of the op."""
     with jax.enable_x64():
         got = [on_core(decomposed, *inputs), jaxtrans.transpile(original, *inputs, target="numpy")(*inputs)]
         want = [on_jax(original, *inputs)] * 2
-    for g, w in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert (g.dtype, g.shape) == (w.dtype, w.shape)
-        (np.testing.assert_allclose(g, w, rtol=rtol) if rtol else np.testing.assert_array_equal(g, w))
+    assert_close(jax.tree.leaves(got), jax.tree.leaves(want), rtol, 0)
 
 
 @st.composite
@@ -59,7 +58,7 @@ def gathers(draw):
 def test_gather(case, bounds):
     operand, indices, numbers, sizes = case
     numbers = lax.GatherDimensionNumbers(*numbers)
-    assert_same(
+    assert_matches_lax(
         lambda x, i: indexing.gather(x, i, **numbers._asdict(), slice_sizes=sizes, bounds=bounds, fill=9),
         lambda x, i: lax.gather(x, i, numbers, sizes, mode=MODES[bounds], fill_value=9),
         operand,
@@ -82,7 +81,7 @@ def test_scatter(case, bounds, combine):
 
     attrs = {**numbers._asdict(), "bounds": bounds, "combine": combine, "unique": False}
     decomposed = lambda *xs: indexing.scatter(*xs, **attrs, region=lambda old, _: [1 - 2 * old])  # noqa: E731
-    assert_same(decomposed, original, operand.astype(np.int32), indices, values(shape, np.int32, seed=1))
+    assert_matches_lax(decomposed, original, operand.astype(np.int32), indices, values(shape, np.int32, seed=1))
 
 
 @pytest.mark.parametrize(("shape", "axes"), [((3, 5), (1,)), ((40, 2, 33), (0, 2)), ((0, 2), (0,)), ((3,), ())])
@@ -92,14 +91,14 @@ def test_reduce(shape, axes):
         return [jnp.where(keep, a, b), jnp.where(keep, i, j)]
 
     initial = (np.float32(-np.inf), np.int32(0))
-    assert_same(
+    assert_matches_lax(
         lambda *xs: reductions.reduce(*xs, *map(jnp.asarray, initial), axes=axes, region=first_largest),
         lambda *xs: lax.reduce(xs, initial, lambda a, b: tuple(first_largest(*a, *b)), axes),
         values(shape),
         values(shape, np.int32, seed=1),
     )
     for dtype in (bool, np.int8):
-        assert_same(
+        assert_matches_lax(
             lambda x: reductions.reduce_xor(x, axes=axes), lambda x: lax.reduce_xor(x, axes), values(shape, dtype)
         )
 
@@ -109,7 +108,7 @@ def test_reduce(shape, axes):
 def test_cumulative(name, shape, axis, reverse):
     x = np.random.default_rng(0).uniform(0.5, 1.6, shape)
     decomposed = reductions.DECOMPOSITIONS[name]
-    assert_same(
+    assert_matches_lax(
         lambda x: decomposed(x, axis=axis, reverse=reverse),
         lambda x: getattr(lax, name)(x, axis, reverse),
         x,
@@ -132,7 +131,7 @@ def test_long_cumsum_stays_accurate():
     ],
 )
 def test_top_k(x):
-    assert_same(lambda x: reductions.top_k(x, k=7, axis=x.ndim - 1), lambda x: lax.top_k(x, 7), x)
+    assert_matches_lax(lambda x: reductions.top_k(x, k=7, axis=x.ndim - 1), lambda x: lax.top_k(x, 7), x)
 
 
 @st.composite
@@ -150,7 +149,7 @@ def pools(draw, dilated=True):
 @given(pools(), st.sampled_from([("sum", lax.add, 0), ("max", lax.max, -np.inf), ("min", lax.min, np.inf)]))
 def test_pooling(case, kind):
     (x, window), (name, combine, identity) = case, kind
-    assert_same(
+    assert_matches_lax(
         lambda x: windows.DECOMPOSITIONS[f"window_{name}"](x, **dataclasses.asdict(window)),
         lambda x: lax.reduce_window(x, np.float32(identity), combine, *dataclasses.astuple(window)),
         x,
@@ -161,7 +160,7 @@ def test_pooling(case, kind):
 @given(pools())
 def test_reduce_window_with_a_start_that_is_no_identity(case):
     x, window = case
-    assert_same(
+    assert_matches_lax(
         lambda x: windows.reduce_window(x, jnp.float32(1), **dataclasses.asdict(window), region=lambda a, b: [a + b]),
         lambda x: lax.reduce_window(x, np.float32(1), lambda a, b: a + b, *dataclasses.astuple(window)),
         x,
@@ -185,14 +184,14 @@ def test_derivatives_of_pooling(case, largest, special):
     def original(x, tangents, source):
         return jax.jvp(pool, [x], [tangents])[1], jax.vjp(pool, x)[1](source)
 
-    assert_same(decomposed, original, x, values(x.shape, seed=1), values(jax.eval_shape(pool, x).shape, seed=2))
+    assert_matches_lax(decomposed, original, x, values(x.shape, seed=1), values(jax.eval_shape(pool, x).shape, seed=2))
 
 
 def check_conv(lhs, rhs, strides, padding, lhs_dilation, rhs_dilation, specs, feature_groups=1, batch_groups=1):
     numbers = lax.ConvDimensionNumbers(*specs)
     shared = {"padding": padding, "lhs_dilation": lhs_dilation, "rhs_dilation": rhs_dilation}
     groups = {"feature_groups": feature_groups, "batch_groups": batch_groups}
-    assert_same(
+    assert_matches_lax(
         lambda x, w: convolution.conv(x, w, strides=strides, **shared, **numbers._asdict(), **groups),
         lambda x, w: lax.conv_general_dilated(x, w, strides, *shared.values(), numbers, *groups.values()),
         lhs.transpose(np.argsort(specs[0])),
@@ -225,7 +224,7 @@ def test_conv_of_a_batch_that_goes_in_pieces():
 @pytest.mark.parametrize("shape", [(), (0,), (5, 10), (40_000,)])
 def test_threefry(shape):
     words = np.random.default_rng(0).integers(0, 2**32, (4, *shape), np.uint32)
-    assert_same(random_bits.threefry2x32, threefry2x32_p.bind, *words)
+    assert_matches_lax(random_bits.threefry2x32, threefry2x32_p.bind, *words)
 
 
 @pytest.mark.parametrize("algorithm", ["RNG_DEFAULT", "RNG_PHILOX", "RNG_THREE_FRY"])
@@ -243,7 +242,7 @@ def test_threefry(shape):
 def test_rng_bit_generator(algorithm, shape, dtype):
     # The counter is about to wrap around.
     state = np.uint32([123, 456, 2**32 - 2, 2**32 - 1])
-    assert_same(
+    assert_matches_lax(
         lambda state: random_bits.rng_bit_generator(state, shape=shape, dtype=dtype, algorithm=algorithm),
         lambda state: lax.rng_bit_generator(state, shape, dtype, lax.RandomAlgorithm[algorithm]),
         state.view(np.uint64) if dtype == "uint64" else state,

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support.cpp import assert_close, normal
+from support.agreement import assert_close, normal
 
 import jaxtrans
 from jaxtrans import loops

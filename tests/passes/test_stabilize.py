@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.agreement import assert_close
 
 import jaxtrans
 from jaxtrans import ir
@@ -35,9 +36,11 @@ def stabilized(f, *args):
     return (lambda *args: evaluate(module, *args)[0]), list(map(str, rewrites))
 
 
-def assert_close(f, x, want, atol=1e-37):
+def assert_stabilized(f, x, want, atol=1e-37):
     """`atol` only lets subnormals pass, unless the test gives another."""
-    np.testing.assert_allclose(stabilized(f, x)[0](x), np.array(want, float), rtol=3e-6, atol=atol, equal_nan=False)
+    want = np.array(want, float)
+    assert not np.isnan(want).any()
+    assert_close(np.float64(stabilized(f, x)[0](x)), want, 3e-6, atol)
 
 
 def exact(function, points, order=0):
@@ -74,15 +77,15 @@ SCALAR = {
 @pytest.mark.parametrize("name", SCALAR)
 def test_value_and_gradient(name):
     f = SCALAR[name]
-    assert_close(f, POINTS, exact(lambda x: f(x, mp), POINTS))
-    assert_close(jax.vmap(jax.grad(f)), POINTS, exact(lambda x: f(x, mp), POINTS, 1))
+    assert_stabilized(f, POINTS, exact(lambda x: f(x, mp), POINTS))
+    assert_stabilized(jax.vmap(jax.grad(f)), POINTS, exact(lambda x: f(x, mp), POINTS, 1))
 
 
 @pytest.mark.parametrize("f", [softplus, sigmoid])
 def test_forward_mode_and_second_derivative(f):
-    assert_close(jax.vmap(jax.jacfwd(f)), POINTS, exact(lambda x: f(x, mp), POINTS, 1))
+    assert_stabilized(jax.vmap(jax.jacfwd(f)), POINTS, exact(lambda x: f(x, mp), POINTS, 1))
     # The second derivative is a difference of terms that are at most 1.
-    assert_close(jax.vmap(jax.grad(jax.grad(f))), POINTS, exact(lambda x: f(x, mp), POINTS, 2), atol=2e-7)
+    assert_stabilized(jax.vmap(jax.grad(jax.grad(f))), POINTS, exact(lambda x: f(x, mp), POINTS, 2), atol=2e-7)
 
 
 def test_the_softplus_gradient_is_mended_and_listed():
@@ -118,7 +121,7 @@ def test_jax_differentiates_the_rewritten_softplus_at_zero():
     ],
 )
 def test_cancellation(f):
-    assert_close(f, TINY, exact(lambda x: f(x, mp), TINY))
+    assert_stabilized(f, TINY, exact(lambda x: f(x, mp), TINY))
 
 
 def exact_softmax(row):
@@ -155,15 +158,15 @@ def test_sums_of_exponentials(name):
     f, reference = VECTOR[name]
     values, gradients = list(map(reference, ROWS.tolist())), [exact_gradient(reference, row) for row in ROWS.tolist()]
     # Weights of both signs cancel, so errors are relative to the weights.
-    assert_close(f, ROWS[0], values[0], atol=5e-7)
-    assert_close(jax.grad(f), ROWS[3], gradients[3], atol=5e-7)
-    assert_close(jax.vmap(f, in_axes=1), ROWS.T, values, atol=5e-7)
-    assert_close(jax.grad(lambda x: jax.vmap(f)(x).sum()), ROWS, gradients, atol=5e-7)
+    assert_stabilized(f, ROWS[0], values[0], atol=5e-7)
+    assert_stabilized(jax.grad(f), ROWS[3], gradients[3], atol=5e-7)
+    assert_stabilized(jax.vmap(f, in_axes=1), ROWS.T, values, atol=5e-7)
+    assert_stabilized(jax.grad(lambda x: jax.vmap(f)(x).sum()), ROWS, gradients, atol=5e-7)
 
 
 def test_a_square_matrix_is_summed_along_the_right_axis():
     x = ROWS[:3]
-    assert_close(lambda x: jnp.exp(x) / jnp.exp(x).sum(0), x, np.transpose(list(map(exact_softmax, x.T.tolist()))))
+    assert_stabilized(lambda x: jnp.exp(x) / jnp.exp(x).sum(0), x, np.transpose(list(map(exact_softmax, x.T.tolist()))))
     # Here each column is divided by the sum of a row, which is no softmax.
     assert stabilized(lambda x: jnp.exp(x) / jnp.exp(x).sum(1), x)[1] == []
 
@@ -193,13 +196,15 @@ WRAPPERS = {
 @pytest.mark.parametrize("f", [softplus, sigmoid])
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_gradient_through_control_flow(wrapper, f):
-    assert_close(jax.grad(WRAPPERS[wrapper](f)), POINTS, exact(lambda x: f(x, mp), POINTS, 1))
+    assert_stabilized(jax.grad(WRAPPERS[wrapper](f)), POINTS, exact(lambda x: f(x, mp), POINTS, 1))
 
 
 @pytest.mark.parametrize("name", ["logsumexp", "softmax", "log softmax"])
 def test_gradient_of_sums_in_a_scan(name):
     f, reference = VECTOR[name]
-    assert_close(jax.grad(scanned(jax.jit(f))), ROWS, [exact_gradient(reference, x) for x in ROWS.tolist()], atol=5e-7)
+    assert_stabilized(
+        jax.grad(scanned(jax.jit(f))), ROWS, [exact_gradient(reference, x) for x in ROWS.tolist()], atol=5e-7
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,42 +1,70 @@
 """Imports go one way."""
 
 import ast
+import functools
+import graphlib
 
 import pytest
 from support import ROOT
 
 # Each imports only those before it.
-ORDER = """errors streams naming ir excerpts sizes saving ranks semantics decompositions passes backend registry emit
-loops evaluate frontend leaves lowering pipeline nans calling embedding check program api compat testing cli""".split()
-FOR_BACKENDS = {"backend", "emit", "errors", "ir", "loops", "passes", "ranks", "sizes"}
+ORDER = """errors ir simplify spmd passes backend emit interpreter frontend legalize loops driver runtime nans check
+program api compat testing cli""".split()
+FOR_BACKENDS = {"backend", "emit", "errors", "ir", "legalize", "loops", "simplify", "spmd"}
+BACKENDS = ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp"]
+MODULES = {
+    ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+    for root in (ROOT, ROOT / "backends")
+    for path in root.glob("jaxtrans*/**/*.py")
+}
 
 
-def imports(place):
-    paths = list(place.rglob("*.py")) or [place.with_suffix(".py")]
-    nodes = [node for path in paths for node in ast.walk(ast.parse(path.read_text()))]
+@functools.cache
+def imports(module):
+    """Those inside functions and under TYPE_CHECKING count too."""
+    nodes = list(ast.walk(ast.parse(MODULES[module].read_text())))
     plain = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    return plain | {f"{n.module}.{alias.name}" for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names}
+    named = {
+        (n.module, f"{n.module}.{alias.name}") for n in nodes if isinstance(n, ast.ImportFrom) for alias in n.names
+    }
+    return plain | {full if full in MODULES else source for source, full in named}
+
+
+def imports_under(package):
+    return {name for module in MODULES if f"{module}.".startswith(f"{package}.") for name in imports(module)}
 
 
 def layers(names):
     return {name.split(".")[1] for name in names if name.startswith("jaxtrans.")}
 
 
+def test_no_import_goes_in_a_circle():
+    # The package's own table of names imports nothing until a name is used.
+    graph = {module: imports(module) & MODULES.keys() - {"jaxtrans"} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
 def test_every_layer_has_its_place():
-    assert {path.stem for path in (ROOT / "jaxtrans").glob("[a-z]*")} - {"py"} == set(ORDER)
+    assert layers(MODULES) - {"__main__"} == set(ORDER)
 
 
 @pytest.mark.parametrize("layer", ORDER)
 def test_a_layer_imports_only_lower_ones(layer):
-    names = imports(ROOT / "jaxtrans" / layer)
-    assert layers(names) <= set(ORDER[: ORDER.index(layer) + 1])
-    assert not [name for name in names if name.startswith("jaxtrans_")]
-    if layer in ("ir", "loops", "emit", "passes"):
-        assert not [name for name in names if name.split(".")[0] == "jax"]
+    assert layers(imports_under(f"jaxtrans.{layer}")) <= set(ORDER[: ORDER.index(layer) + 1])
 
 
-@pytest.mark.parametrize("backend", ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp"])
+@pytest.mark.parametrize("layer", ["ir", "simplify", "spmd", "passes", "emit", "loops"])
+def test_a_layer_on_the_ir_needs_no_jax(layer):
+    assert not [name for name in imports_under(f"jaxtrans.{layer}") if name.split(".")[0] == "jax"]
+
+
+def test_the_core_names_no_backend_and_no_template():
+    core = "".join(path.read_text() for module, path in MODULES.items() if module.split(".")[0] == "jaxtrans")
+    assert not [package for package in (*BACKENDS, "jaxtrans_templates") if package in core]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_a_backend_knows_neither_the_frontend_nor_another_backend(backend):
-    names = imports(ROOT / "backends" / backend)
+    names = imports_under(backend)
     assert layers(names) <= FOR_BACKENDS
     assert {name.split(".")[0] for name in names if name.startswith("jaxtrans_")} <= {backend, "jaxtrans_templates"}

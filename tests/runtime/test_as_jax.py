@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.cpp import assert_close, normal
+from support.agreement import assert_close, normal
 
 from jaxtrans import ArgumentError, UnsupportedError, transpile
 

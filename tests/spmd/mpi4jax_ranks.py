@@ -6,7 +6,8 @@ import mpi4jax
 import pytest
 from jax import lax
 from mpi4py import MPI
-from support.parallel_programs import assert_same, numbers
+from support.agreement import assert_close
+from support.parallel_programs import numbers
 
 import jaxtrans
 
@@ -55,8 +56,8 @@ expected = [jax.block_until_ready(jax.jit(everything)(each)) for each in (x, y)]
 for target in ("python", "numpy", "cpp"):
     program = jaxtrans.transpile(everything, x, target=target)
     for call in (program, jax.jit(program)) if target == "python" else (program,):
-        assert_same(call(x), expected[0])
-        assert_same(call(y), expected[1])
+        assert_close(call(x), expected[0], 0, 0)
+        assert_close(call(y), expected[1], 0, 0)
     with pytest.raises(RuntimeError, match=f"traced as MPI rank {rank} of {size}"):
         program(x, comm=world.Split(0, -rank))
 

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from support.parallel_programs import PROGRAMS, assert_same, case, mesh, numbers
+from support.agreement import assert_close
+from support.parallel_programs import PROGRAMS, case, mesh, numbers
 
 import jaxtrans
 from jaxtrans.interpreter.evaluate import evaluate
@@ -28,7 +29,7 @@ CASES = [(name, target) for name in PROGRAMS for target in ["python", "numpy", *
 @pytest.mark.parametrize(("name", "target"), CASES)
 def test_program_gives_the_result_of_jax(name, target):
     f, args, expected = case(name)
-    assert_same(jaxtrans.transpile(f, *args, target=target)(*args), expected)
+    assert_close(jaxtrans.transpile(f, *args, target=target)(*args), expected, 0, 0)
 
 
 @st.composite
@@ -48,7 +49,7 @@ def test_any_layout_of_shards(in_spec, out_spec, axes):
     x = numbers(4, 8)
     expected = jax.jit(mapped)(x)
     # Where the devices' copies differ, the first one counts.
-    assert_same(jaxtrans.transpile(mapped, x, target="numpy")(x), np.asarray(expected))
+    assert_close(jaxtrans.transpile(mapped, x, target="numpy")(x), np.asarray(expected), 0, 0)
 
 
 def test_unreduced_arrays_are_sums_over_the_devices():
@@ -63,7 +64,7 @@ def test_unreduced_arrays_are_sums_over_the_devices():
     with jax.set_mesh(explicit):
         programs = [jaxtrans.transpile(jax.grad(f, 1), x, w, target=target) for target in ("numpy", "python")]
     for program in programs:
-        assert_same(program(x, w), 2 * (x**2).sum(0) * w)
+        assert_close(program(x, w), 2 * (x**2).sum(0) * w, 0, 0)
 
 
 def test_python_output_stays_on_the_devices_and_can_be_differentiated():
@@ -75,7 +76,7 @@ def test_python_output_stays_on_the_devices_and_can_be_differentiated():
     program = jaxtrans.transpile(mapped, x, w)
     assert len(program(x, w).sharding.device_set) == 4
     ours, theirs = (jax.jit(jax.grad(lambda x, w, g=g: g(x, w).sum(), (0, 1)))(x, w) for g in (program, mapped))
-    assert_same(ours, theirs)
+    assert_close(ours, theirs, 0, 0)
 
 
 def test_python_output_keeps_a_derivative_rule_that_holds_a_collective():
@@ -86,7 +87,7 @@ def test_python_output_keeps_a_derivative_rule_that_holds_a_collective():
     total.defjvp(lambda primals, tangents: (total(*primals), 3 * lax.psum(tangents[0], "i")))
     f, x = jax.pmap(lambda x: total(x) * x, "i"), numbers(4, 3)
     ours, theirs = (jax.grad(lambda x, g=g: g(x).sum())(x) for g in (jaxtrans.transpile(f, x), f))
-    assert_same(ours, theirs)
+    assert_close(ours, theirs, 0, 0)
 
 
 def test_a_pmap_over_too_many_devices_says_how_to_get_more():
@@ -107,7 +108,7 @@ def test_python_output_keeps_a_backward_rule_that_sees_a_replicated_value():
 
     mapped = jax.shard_map(f, mesh=mesh(i=4), in_specs=(P("i"), P()), out_specs=P())
     x, w = numbers(8, 3), numbers(3, seed=1)
-    assert_same(jax.grad(jaxtrans.transpile(mapped, x, w), 1)(x, w), np.clip(x.sum(0), -2, 2))
+    assert_close(jax.grad(jaxtrans.transpile(mapped, x, w), 1)(x, w), np.clip(x.sum(0), -2, 2), 0, 0)
 
 
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
@@ -120,7 +121,7 @@ def test_python_output_takes_arrays_that_are_already_sharded(kind):
         place = jax.reshard if kind == jax.sharding.AxisType.Explicit else lax.with_sharding_constraint
         return place(mapped(2 * x), NamedSharding(own, P())).T + 1
 
-    assert_same(jaxtrans.transpile(f, x)(x), f(x))
+    assert_close(jaxtrans.transpile(f, x)(x), f(x), 0, 0)
 
 
 def test_python_output_keeps_sharding_constraints():
@@ -130,7 +131,7 @@ def test_python_output_keeps_sharding_constraints():
     x = numbers(4, 4)
     result = jax.jit(jaxtrans.transpile(f, x))(x)
     assert result.sharding.spec == P("b", "a")
-    assert_same([result, jaxtrans.transpile(f, x, target="numpy")(x)], [2 * x, 2 * x])
+    assert_close([result, jaxtrans.transpile(f, x, target="numpy")(x)], [2 * x, 2 * x], 0, 0)
 
 
 def test_python_output_says_how_many_devices_it_needs(tmp_path):
@@ -166,7 +167,7 @@ def test_passes_and_the_check_see_through_a_map():
     f, args, expected = case("partly_replicated")
     seen = []
     program = jaxtrans.transpile(f, *args, target="numpy", passes=[lambda module: seen.append(module) or module])
-    assert_same(tuple(evaluate(seen[0], *args)), expected)
+    assert_close(tuple(evaluate(seen[0], *args)), expected, 0, 0)
     assert program.check(*args)
 
 
@@ -190,7 +191,7 @@ def test_large_shards_run_on_threads(target, sign):
     program = jaxtrans.transpile(f, x, w, target=target)
     assert sign in program.source
     assert sign not in jaxtrans.transpile(f, x[:, :8], w[:8], target=target).source
-    assert_same(program(x, w), f(x, w))
+    assert_close(program(x, w), f(x, w), 0, 0)
     x[2, 0] = 101
     with pytest.raises(RuntimeError, match="too large"):
         program(x, w)
@@ -202,5 +203,5 @@ def test_numpy_shards_overlap_in_time(tmp_path, monkeypatch):
     both, sort = threading.Barrier(2, timeout=20), np.sort
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)
     monkeypatch.setattr(np, "sort", lambda *args, **kwargs: (both.wait(), sort(*args, **kwargs))[1])
-    assert_same(runpy.run_path(path)["rows"](x), sort(x))
+    assert_close(runpy.run_path(path)["rows"](x), sort(x), 0, 0)
     assert not both.broken

@@ -7,6 +7,7 @@ import numpy as np
 
 import jaxtrans
 from jaxtrans_cpp.building import toolchain
+from support.agreement import assert_close
 
 WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
@@ -39,25 +40,8 @@ int main() {
 """
 
 
-def normal(*shape, seed=0, dtype=np.float32):
-    return np.random.default_rng(seed).normal(size=shape).astype(dtype)
-
-
 def cpp(function, *arguments, **options):
     return jaxtrans.transpile(function, *arguments, target="cpp", name="subject", options=options)
-
-
-def assert_close(got, want, tolerance=1e-5):
-    assert jax.tree.structure(got) == jax.tree.structure(want)
-    for mine, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
-        mine, theirs = np.asarray(mine), np.asarray(theirs)
-        assert (mine.dtype, mine.shape) == (theirs.dtype, theirs.shape)
-        if not jax.dtypes.issubdtype(theirs.dtype, np.inexact):
-            np.testing.assert_array_equal(mine, theirs)
-            continue
-        mine, theirs = mine.astype(np.complex128), theirs.astype(np.complex128)
-        scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
-        np.testing.assert_allclose(mine, theirs, rtol=tolerance, atol=tolerance * scale)
 
 
 def assert_agrees(function, *arguments, tolerance=1e-5, **options):
@@ -80,7 +64,7 @@ def run_sanitized(program, arguments, want, folder, sizes=()):
     lists = {"inputs": [x.nbytes for x in inputs], "outputs": [y.nbytes for y in results], "sizes": sizes}
     driver = _DRIVER % {"name": program.name, **{key: ", ".join(map(str, numbers)) for key, numbers in lists.items()}}
     (folder / "main.cpp").write_text('#include "subject.cpp"\n' + driver)
-    compile_files(folder, "-O0", "-fopenmp", *SANITIZERS, "main.cpp", "-o", "main")
+    compile_files(folder, "-O2", "-fopenmp", *SANITIZERS, "main.cpp", "-o", "main")
     result = subprocess.run([folder / "main"], input=b"".join(x.tobytes() for x in inputs), capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[:3000]
     starts = np.cumsum([0, *lists["outputs"]])

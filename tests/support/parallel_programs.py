@@ -190,9 +190,3 @@ def case(name):
     """The function, its arguments, and JAX's result."""
     f, args = PROGRAMS[name]()
     return f, args, jax.jit(f)(*args)
-
-
-def assert_same(actual, expected):
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for got, wanted in zip(jax.tree.leaves(actual), jax.tree.leaves(expected)):
-        np.testing.assert_array_equal(np.asarray(got), np.asarray(wanted), strict=True)

@@ -17,6 +17,8 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from support.agreement import assert_close
+
 DTYPES = ["float32"] * 4 + ["int32", "int32", "int8", "uint8", "uint32", "bool", "float16", "bfloat16"]
 SIZES = [1, 2, 2, 3, 3, 4, 5, 7, 19, 40]
 LARGEST = 4000
@@ -315,10 +317,7 @@ class RandomProgram:
         """`run(a, b, c)` gives JAX's results, and leaves its arguments alone."""
         arguments = self.arguments
         got, want = run(*arguments), jax.jit(self.function)(*self.arguments)
-        assert jax.tree.structure(got) == jax.tree.structure(want)
-        for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want)):
-            assert (np.shape(ours), ours.dtype) == (theirs.shape, theirs.dtype)
-            np.testing.assert_allclose(np.float64(ours), np.float64(theirs), rtol=1e-4, atol=2e-5)
+        assert_close(got, want, 1e-4, 2e-5)
         for after, before in zip(arguments, self.arguments):
             assert after.tobytes() == before.tobytes()
 

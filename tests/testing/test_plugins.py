@@ -2,9 +2,11 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 import tomllib
+from typing import get_args
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ import pytest
 from support import ROOT
 
 from jaxtrans import UnsupportedError, loops, testing, transpile
+from jaxtrans.loops import compiler, traverse
 from jaxtrans.testing.cases import CASES
 from jaxtrans_numpy import NumpyBackend
 
@@ -89,6 +92,33 @@ def test_suite_catches_a_wrong_answer_and_an_undeclared_refusal(monkeypatch):
         suite.test_agrees_with_jax(cases["float16"])
     suite.lacks = {"narrow_floats"}
     suite.test_agrees_with_jax(cases["float16"])
+
+
+def features(procedure):
+    """The kinds of node in a procedure, and their special forms."""
+    for statement in loops.walk(procedure.body):
+        for node in (statement, *traverse.parts(traverse.operands(statement))):
+            yield type(node).__name__
+            yield from re.findall(r"(floordiv|mod|min|max)\(", str(traverse.index_in(node)))
+        forms = {key: getattr(statement, key, None) for key in ("within", "scratch", "prelude", "reverse", "otherwise")}
+        yield from (key for key, value in forms.items() if value)
+        if isinstance(statement, loops.Call):
+            yield from ["failing callee"] * statement.callee.can_fail
+            yield from ("pointer offset" for x in statement.arguments if isinstance(x, loops.Pointer) and x.offset)
+
+
+def test_suite_reaches_every_node_that_a_plugin_can_meet(monkeypatch, capfd):
+    monkeypatch.setattr(loops, "Target", lambda *_, plain=loops.Target, **__: plain())
+    seen, suite = set(), TestCpp()
+    with compiler.observing(lambda stage: stage.name == compiler.LAST_STAGE and seen.update(features(stage.procedure))):
+        for case in (case for case in CASES if case.needs in (None, "symbolic_sizes") and case.name != "library"):
+            transpile(case.function, *case.types(), target="cpp")
+        suite.test_failed_check_raises_its_message("callee")
+        suite.test_takes_the_mark_of_a_backward_pass()
+        suite.test_prints_or_refuses_to(capfd)
+    nodes = {node.__name__ for node in (*get_args(loops.Statement), *get_args(loops.Expression))}
+    forms = {"within", "scratch", "prelude", "reverse", "otherwise", "failing callee", "pointer offset"}
+    assert seen == {*nodes, *forms, "Pointer", "floordiv", "mod", "min", "max"}
 
 
 def test_an_argument_that_no_op_touches_is_offered_to_the_backend(monkeypatch):

@@ -1,4 +1,8 @@
-"""Finds the C++ compiler, learns which flags it takes, and builds shared libraries with it."""
+"""Finds the C++ compiler, learns which flags it takes, and builds shared libraries with it.
+
+A saved project builds with CMake instead, since its user expects that, while a call from Python must need no more than
+a compiler. Both read their flags from `cmake/compiler_flags.txt`.
+"""
 
 import dataclasses
 import functools
@@ -15,12 +19,12 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jaxtrans_templates
+from jaxtrans.emit.files import write_files
 from jaxtrans.errors import BuildError, MissingToolError
 from jaxtrans_cpp.building.cache import cached_file
 from jaxtrans_cpp.building.threads import available_cores
+from jaxtrans_templates import TEMPLATES
 
-TEMPLATES = Path(jaxtrans_templates.__file__).parent
 RUNTIME = TEMPLATES / "runtime"
 
 _COMPILER_NAMES = ("c++", "g++", "clang++")
@@ -118,7 +122,7 @@ def _build(
     compiler: Compiler, files: Mapping[str, str], sources: Sequence[str], flags: list[str], versions: Sequence[str] = ()
 ) -> Path:
     def build(folder: Path) -> None:
-        write_files(files, folder)
+        write_files(folder, files)
         _compile(compiler, [f"./{source}" for source in sources], flags, folder)
 
     recipe = [dict(files), sources, read_sources(RUNTIME), compiler.command, compiler.version, flags, versions, _cpu()]
@@ -131,17 +135,7 @@ def read_sources(folder: Path) -> dict[str, str]:
     return {path.relative_to(folder).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
-def write_files(files: Mapping[str, str], folder: Path) -> None:
-    """Writes each text to its relative path under `folder`."""
-    for name, text in files.items():
-        path = folder / name
-        if not path.resolve().is_relative_to(folder.resolve()):
-            raise BuildError(f"the file name {name!r} leads out of the build folder")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text, encoding="utf-8")
-
-
-def run_build(command: Sequence[str], folder: Path, subject: str) -> None:
+def _run_build(command: Sequence[str], folder: Path, subject: str) -> None:
     """Runs one step of building `subject`; a failure becomes a BuildError with the first errors."""
     result = _run(command, folder)
     if result.returncode:
@@ -204,7 +198,7 @@ def _probe_flags(compiler: Compiler, folder: Path) -> list[str]:
     takes = functools.partial(_takes, compiler, folder)
     if takes(*(first := [group[0] for group in _OPTIONAL_FLAGS])):
         return first
-    run_build(_probe_command(compiler, folder), folder, f"an empty C++17 library with {compiler.command[0]}")
+    _run_build(_probe_command(compiler, folder), folder, f"an empty C++17 library with {compiler.command[0]}")
     return [flag for group in _OPTIONAL_FLAGS if (flag := next(filter(takes, group), ""))]
 
 
@@ -214,12 +208,14 @@ def _compile(compiler: Compiler, sources: list[str], flags: list[str], folder: P
     compile_flags = [flag for flag in flags if not flag.startswith(("-Wl,", "-l", "-L"))]
 
     def compile_one(source: str) -> str:
-        run_build([*compiler.command, *includes, *compile_flags, "-c", source, "-o", f"{source}.o"], folder, source[2:])
+        _run_build(
+            [*compiler.command, *includes, *compile_flags, "-c", source, "-o", f"{source}.o"], folder, source[2:]
+        )
         return f"{source}.o"
 
     with ThreadPoolExecutor(available_cores()) as pool:
         objects = list(pool.map(compile_one, sources))
-    run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
+    _run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
 
 
 @functools.cache

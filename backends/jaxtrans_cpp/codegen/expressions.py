@@ -22,6 +22,7 @@ class Level(IntEnum):
     PRODUCT = 5
     UNARY = 6
     ATOM = 7
+    NAME = 8
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,8 @@ class Expressions:
 
     def __init__(self, names: dict[Variable | Buffer | str, str], accumulators: dict[Variable, str]) -> None:
         self._names, self._accumulators = names, accumulators
+        self.sizes: set[str] = set()
+        """The symbolic sizes that it has printed."""
         self.avoids_branches = False
         """g++ cannot vectorize a loop in which a bool comes out of a branch, as it does with && and ||."""
 
@@ -112,6 +115,7 @@ class Expressions:
 
     def _factor(self, factor: dims.Factor) -> str:
         if isinstance(factor, str):
+            self.sizes.update(() if isinstance(factor, Variable) else [factor])
             return self._names[factor]
         return call(f"jt::{_SIZE_FUNCTIONS[factor.function]}", self.index(factor.left), self.index(factor.right)).text
 
@@ -145,7 +149,7 @@ class Expressions:
         if ordering_key(op, variable.dtype):
             return call("jt::from_key", name)
         return (
-            Code(name)
+            Code(name, Level.NAME)
             if not op or accumulator_type(op, variable.dtype) == type_name(variable.dtype)
             else call(type_name(variable.dtype), name)
         )
@@ -221,24 +225,27 @@ def _where(value: Apply, condition: Code, if_true: Code, if_false: Code) -> Code
 
 
 def _whole_power(base: Code, exponent: int, dtype: DType) -> Code:
-    if exponent == 2 and base.text.isidentifier() and _is_plain(dtype):
+    if exponent == 2 and base.level is Level.NAME and _is_plain(dtype):
         return _binary(base, "*", base, Level.PRODUCT)
     if dtype.is_integer and exponent != 2:
         return call("jt::ipow", base, str(exponent))
     return call("jt::square" if exponent == 2 else f"jt::power<{exponent}>", base)
 
 
+def plain_halves(power: Apply) -> int | None:
+    """Twice the exponent of a `pow` that needs no more than products and a square root."""
+    known = power.operands[1]
+    halves = 2 * float(known.value) if isinstance(known, Literal) and power.dtype.kind == "float" else 0
+    return int(halves) if 0 < abs(halves) <= 2 * _LARGEST_PLAIN_EXPONENT and halves % 1 == 0 else None
+
+
 def _pow(value: Apply, base: Code, exponent: Code) -> Code:
-    dtype, known = value.dtype, value.operands[1]
+    dtype = value.dtype
     if dtype.is_integer:
         return call("jt::ipow", base, exponent)
-    if isinstance(known, Literal) and dtype.kind == "float" and 0 < abs(float(known.value)) <= _LARGEST_PLAIN_EXPONENT:
-        halves = 2 * float(known.value)
-        if halves % 2 == 0:
-            return _whole_power(base, int(halves) // 2, dtype)
-        if halves % 2 == 1:
-            return call(f"jt::root_power<{int(halves)}>", base)
-    return call("jt::pow", base, _converted(exponent, known.dtype, dtype))
+    if halves := plain_halves(value):
+        return call(f"jt::root_power<{halves}>", base) if halves % 2 else _whole_power(base, halves // 2, dtype)
+    return call("jt::pow", base, _converted(exponent, value.operands[1].dtype, dtype))
 
 
 def _converted(x: Code, source: DType, target: DType) -> Code:

@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from jaxtrans import loops
 from jaxtrans.ir import Dim, DType
 from jaxtrans.ir.ops import MPI_OPS
+from jaxtrans.loops.traverse import operands, parts
 from jaxtrans_cpp.building.toolchain import RUNTIME
 from jaxtrans_cpp.codegen import scratch
+from jaxtrans_cpp.codegen.expressions import plain_halves
 
 _SORTS = ("sort", "smallest", "argsort", "argsmallest", "refine_order", "top_k")
 _FFTS = ("fft", "rfft", "irfft")
@@ -21,17 +24,16 @@ _LINEAR_ALGEBRA = {
 }
 _MATH = """sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan atan2 sinh cosh
 tanh asinh acosh atanh erf erfc floor ceil round round_even is_finite nextafter fma sin_each cos_each"""
-# What a name after `jt::` needs, beyond kernel.h.
-_HEADERS = {
+# What a scalar op, a dtype, a routine or a statement needs, beyond kernel.h.
+_HEADERS: dict[object, str] = {
     **dict.fromkeys(_MATH.split(), "math.h"),
-    **dict.fromkeys(("half", "bfloat16"), "half.h"),
-    "Complex": "complex.h",
+    **dict.fromkeys(("float16", "bfloat16"), "half.h"),
+    **dict.fromkeys(("complex64", "complex128"), "complex.h"),
     **dict.fromkeys(_SORTS, "sort.h"),
     "matmul": "matmul.h",
     **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
     **dict.fromkeys(_FFTS, "fft.h"),
-    "print_line": "print.h",
-    "mpi": "ranks.h",
+    loops.Print: "print.h",
 }
 _INCLUDE = re.compile(r'^#include "(jaxtrans/[\w.]+)"\n', re.MULTILINE)
 
@@ -53,10 +55,16 @@ ROUTINES: dict[str, Callable[..., Dim] | None] = {
 }
 
 
-def includes(code: str) -> list[str]:
-    """The headers that `code` has to include."""
-    names = set(re.findall(r"\bjt::(\w+)", code))
-    headers = {"kernel.h", *(_HEADERS[name] for name in names if name in _HEADERS)}
+def includes(program: loops.Program, has_ranks: bool) -> list[str]:
+    """The headers that the program's source has to include."""
+    procedures = (program.main, *program.procedures)
+    statements = [s for procedure in procedures for s in loops.walk(procedure.body)]
+    values = parts(operand for s in statements for operand in operands(s))
+    typed = [*values, *(x for p in program.procedures for x in p.inputs + p.outputs)]
+    needs: set[object] = {(x.buffer if isinstance(x, loops.Pointer) else x).dtype.name for x in typed}
+    needs |= {x.op for x in values if isinstance(x, loops.Apply) and not (x.op == "pow" and plain_halves(x))}
+    needs |= {s.callee if isinstance(s, loops.Call) else type(s) for s in statements}
+    headers = {"kernel.h", *["ranks.h"] * has_ranks, *(_HEADERS[need] for need in needs if need in _HEADERS)}
     return [f"jaxtrans/{header}" for header in sorted(headers)]
 
 

@@ -1,13 +1,15 @@
 """Puts a program's files together."""
 
 import re
+from collections.abc import Container
 from dataclasses import dataclass
 
 from jaxtrans import loops
 from jaxtrans.backend import Output
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.templates import render
-from jaxtrans.ir import Module
+from jaxtrans.ir import Module, dims
+from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.ir.ranks import Ranks
 from jaxtrans.loops import Buffer, Procedure, Variable
 from jaxtrans_cpp.building import mpi
@@ -30,9 +32,8 @@ def _signature(head: str, parameters: list[str], end: str = "") -> str:
     return "\n".join(wrapped(f"{head}({', '.join(parameters)}){end}"))
 
 
-def _function(head: str, parameters: list[str], lines: list[str]) -> str:
-    words = set(re.findall(r"\w+", "\n".join(line for line in lines if not line.lstrip().startswith("//"))))
-    marked = [text if text.split()[-1] in words else f"[[maybe_unused]] {text}" for text in parameters]
+def _function(head: str, parameters: list[str], lines: list[str], unused: Container[str] = ()) -> str:
+    marked = [f"[[maybe_unused]] {text}" if text.split()[-1] in unused else text for text in parameters]
     return "\n".join([_signature(head, marked, " {"), *lines, "}"])
 
 
@@ -61,7 +62,7 @@ class _Writer:
 
     def _body(self, procedure: Procedure, namer: Namer) -> Body:
         body = Body(procedure, self._names, namer, self._passed_on)
-        used = {resource for statement in loops.walk(procedure.body) for resource in loops.reads(statement)}
+        used = _touched(procedure)
         for buffer, offset in self._weight_offsets.items():
             if buffer in used:
                 element = type_name(buffer.dtype)
@@ -82,16 +83,31 @@ class _Writer:
         body.block(procedure.body)
         if procedure.can_fail:
             body.line("return 0;")
-        shared = {**dict.fromkeys(self.interface.sizes, "int64_t"), "weights": "const void*"}
-        words = set(re.findall(r"\w+", "\n".join(body.lines)))
-        self._passed_on[procedure] = [word for word in shared if word in words and (word != "weights" or self.weights)]
+        shared, unused = (
+            {**dict.fromkeys(self.interface.sizes, "int64_t"), "weights": "const void*"},
+            self._unused(procedure, body),
+        )
+        self._passed_on[procedure] = [word for word in shared if word not in unused]
         has_workspace = procedure.workspace_bytes != 0
         parameters += ["void* workspace"] * has_workspace + [
             f"{shared[word]} {word}" for word in self._passed_on[procedure]
         ]
         # Its caller may use the same workspace for other types, and those accesses must not be mixed with its own.
         head = f"{'JT_NOINLINE ' * has_workspace}{'int' if procedure.can_fail else 'void'} {name}"
-        return _function(head, parameters, body.lines)
+        return _function(head, parameters, body.lines, unused)
+
+    def _unused(self, procedure: Procedure, body: Body) -> set[str]:
+        """The parameters that a printed body may have no use for."""
+        touched, callees = _touched(procedure), [s for s in loops.walk(procedure.body) if isinstance(s, loops.Call)]
+        idle = {self._names[x] for x in procedure.inputs + procedure.outputs if x not in touched}
+        needs = {
+            "weights": not touched.isdisjoint(self._weight_offsets),
+            "workspace": procedure.workspace_bytes != 0,
+            mpi.COMMUNICATOR: any(s.callee in MPI_OPS for s in callees),
+            **{size: size in body.sizes for size in self.interface.sizes},
+        }
+        passed_on = {word for s in callees if isinstance(s.callee, Procedure) for word in self._passed_on[s.callee]}
+        return idle | {word for word, is_used in needs.items() if not is_used and word not in passed_on}
 
     def _own_namer(self) -> Namer:
         """For a procedure, in which the names of the main function's parameters are free."""
@@ -103,33 +119,31 @@ class _Writer:
     def main(self) -> str:
         interface, main, namer = self.interface, self._program.main, self._globals.child()
         body = self._body(main, namer)
-        used = {r for statement in loops.walk(main.body) for r in (*loops.reads(statement), *loops.writes(statement))}
-        for parameter, home in zip(interface.arguments + interface.results, main.inputs + main.outputs):
-            self._names[home] = parameter.name
-            if parameter.element == "void" and home in used:
-                self._unwrap(body, parameter, home, namer)
+        used = _touched(main)
+        for parameter, storage in zip(interface.arguments + interface.results, main.inputs + main.outputs):
+            self._names[storage] = parameter.name
+            if parameter.element == "void" and storage in used:
+                self._unwrap(body, parameter, storage, namer)
         if interface.is_plain:
             self._return_value(body)
         else:
             body.block(main.body)
             body.line("return 0;")
-        if interface.ranks:
-            return self._on_ranks(interface.ranks, body.lines)
-        return _function(f'extern "C" {self._head()}', self.parameters("JT_RESTRICT "), body.lines)
+        head = f"static int {interface.function}_on_rank" if interface.ranks else f'extern "C" {self._head()}'
+        work = _function(head, self.parameters("JT_RESTRICT "), body.lines, self._unused(main, body))
+        return f"{work}\n\n{self._guarded(interface.ranks)}" if interface.ranks else work
 
-    def _on_ranks(self, ranks: Ranks, lines: list[str]) -> str:
+    def _guarded(self, ranks: Ranks) -> str:
         function, parameters = self.interface.function, self.parameters()
-        work = _function(f"static int {function}_on_rank", self.parameters("JT_RESTRICT "), lines)
         call = f"{function}_on_rank({', '.join(text.split()[-1] for text in parameters)})"
         guard = mpi.guard_lines(ranks, function, call, len(self._program.messages) + 1)
-        outer = _function(f'extern "C" {self._head()}', parameters, [w for x in guard for w in wrapped(x, "  ")])
-        return f"{work}\n\n{outer}"
+        return _function(f'extern "C" {self._head()}', parameters, [w for x in guard for w in wrapped(x, "  ")])
 
-    def _unwrap(self, body: Body, parameter: Parameter, home: Variable | Buffer, namer: Namer) -> None:
-        name = self._name(home, f"{parameter.name}_value{'s' * isinstance(home, Buffer)}", namer)
-        pointer = f"static_cast<{parameter.c_type.replace('void', type_name(home.dtype))}>({parameter.name})"
+    def _unwrap(self, body: Body, parameter: Parameter, storage: Variable | Buffer, namer: Namer) -> None:
+        name = self._name(storage, f"{parameter.name}_value{'s' * isinstance(storage, Buffer)}", namer)
+        pointer = f"static_cast<{parameter.c_type.replace('void', type_name(storage.dtype))}>({parameter.name})"
         body.line(
-            f"auto* const {name} = {pointer};" if isinstance(home, Buffer) else f"const auto {name} = *{pointer};"
+            f"auto* const {name} = {pointer};" if isinstance(storage, Buffer) else f"const auto {name} = *{pointer};"
         )
 
     def _return_value(self, body: Body) -> None:
@@ -177,15 +191,26 @@ class _Writer:
             lines = [f"return ::{interface.function}({', '.join([*arguments, *results, *rest])});"]
         lines.insert(0, "const jt::DefaultFloatMode mode;")
         parameters = ["const void* const* inputs", "void* const* outputs", "const int64_t* sizes", "void* workspace"]
-        return _function(
-            f'extern "C" int {interface.function}_entry', parameters, [w for x in lines for w in wrapped(x, "  ")]
-        )
+        needs = {
+            "inputs": arguments or self.weights or interface.ranks,
+            "outputs": results,
+            "sizes": interface.sizes,
+            "workspace": not interface.is_plain,
+        }
+        head, unused = f'extern "C" int {interface.function}_entry', [name for name in needs if not needs[name]]
+        return _function(head, parameters, [w for x in lines for w in wrapped(x, "  ")], unused)
 
     def workspace_bytes(self) -> str:
-        size = Expressions(self._names, {}).index(self._program.main.workspace_bytes).text
+        total = self._program.main.workspace_bytes
+        size = Expressions(self._names, {}).index(total).text
+        unused = [self._names[name] for name in self._program.sizes if name not in dims.variables(total)]
         head = f'extern "C" size_t {self.interface.function}_workspace_bytes'
         lines = wrapped(f"return size_t({size});" if self.interface.sizes else f"return {size};", "  ")
-        return _function(head, [f"int64_t {name}" for name in self.interface.sizes], lines)
+        return _function(head, [f"int64_t {name}" for name in self.interface.sizes], lines, unused)
+
+
+def _touched(procedure: Procedure) -> set[Variable | Buffer]:
+    return {x for s in loops.walk(procedure.body) for x in (*loops.reads(s), *loops.writes(s))}
 
 
 def _is_global(thing: object) -> bool:
@@ -198,7 +223,7 @@ def write(module: Module, program: loops.Program) -> Source:
     interface, name = writer.interface, module.main.name
     helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
     functions = {"main": writer.main(), "entry": writer.entry(), "workspace_bytes": writer.workspace_bytes()}
-    includes = runtime.includes("\n".join([*helpers, *functions.values()]))
+    includes = runtime.includes(program, bool(module.ranks))
     parameters = interface.arguments + interface.results
     width = max((len(p.name) for p in parameters), default=0)
     header = render(

@@ -75,6 +75,11 @@ class Body:
         self._on_failure = "return status"
         self.lines: list[str] = []
 
+    @property
+    def sizes(self) -> set[str]:
+        """The identifiers of the symbolic sizes that the lines use."""
+        return {self._names[size] for size in self._expressions.sizes}
+
     def text(self, value: Expression) -> str:
         return self._expressions.code(value).text
 

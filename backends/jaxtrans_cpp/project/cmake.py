@@ -5,9 +5,9 @@ import dataclasses
 from jaxtrans.backend import Output
 from jaxtrans.emit.templates import render
 from jaxtrans.ir import Module
-from jaxtrans_cpp.building.toolchain import TEMPLATES
 from jaxtrans_cpp.codegen.interface import Interface
 from jaxtrans_cpp.project.binding import binding_source
+from jaxtrans_templates import TEMPLATES
 
 # These are the same for every program, so several programs can share a folder.
 _COPIED = {

@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any
 
 from jaxtrans.emit.python import mpi
-from jaxtrans.emit.python.expressions import Expr, sequence
+from jaxtrans.emit.python.expressions import named, sequence
 from jaxtrans.emit.python.printer import FunctionPrinter, indented
 from jaxtrans.ir import DType, Module, Tree, leaf_paths, sizes
 
@@ -75,7 +75,7 @@ def _convert_arguments(p: FunctionPrinter, module: Module, names: list[str]) -> 
                 place = name + "".join(f"[{_key_text(key)}]" for key in path)
                 nested.append(f"{p.name(param)} = {f'{p.dtype(param.dtype)}({place})' if is_converted else place}")
                 continue
-            p.exprs[param] = Expr(name)
+            p.exprs[param] = named(name)
             p.block.variables[name] = param
             if is_converted:
                 whole[param.dtype].append(name)

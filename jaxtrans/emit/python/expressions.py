@@ -1,6 +1,7 @@
 """Python expressions as text that knows its precedence."""
 
-import re
+from __future__ import annotations
+
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -20,6 +21,7 @@ class Precedence(IntEnum):
     UNARY = 8
     POWER = 9
     ATOM = 10
+    NAME = 11
 
 
 _OPERATORS = {
@@ -42,6 +44,14 @@ class Expr:
     """It is a Python number, which has no dtype until it meets an array."""
     limits: tuple[int, int] | None = None
     """The least and greatest value of a weak integer, if known."""
+    reads: frozenset[str] = frozenset()
+    """The function's variables that it reads, once it stands for a value."""
+    negated: Expr | None = None
+    """If it is a negative float or a multiple of one: the same without the sign."""
+    subscripted: tuple[Expr, str] | None = None
+    """If it is `x[i]`: the two parts."""
+    keeping_dims: Expr | None = None
+    """If it is a reduction: the same with `keepdims`, where the library has that."""
 
     def __str__(self) -> str:
         return self.text
@@ -59,13 +69,9 @@ class Expr:
 Argument: TypeAlias = Expr | str | int | None
 
 
-_TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
-_NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
-
-
-def names_in(code: str) -> set[str]:
-    """The identifiers that `code` mentions, attributes, strings and comments aside."""
-    return set(_NAME.findall(_TEXT.sub("", code)))
+def named(name: str, *, is_weak: bool = False, limits: tuple[int, int] | None = None) -> Expr:
+    """A variable of the function."""
+    return Expr(name, Precedence.NAME, is_weak, limits, frozenset([name]))
 
 
 def binary(left: Expr, operator: str, right: Expr) -> Expr:
@@ -76,7 +82,8 @@ def binary(left: Expr, operator: str, right: Expr) -> Expr:
     # Few readers know how bitwise operators rank among the others.
     least = Precedence.UNARY if Precedence.OR <= level <= Precedence.SHIFT else level + 1
     first = left.text if left.precedence == level != Precedence.COMPARISON else left.within(least)
-    return Expr(f"{first} {operator} {right.within(least)}", level)
+    negated = binary(left.negated, operator, right) if left.negated and operator in ("*", "/") else None
+    return Expr(f"{first} {operator} {right.within(least)}", level, negated=negated)
 
 
 def unary(operator: str, operand: Expr) -> Expr:
@@ -122,4 +129,5 @@ def dimension(dim: Dim, names: dict[str, str]) -> Expr:
         return binary(left, operator, right).atom if operator else call(factor.function, left, right).text
 
     text = dims.render(dim, factor_text)
-    return Expr(text, Precedence.ATOM if text.isalnum() or text.isidentifier() else Precedence.SUM, is_weak=True)
+    level = Precedence.ATOM if isinstance(dim, int) and dim >= 0 else Precedence.SUM
+    return Expr(text, Precedence.NAME if text.isidentifier() else level, is_weak=True)

@@ -4,29 +4,27 @@ from __future__ import annotations
 
 import linecache
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, TypeAlias
 
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, names_in, sequence
+from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, named, sequence
+from jaxtrans.emit.python.scope import FileScope
 from jaxtrans.errors import UnsupportedError
 from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value, dims, sizes
 from jaxtrans.ir.roles import role_name
-
-if TYPE_CHECKING:
-    from jaxtrans.emit.python.file import PythonFile
 
 Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
 """Given the printer: the op's value, a tuple if it has several; or None after writing statements for it."""
 
 _LONGEST_INLINED = 56
 _MOST_SEARCHED = 32
-_PART = re.compile(r"(\w{1,16})\[(\w{1,3}(?:, \w{1,3})?)\]")
+_LONGEST_PART_NAME = 24
 
 
 @dataclass
@@ -43,6 +41,8 @@ class Block:
     """What the variables of the enclosing Python loop hold now."""
     next_carries: dict[Value, str] = field(default_factory=dict)
     """Which of those each of the region's results ends up in."""
+    last_mentions: dict[str, int] = field(default_factory=dict)
+    """For each variable, the position of the last statement that sets or reads it."""
     last_comment: str = ""
     is_backward: bool = False
 
@@ -52,6 +52,13 @@ def indented(header: str, statements: Sequence[str]) -> str:
     return "\n".join([header, *(statements or ["pass"])]).replace("\n", "\n    ")
 
 
+def _part_name(expr: Expr) -> str | None:
+    """`x_at_0` for `x[0]`."""
+    base, index = expr.subscripted or (expr, "")
+    is_plain = base.precedence is Precedence.NAME and index.replace(", ", "", 1).isalnum() and "None" not in index
+    return name if is_plain and len(name := f"{base}_at_{index}") <= _LONGEST_PART_NAME else None
+
+
 class FunctionPrinter:
     """A target's subclass has a table of rules, and says how dtypes and constants are written."""
 
@@ -59,9 +66,11 @@ class FunctionPrinter:
     """What the array library is imported as."""
     requirement: ClassVar[str]
     """A statement that ends the import under a version of the library that would give other results."""
+    helper_folders: ClassVar[tuple[Path, ...]]
+    """The functions that rules may call, which are copied into the file."""
     rules: ClassVar[Mapping[str, Rule]]
 
-    def __init__(self, file: PythonFile, function: Function) -> None:
+    def __init__(self, file: FileScope, function: Function) -> None:
         self.file = file
         self.function = function
         self.block = Block(function.body, file.namer.child())
@@ -119,7 +128,7 @@ class FunctionPrinter:
     def expr(self, value: Value) -> Expr:
         """The expression for `value`, with its dtype."""
         expr = self.weak(value)
-        return call(self.dtype(value.dtype), expr) if expr.is_weak else expr
+        return replace(call(self.dtype(value.dtype), expr), reads=expr.reads) if expr.is_weak else expr
 
     def exprs_of(self, values: Iterable[Value]) -> list[Expr]:
         """`expr` of each."""
@@ -151,7 +160,11 @@ class FunctionPrinter:
     def is_last_use(self, value: Value) -> bool:
         """Whether `value` is a variable of this block that only the current op uses."""
         is_local = self._homes.get(value) is self.block.region and value not in self.block.pending
-        return is_local and self.uses[value] == 1 and self.expr(value).text.isidentifier()
+        return is_local and self.uses[value] == 1 and self.expr(value).precedence is Precedence.NAME
+
+    def reads(self, values: Iterable[Value]) -> frozenset[str]:
+        """The variables that the expressions for `values` read."""
+        return frozenset[str]().union(*(self.exprs[value].reads for value in values if value in self.exprs))
 
     def dim(self, dim: Dim) -> Expr:
         """A size."""
@@ -181,16 +194,21 @@ class FunctionPrinter:
         text = number_text(constant.array[()], constant.dtype, self.module_name)
         precedence = Precedence.SUM if text.endswith("j") else Precedence.UNARY if text[0] == "-" else Precedence.ATOM
         if not constant.dtype.is_integer:
-            return Expr(text, precedence, is_weak=True)
+            is_negative = constant.dtype.kind == "float" and constant.array < 0
+            negated = self._number(Constant(-constant.array)) if is_negative else None
+            return Expr(text, precedence, is_weak=True, negated=negated)
         number = int(text)
         is_small = -(2**31) <= number < 2**31
         return Expr(text, precedence, True, (number, number)) if is_small else call(self.dtype(constant.dtype), text)
 
     # Writing statements
 
-    def write(self, statement: str) -> None:
-        """Adds a statement to the open block, after the comments that are due."""
+    def write(self, statement: str, mentions: Iterable[str] | None = None) -> None:
+        """Adds a statement, after the comments that are due. By default it `mentions` the current op's variables."""
         block, span = self.block, self._op and self._op.span
+        if mentions is None:
+            mentions = self.reads(self._op.uses + self._op.outputs if self._op else ())
+        block.last_mentions.update(dict.fromkeys(mentions, len(block.statements)))
         if span and span.backward and not block.is_backward and block is self.outermost:
             block.is_backward = True
             statement = f"\n# Backward pass\n{self._source_comment()}{statement}"
@@ -210,13 +228,13 @@ class FunctionPrinter:
     def name(self, value: Value, hint: str | None = None) -> str:
         """Gives `value` a new variable."""
         name = self.block.namer.fresh(value.name or hint)
-        self.exprs[value] = Expr(name)
+        self.exprs[value] = named(name)
         self.block.variables[name] = value
         return name
 
     def rebind(self, name: str, value: Value) -> None:
         """Makes a variable, whose old value is dead, stand for `value`."""
-        self.exprs[value] = Expr(name)
+        self.exprs[value] = named(name)
         for holders in (self.block.variables, self.block.carries):
             if name in holders:
                 holders[name] = value
@@ -238,17 +256,16 @@ class FunctionPrinter:
         # A nested function may read a captured variable later than its place in the text suggests.
         if holder is None or self._uses_left[holder] or holder in self._shared or len(block.pending) > _MOST_SEARCHED:
             return None
-        return None if any(name in names_in(self.exprs[other].text) for other in block.pending) else name
+        return None if name in self.reads(block.pending) else name
 
     def _store(self, value: Value, may_reuse: bool = False) -> None:
         op, expr = self.block.pending.pop(value), self.exprs[value]
         if name := self._free_variable(value) if may_reuse else None:
             self.rebind(name, value)
         else:
-            part = _PART.fullmatch(expr.text)
-            name = self.name(value, f"{part[1]}_at_{part[2]}" if part else role_name(op))
-        self.exprs[value] = Expr(name, is_weak=expr.is_weak, limits=expr.limits)
-        self.write(f"{name} = {expr}")
+            name = self.name(value, _part_name(expr) or role_name(op))
+        self.exprs[value] = named(name, is_weak=expr.is_weak, limits=expr.limits)
+        self.write(f"{name} = {expr}", {name, *expr.reads})
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[Block]:
@@ -278,7 +295,7 @@ class FunctionPrinter:
         for value in self.block.region.results if self.block is self.outermost else ():
             if value in self.block.pending:
                 value_op, expr = self.block.pending.pop(value), self.exprs[value]
-                self.write(f"{self.name(value, role_name(value_op) if value.shape else 'value')} = {expr}")
+                self.write(f"{self.name(value, role_name(value_op) if value.shape else 'value')} = {expr}", expr.reads)
 
     def _bind(self, op: Op[Any], expr: Expr) -> None:
         if len(op.outputs) != 1 or not self.uses[op.outputs[0]]:
@@ -286,8 +303,8 @@ class FunctionPrinter:
             self.write(f"{self.targets(op.outputs, role_name(op))} = {expr}" if is_used else expr.text)
             return
         (value,) = op.outputs
-        self.exprs[value] = expr
-        if expr.text.isidentifier() and op.name == "dimension":
+        self.exprs[value] = replace(expr, reads=self.reads(op.uses))
+        if expr.precedence is Precedence.NAME and op.name == "dimension":
             return
         self.block.pending[value] = op
         may_have_effects = bool(op.regions) or op.name == "call"

@@ -1,7 +1,6 @@
 """Rules for the ops that jax.numpy and NumPy spell alike."""
 
 import operator
-import re
 import string
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,8 +18,6 @@ _OPERATORS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _ON_LIMITS: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
-
-_NEGATIVE_MULTIPLE = re.compile(r"-[\d.]+(e-?\d+)?( [*/] \w+)*")
 
 FUNCTIONS = {
     **{name: name for name in "abs floor ceil square sqrt cbrt exp exp2 expm1 log log2 log1p".split()},
@@ -45,9 +42,7 @@ def infix(symbol: str) -> Rule:
             if max(map(abs, corners)) < 2**31:
                 return replace(binary(left, symbol, right), is_weak=True, limits=(min(corners), max(corners)))
         left, right = p.operands(*op.inputs)
-        if symbol == "+" and op.output.dtype.kind == "float" and _NEGATIVE_MULTIPLE.fullmatch(right.text):
-            return binary(left, "-", Expr(right.text[1:], right.precedence))
-        return binary(left, symbol, right)
+        return binary(left, "-", right.negated) if symbol == "+" and right.negated else binary(left, symbol, right)
 
     return rule
 
@@ -64,7 +59,16 @@ def axis_argument(axes: Sequence[int], rank: int) -> str | None:
     return str(axes[0]) if len(axes) == 1 else sequence(list(axes))
 
 
-def initial(p: Printer, op: Op[a.Axes]) -> str | None:
+def reduction(p: Printer, op: Op[a.Axes], name: str) -> Expr:
+    """The library's reduction `name`, which would widen small integers unless it is told their dtype."""
+    (x,) = op.inputs
+    dtype = p.dtype(x.dtype) if x.dtype.is_integer and name in ("sum", "prod") else None
+    keywords = {"axis": axis_argument(op.attrs.axes, len(x.shape)), "dtype": dtype, "initial": _initial(p, op)}
+    keeping_dims = p.library(name, p.expr(x), **keywords, keepdims="True")
+    return replace(p.library(name, p.expr(x), **keywords), keeping_dims=keeping_dims)
+
+
+def _initial(p: Printer, op: Op[a.Axes]) -> str | None:
     """The `initial=` of a maximum or minimum over a size, such as `n - 1`, that may turn out to be 0."""
     (x,), kind = op.inputs, op.name.removeprefix("reduce_")
     sizes = [x.shape[axis] for axis in op.attrs.axes]
@@ -83,7 +87,8 @@ def slice_text(p: Printer, start: Dim, stop: Dim, size: Dim, stride: int = 1) ->
 
 def indexed(x: Expr, indices: list[str], rank: int) -> Expr:
     """`x[indices]`."""
-    return Expr(f"{x.atom}[{subscript(indices, rank)}]")
+    index = subscript(indices, rank)
+    return Expr(f"{x.atom}[{index}]", subscripted=(x, index))
 
 
 def _slice_indices(p: Printer, op: Op[a.Slice]) -> list[str]:
@@ -95,13 +100,11 @@ def _reshape(p: Printer, op: Op[None]) -> Expr:
     (x,), shape = op.inputs, op.output.shape
     if without_units(x.shape) != without_units(shape):
         return method(p.expr(x), "ravel") if len(shape) == 1 else method(p.expr(x), "reshape", *map(p.dim, shape))
-    reduction = p.inlined(x, *_KEEPS_DIMS)
-    if reduction and p.exprs[x].text.startswith(p.module_name) and _kept_shape(reduction) == shape:
-        return Expr(f"{p.expr(x).text[:-1]}, keepdims=True)")
-    window = p.inlined(x, "slice")
-    text = p.expr(x)
-    if window and text.text.endswith("]"):
-        starts, source = [p.dim(start).text for start in window.attrs.starts], p.expr(window.inputs[0])
+    reduced, window, text = p.inlined(x, *_KEEPS_DIMS), p.inlined(x, "slice"), p.expr(x)
+    if reduced and text.keeping_dims and _kept_shape(reduced) == shape:
+        return text.keeping_dims
+    if window and text.subscripted:
+        starts, (source, _) = [p.dim(start).text for start in window.attrs.starts], text.subscripted
         return indexed(source, _unit_indices(x.shape, shape, _slice_indices(p, window), starts), len(x.shape))
     return indexed(text, _unit_indices(x.shape, shape, [":"] * len(x.shape), ["0"] * len(x.shape)), len(x.shape))
 

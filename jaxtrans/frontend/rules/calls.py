@@ -1,13 +1,14 @@
 """Rules for primitives that call a jaxpr. They decide what stays a function."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params, subjaxprs
+from jax.extend.core import jaxpr_as_fun
 
 from jaxtrans.frontend import derivatives, idioms, version
+from jaxtrans.frontend.jaxprs import equation_count, has_fixed_sizes
 from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import Results, Rule, Step
 from jaxtrans.ir import Checkpoint, Function, Value
@@ -15,26 +16,6 @@ from jaxtrans.ir import attrs as a
 
 # A library's function with more equations stays a function.
 _LARGEST_INLINED = 60
-
-
-def _size(memo: dict[Hashable, Any], jaxpr: Any) -> int:
-    """The number of equations, those of nested jaxprs too."""
-    if (key := ("size", id(jaxpr.eqns))) not in memo:
-        memo[key] = jaxpr, len(jaxpr.eqns) + sum(_size(memo, inner) for inner in subjaxprs(jaxpr))
-    size: int = memo[key][1]
-    return size
-
-
-def inlined_size(memo: dict[Hashable, Any], jaxpr: Any, traces_jax: bool) -> int:
-    """The least number of equations that translating `jaxpr` takes. A call that may stay a function counts as one."""
-    if (key := ("inlined size", id(jaxpr.eqns))) not in memo:
-        size = len(jaxpr.eqns)
-        for eqn in jaxpr.eqns:
-            may_stay = eqn.primitive.name == "jit" or (traces_jax and eqn.primitive.name == "remat2")
-            for inner in jaxprs_in_params(eqn.params):
-                size += 0 if may_stay and _has_fixed_sizes(memo, inner) else inlined_size(memo, inner, traces_jax)
-        memo[key] = jaxpr, size
-    return int(memo[key][1])
 
 
 def _is_one_expression(step: Step, jaxpr: Any) -> bool:
@@ -51,18 +32,6 @@ def _owner(jaxpr: Any) -> Owner:
 def _inline(step: Step, jaxpr: version.Jaxpr, inputs: Sequence[Value] | None = None) -> list[Value]:
     fixed_span = _is_one_expression(step, version.opened(jaxpr))
     return step.translator.inline(jaxpr, step.inputs if inputs is None else inputs, fixed_span=fixed_span)
-
-
-def _has_fixed_sizes(memo: dict[Hashable, Any], jaxpr: Any) -> bool:
-    """Symbolic sizes are known in the main function only."""
-    if (key := ("static", id(jaxpr.eqns))) not in memo:
-        variables = [*jaxpr.invars, *(variable for eqn in jaxpr.eqns for variable in eqn.outvars)]
-        is_static = not any(
-            jax.export.is_symbolic_dim(n) for variable in variables for n in getattr(variable.aval, "shape", ())
-        )
-        is_static &= not any(eqn.primitive.name == "dim_as_value" for eqn in jaxpr.eqns)
-        memo[key] = jaxpr, is_static and all(_has_fixed_sizes(memo, inner) for inner in subjaxprs(jaxpr))
-    return bool(memo[key][1])
 
 
 def _call(step: Step, jaxpr: version.Jaxpr, name: str, checkpoint: Checkpoint | None = None) -> Results:
@@ -86,15 +55,17 @@ def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Re
     inner = version.opened(jaxpr)
     if version.is_pmap(inner):
         return step.translator.inline(jaxpr, step.inputs)
-    is_worth_a_name = _size(step.translator.memo, inner) > (0 if _owner(inner) is Owner.USER else _LARGEST_INLINED)
+    is_worth_a_name = equation_count(step.translator.memo, inner) > (
+        0 if _owner(inner) is Owner.USER else _LARGEST_INLINED
+    )
     is_self_contained = not any(type(effect).__name__ == "NamedAxisEffect" for effect in inner.effects)
-    if is_worth_a_name and is_self_contained and _has_fixed_sizes(step.translator.memo, inner):
+    if is_worth_a_name and is_self_contained and has_fixed_sizes(step.translator.memo, inner):
         return _call(step, jaxpr, name)
     return _inline(step, jaxpr)
 
 
 def _checkpoint(step: Step, jaxpr: Any, prevent_cse: Any, differentiated: bool, policy: Any = None) -> Results:
-    if not step.translator.traces_jax or not _has_fixed_sizes(step.translator.memo, jaxpr):
+    if not step.translator.traces_jax or not has_fixed_sizes(step.translator.memo, jaxpr):
         return _inline(step, jaxpr)
     if differentiated:
         # The barrier is what makes XLA recompute rather than keep the forward values.
@@ -121,7 +92,7 @@ def _linear_solve(step: Step, const_lengths: Any, jaxprs: Any) -> Results:
     used = [*range(first, first + const_lengths.solve), *range(sum(const_lengths), len(step.inputs))]
     if step.translator.traces_jax:
         solve = jaxpr_as_fun(jaxprs.solve)
-        whole = step.translator.retrace(lambda *inputs: solve(*(inputs[place] for place in used)), step)
+        whole = step.retrace(lambda *inputs: solve(*(inputs[place] for place in used)))
         if (kept := derivatives.call_with_rule(step, "linear_solve", whole, reverse_only=False)) is not None:
             return kept
     return _inline(step, jaxprs.solve, [step.inputs[place] for place in used])
@@ -134,7 +105,7 @@ def _sparse_solve(step: Step, tol: float, reorder: int) -> Results:
         rows = jnp.searchsorted(row_starts, jnp.arange(len(data)), side="right") - 1
         return jnp.linalg.solve(jnp.zeros((len(b), len(b)), data.dtype).at[rows, columns].add(data), b)
 
-    return step.translator.expand(solve_densely, step.inputs)
+    return step.expand(solve_densely, step.inputs)
 
 
 def _plain_call(step: Step, **params: Any) -> Results:

@@ -36,7 +36,7 @@ def _on_keys(step: Step, impl: Any = None, shape: Any = (), bit_width: int = 0, 
     impl = impl or version.key_implementation(step.eqn.invars[0].aval.dtype)
     data = [key_data(step, value) if value.dtype.kind == "key" else value for value in step.inputs]
     function = version.on_key_data(step.eqn.primitive.name, impl, step.eqn.params)
-    results = step.translator.expand(function, data)
+    results = step.expand(function, data)
     return step.emit("wrap_key", inputs=results) if step.type.dtype.kind == "key" else results
 
 

@@ -1,19 +1,18 @@
 """The form of a rule that translates one primitive."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import Any, TypeAlias
 
-from jaxtrans.frontend.version import Equation
+import jax
+
+from jaxtrans.frontend.translator import Translator
+from jaxtrans.frontend.values import retrace, trace
+from jaxtrans.frontend.version import Equation, Jaxpr
 from jaxtrans.ir import Region, Type, Value
 from jaxtrans.simplify.simplifier import Simplifier
-
-if TYPE_CHECKING:
-    from jaxtrans.frontend.translate import Translator
 
 Results: TypeAlias = Value | Sequence[Value]
 
@@ -48,6 +47,17 @@ class Step:
     ) -> tuple[Value, ...]:
         """Adds an op with the equation's output types and, unless others are given, its inputs."""
         return self.builder.emit(name, self.inputs if inputs is None else inputs, self.types, attrs, regions)
+
+    def expand(self, function: Callable[..., Any], inputs: Sequence[Value]) -> list[Value]:
+        """Traces a jax.numpy function and adds its ops."""
+        jaxpr = trace(function, [value.type for value in inputs], x64=jax.config.read("jax_enable_x64"))
+        if jaxpr is None:
+            raise CannotTranslateError("this operation on symbolic sizes")
+        return self.translator.inline(jaxpr, inputs, fixed_span=True)
+
+    def retrace(self, function: Callable[..., Any]) -> Jaxpr:
+        """The jaxpr of `function` on the types of the equation's inputs."""
+        return retrace(function, [atom.aval for atom in self.eqn.invars])
 
 
 def same_as(name: str) -> Rule:

@@ -1,4 +1,4 @@
-"""Removes what nothing needs, and joins single operations into expressions that a person would write."""
+"""Dead code elimination, and forward substitution into the expressions that a person would write."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -28,7 +28,10 @@ _LONGEST_EXPRESSION = 15
 
 
 def remove_dead(block: Block, outputs: Iterable[Buffer]) -> Block:
-    """`block` without the statements on which neither `outputs` nor an effect depend."""
+    """`block` without the statements on which neither `outputs` nor an effect depend.
+
+    a = exp(x[i]); y[i] = x[i]      ->      y[i] = x[i]
+    """
     needs: dict[Resource, list[Resource]] = defaultdict(list)
 
     def record(block: Block, control: list[Resource]) -> None:
@@ -141,7 +144,10 @@ def _without_negation(value: n.Apply) -> n.Apply:
 
 
 def inline_values(block: Block) -> Block:
-    """Puts each unnamed value that is used once, and each plain load, in the place of its use."""
+    """Puts each unnamed value that is used once, and each plain load, in the place of its use.
+
+    a = x[i]; b = -a; y[i] = 1 + b      ->      y[i] = 1 - x[i]
+    """
     uses: Counter[Resource] = Counter()
     fixed: set[Variable] = set()
     # A value that only goes to a buffer or to a loop's carry is known by that name.

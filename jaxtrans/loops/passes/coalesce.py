@@ -1,19 +1,22 @@
-"""Removes copies by giving their two buffers one memory, which is what makes updates and loop carries work in place."""
+"""Coalesces the two buffers of a copy where liveness allows it, which makes updates and loop carries work in place.
+
+    copy t <- x; t[k] = 0                  x[k] = 0
+    copy x <- t                    ->
+
+A carry that cannot share its successor's memory swaps with it. The numpy target plans its updates on the IR instead
+(its `buffers.py`): there the library chooses what is a view, while here fusion has decided which buffers exist.
+"""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes
-
-# Smaller buffers are copied, so that their addresses stay fixed.
-_LEAST_SWAPPED_BYTES = 1024
-# From this size on, a result takes the place of an operand that is not needed again, to spare the cache.
-_LEAST_OVERWRITTEN_BYTES = 1 << 15
 
 
 @dataclass
@@ -134,7 +137,7 @@ class _Groups(Rewriter):
         target, source = self.buffer(site.copy.target), self.buffer(site.copy.source)
         if source not in self._ages or target is source or {target, source} & self._outputs:
             return False
-        is_large = typical(target.bytes) >= _LEAST_SWAPPED_BYTES
+        is_large = typical(target.bytes) >= machine.LEAST_SWAPPED
         return site.depth > 0 and is_large and self._members[source].isdisjoint(site.live_after)
 
     def is_swapped(self, buffer: Buffer) -> bool:
@@ -158,7 +161,7 @@ def _overwrites(block: Block) -> Iterator[tuple[Buffer, Buffer]]:
             continue
         read = dict.fromkeys(b for s in walk(loop.body) for b in reads(s) if isinstance(b, Buffer))
         for new in dict.fromkeys(s.buffer for s in walk(loop.body) if isinstance(s, n.Store)):
-            if typical(new.bytes) >= _LEAST_OVERWRITTEN_BYTES:
+            if typical(new.bytes) >= machine.L1_CACHE:
                 yield from ((new, old) for old in read if (old.dtype, old.size) == (new.dtype, new.size))
 
 

@@ -1,15 +1,20 @@
-"""Merges loops over the same range, and shrinks each buffer that then lives for one iteration only."""
+"""Fuses loops over the same range, and contracts a buffer that then lives for one iteration.
+
+allocate t[n]                          for i:
+for i: t[i] = exp(x[i])        ->          allocate t[1]
+for i: y[i] = t[i] + 1                     t[0] = exp(x[i]); y[i] = t[0] + 1
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
+from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.indices import at_most, limits, linear_form, typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
-from jaxtrans.loops.passes.nests import SHORT_LOOP
 from jaxtrans.loops.traverse import (
     Effects,
     Rewriter,
@@ -22,12 +27,6 @@ from jaxtrans.loops.traverse import (
     parts,
     walk,
 )
-
-# How many statements back a partner is looked for, and how many a merged loop may hold.
-_WINDOW = 48
-_MOST_STATEMENTS = 2000
-# A row up to this size stays in the first-level cache, and on the stack.
-_MOST_ROW_BYTES = 1 << 14
 
 
 def fuse(block: Block) -> Block:
@@ -92,7 +91,7 @@ def _merge_back(done: list[tuple[Statement, Effects]], loop: n.For, effects: Eff
     """Moves `loop` up into an earlier one. What it needs from in between moves up before them both."""
     needed = Effects(set(), set())
     moved: list[int] = []
-    for place in range(len(done) - 1, max(len(done) - _WINDOW, 0) - 1, -1):
+    for place in range(len(done) - 1, max(len(done) - machine.FUSION_WINDOW, 0) - 1, -1):
         earlier, its_effects = done[place]
         blocks_needed = bool(its_effects.conflicts(needed))
         if isinstance(earlier, n.For) and not blocks_needed and (merged := _merge(earlier, its_effects, loop, effects)):
@@ -113,7 +112,7 @@ def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: 
     if not first.independent and (first_effects.conflicts(second_effects) or not _is_flat(first)):
         return None
     shared = (first_effects.reads | first_effects.writes) & second_effects.reads
-    if not any(isinstance(resource, Buffer) for resource in shared) or not _pays(first, second):
+    if not any(isinstance(resource, Buffer) for resource in shared) or not _is_profitable(first, second):
         return None
     body = Substitution({second.counter: dims.variable(first.counter)}).block(second.body)
     merged = replace(first, body=first.body + body)
@@ -123,20 +122,22 @@ def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: 
     return merged if is_safe else None
 
 
-def _pays(first: n.For, second: n.For) -> bool:
+def _is_profitable(first: n.For, second: n.For) -> bool:
     statements = [*walk(first.body), *walk(second.body)]
-    if len(statements) > _MOST_STATEMENTS or any(isinstance(s, n.Call | n.While | n.If) for s in statements):
+    if len(statements) > machine.MOST_FUSED_STATEMENTS or any(
+        isinstance(s, n.Call | n.While | n.If) for s in statements
+    ):
         return False
     # A loop that accumulates runs on one thread.
     free = [loop for loop in (first, second) if not accumulations(loop)]
-    if len(free) == 1 and any(map(bodies, free[0].body)) and not at_most(work(free), LEAST_THREADED_WORK):
+    if len(free) == 1 and any(map(bodies, free[0].body)) and not at_most(work(free), machine.THREAD_WORK):
         return False
-    # Beside a long inner loop, a dear scalar body would lose its vector lanes.
+    # Beside a long inner loop, an expensive scalar body would lose its vector lanes.
     flat = list(filter(_is_flat, (first, second)))
     if len(flat) != 1:
         return True
     own, other = (typical(work(loop.body)) for loop in (flat[0], second if flat[0] is first else first))
-    return own < FUNCTION_COST // 3 or 32 * own <= other
+    return own < machine.FUNCTION_COST // 3 or machine.SCALAR_SHARE * own <= other
 
 
 def _is_flat(loop: n.For) -> bool:
@@ -144,7 +145,9 @@ def _is_flat(loop: n.For) -> bool:
 
 
 def _is_long_loop(statement: Statement) -> bool:
-    return isinstance(statement, n.For) and (not statement.independent or typical(trips(statement)) > SHORT_LOOP)
+    return isinstance(statement, n.For) and (
+        not statement.independent or typical(trips(statement)) > machine.SHORT_LOOP
+    )
 
 
 class _Contraction(Rewriter):
@@ -176,7 +179,7 @@ def _fuse(block: Block, inherited: set[Buffer], contracted: set[Buffer]) -> Bloc
 
 
 def _contract(loop: n.For, private: set[Buffer], contracted: set[Buffer]) -> n.For:
-    inner, room = Effects.of(loop.body).writes, _MOST_ROW_BYTES
+    inner, room = Effects.of(loop.body).writes, machine.ROW_BYTES
     rows, large = {}, set()
     for buffer, offsets in _offsets(loop).items():
         if buffer not in private or (row := _row(offsets, loop.counter, inner)) is None:

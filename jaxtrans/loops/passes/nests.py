@@ -4,24 +4,21 @@ import functools
 from collections import defaultdict
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.costs import FUNCTION_COST, trips, work
+from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.indices import linear_form, typical
 from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
 from jaxtrans.loops.traverse import Rewriter, Substitution, accumulations, index_in, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
-# An inner loop of up to this many iterations is written out.
-SHORT_LOOP = 4
-_MOST_UNROLLED_STATEMENTS = 240
-# Nests that are this small are in the cache anyway, and gain more from vector lanes than from merging row by row.
-_SMALL_NEST = 1024
-_SHORT_ROW = 32
-
 
 def collapse(block: Block, writer: Writer, only_small: bool = False) -> Block:
-    """Turns a loop around a loop into one, where the two walk memory without a gap."""
+    """Turns a loop around a loop into one, where the two walk memory without a gap.
+
+    for i in 3: for j in 5: y[5*i + j] = 0      ->      for k in 15: y[k] = 0
+    """
 
     def visit(statement: Statement) -> Statement:
         outer = map_bodies(statement, lambda body: collapse(body, writer, only_small))
@@ -29,9 +26,11 @@ def collapse(block: Block, writer: Writer, only_small: bool = False) -> Block:
             return outer
         if not (outer.independent and inner.independent and inner.start == 0) or linear_form(inner.stop)[0]:
             return outer
-        if only_small and typical(trips(outer) * inner.stop) > _SMALL_NEST:
-            is_dear = typical(inner.stop) < _SHORT_ROW and typical(work(inner.body)) >= FUNCTION_COST
-            if not is_dear:
+        if only_small and typical(trips(outer) * inner.stop) > machine.SMALL_NEST:
+            is_expensive = (
+                typical(inner.stop) < machine.SHORT_ROW and typical(work(inner.body)) >= machine.FUNCTION_COST
+            )
+            if not is_expensive:
                 return outer
         for index in {index_in(part) for s in walk(inner.body) for part in parts(operands(s))}:
             steps, _ = linear_form(index)
@@ -75,7 +74,10 @@ class _Iteration(Substitution):
 
 
 def unroll(block: Block, writer: Writer, outer_lanes: int = 0) -> Block:
-    """Writes out short inner loops, so that the loop around them can run in vector lanes."""
+    """Unrolls short inner loops, so that the loop around them can run in vector lanes.
+
+    for i: for j in 2: y[2*i + j] = x[i]      ->      for i: y[2*i] = x[i]; y[2*i + 1] = x[i]
+    """
     result: list[Statement] = []
     for statement in block:
         lanes = typical(trips(statement)) if isinstance(statement, n.For) and statement.independent else 0
@@ -88,11 +90,20 @@ def unroll(block: Block, writer: Writer, outer_lanes: int = 0) -> Block:
 
 
 def unroll_reductions(block: Block, writer: Writer) -> Block:
-    """Writes out a short loop around a long reduction, so that its copies can merge and share their loads."""
+    """Unrolls a short loop around a long reduction. Fusion then jams the copies, which share their loads.
+
+    for j in 2: for i: s += w[i] * x[2*i + j]      ->      for i: s += w[i] * x[2*i]
+                                                           for i: t += w[i] * x[2*i + 1]
+    """
     result: list[Statement] = []
     for statement in block:
         loop = map_bodies(statement, functools.partial(unroll_reductions, writer=writer))
-        if isinstance(loop, n.For) and loop.independent and loop.start == 0 and loop.stop in range(SHORT_LOOP + 1):
+        if (
+            isinstance(loop, n.For)
+            and loop.independent
+            and loop.start == 0
+            and loop.stop in range(machine.SHORT_LOOP + 1)
+        ):
             inner = [s for s in loop.body if not is_straight((s,))]
             if len(inner) == 1 and isinstance(inner[0], n.For) and _is_plain_reduction(inner[0]):
                 result += [s for k in range(typical(loop.stop)) for s in _Iteration(loop, k, writer).block(loop.body)]
@@ -102,7 +113,7 @@ def unroll_reductions(block: Block, writer: Writer) -> Block:
 
 
 def _is_plain_reduction(loop: n.For) -> bool:
-    is_short = SHORT_LOOP * len(loop.body) <= _MOST_UNROLLED_STATEMENTS
+    is_short = machine.SHORT_LOOP * len(loop.body) <= machine.MOST_UNROLLED_STATEMENTS
     return loop.independent and is_short and is_straight(loop.body) and bool(accumulations(loop))
 
 
@@ -110,9 +121,9 @@ def _counts_to_unroll(loop: n.For, outer_lanes: int) -> range | None:
     if not (loop.independent and isinstance(loop.start, int) and isinstance(loop.stop, int) and is_straight(loop.body)):
         return None
     counts = range(loop.start, loop.stop)
-    fills_no_vector = len(counts) < SHORT_LOOP
-    is_short = fills_no_vector or len(counts) <= min(SHORT_LOOP, outer_lanes)
-    return counts if is_short and len(counts) * len(loop.body) <= _MOST_UNROLLED_STATEMENTS else None
+    fills_no_vector = len(counts) < machine.SHORT_LOOP
+    is_short = fills_no_vector or len(counts) <= min(machine.SHORT_LOOP, outer_lanes)
+    return counts if is_short and len(counts) * len(loop.body) <= machine.MOST_UNROLLED_STATEMENTS else None
 
 
 def is_straight(block: Block) -> bool:
@@ -171,7 +182,10 @@ class _Scalarization(Rewriter):
 
 
 def scalarize(block: Block, writer: Writer) -> Block:
-    """Replaces by variables the buffers that live inside independent loops and are only touched at fixed offsets."""
+    """Scalar replacement of the buffers that live inside independent loops and are only touched at fixed offsets.
+
+    for i: allocate t[1]; t[0] = x[i]; y[i] = t[0]      ->      for i: t = x[i]; y[i] = t
+    """
     private = {
         s.buffer
         for loop in walk(block)

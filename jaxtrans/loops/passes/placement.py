@@ -1,4 +1,9 @@
-"""Gives each buffer a scope, and a place on the stack or in the workspace that others use before and after it."""
+"""Memory planning: gives each buffer a scope, and a place on the stack, in an unwritten output or in the workspace.
+
+allocate a, b, c                       allocate a at 0; a = f(x)
+a = f(x); b = g(a)             ->      allocate b at 4096; b = g(a)
+c = h(b)                               allocate c at 0; c = h(b)
+"""
 
 import itertools
 from collections import defaultdict
@@ -6,23 +11,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from jaxtrans.ir import Dim, DType
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import bodies, buffers_of, map_bodies, walk
-
-_ALIGNMENT = 64
-_LARGEST_STACK_BUFFER = 1 << 12
-_LEAST_BORROWED_BYTES = 1 << 15
-# Buffers whose distance is a multiple of a page compete for the same lines of the cache.
-_PAGE, _STAGGER = 1 << 12, 5 * _ALIGNMENT
 
 # The positions of a statement and of those around it, each with the number of the block that it is in.
 _Path = tuple[tuple[int, int], ...]
 
 
 @dataclass
-class _Life:
+class _LiveRange:
     """The statements from `first` to `last` of one block, which run from time `start` to `end`."""
 
     first: _Path
@@ -43,7 +43,7 @@ class _Placer:
     def __init__(self, block: Block, outputs: Iterable[Buffer]) -> None:
         self._outputs = set(outputs)
         self._own = {s.buffer for s in walk(block) if isinstance(s, n.Allocate)} - self._outputs
-        self._lives: dict[Buffer, _Life] = {}
+        self._lives: dict[Buffer, _LiveRange] = {}
         # The outermost statement that first names each output.
         self._first_use: dict[Buffer, tuple[int, int]] = {}
         self._lenders: dict[Buffer, Buffer] = {}
@@ -70,7 +70,7 @@ class _Placer:
             here, start = (*path, (number, position)), next(self._clock)
             for buffer in buffers_of(statement):
                 if buffer in self._own:
-                    self._lives.setdefault(buffer, _Life(here, here, [buffer])).last = here
+                    self._lives.setdefault(buffer, _LiveRange(here, here, [buffer])).last = here
                 elif buffer in self._outputs:
                     self._first_use.setdefault(buffer, here[0])
             for body in bodies(statement):
@@ -84,7 +84,7 @@ class _Placer:
         one, other = self._lives[a], self._lives[b]
         self._swapped |= {a, b}
         if one is not other:
-            joint = _Life(min(one.first, other.first), max(one.last, other.last), one.buffers + other.buffers)
+            joint = _LiveRange(min(one.first, other.first), max(one.last, other.last), one.buffers + other.buffers)
             self._lives.update(dict.fromkeys(joint.buffers, joint))
 
     def choose_stack(self, block: Block, room: int) -> int:
@@ -95,7 +95,9 @@ class _Placer:
         for position, statement in enumerate(block):
             for buffer in self._starting.get((number, position), ()):
                 size = buffer.bytes
-                fits = isinstance(size, int) and size <= min(_LARGEST_STACK_BUFFER, room - used - reserved[position])
+                fits = isinstance(size, int) and size <= min(
+                    machine.LARGEST_STACK_BUFFER, room - used - reserved[position]
+                )
                 if isinstance(size, int) and (number in self._threaded or (fits and buffer not in self._swapped)):
                     used += size
                 else:
@@ -112,7 +114,7 @@ class _Placer:
         total: Dim = 0
         for (_, size), buffers in sorted(classes.items(), key=lambda entry: entry[0][1] is not None):
             # Buffers of one symbolic size are counted in units of that size.
-            unit = 1 if size is None else _rounded(buffers[0].bytes)
+            unit = 1 if size is None else aligned(buffers[0].bytes)
             places, end = self._pack({b: _padded(b.bytes) if isinstance(b.bytes, int) else 1 for b in buffers})
             self.offsets.update({buffer: total + place * unit for buffer, place in places.items()})
             total += end * unit
@@ -120,12 +122,12 @@ class _Placer:
 
     def _borrow_outputs(self) -> None:
         """A large buffer whose life ends before a large output is first written can lie in that output."""
-        large = [b for b in self._in_workspace if isinstance(b.bytes, int) and b.bytes >= _LEAST_BORROWED_BYTES]
+        large = [b for b in self._in_workspace if isinstance(b.bytes, int) and b.bytes >= machine.L1_CACHE]
         for output, statement in reversed(self._first_use.items()):
-            if not isinstance(room := output.bytes, int) or room < _LEAST_BORROWED_BYTES:
+            if not isinstance(room := output.bytes, int) or room < machine.L1_CACHE:
                 continue
             start = self._times[statement][0]
-            sizes = {b: typical(_rounded(b.bytes)) for b in large if b.dtype is output.dtype and b not in self._lenders}
+            sizes = {b: typical(aligned(b.bytes)) for b in large if b.dtype is output.dtype and b not in self._lenders}
             sizes = {b: size for b, size in sizes.items() if size <= room and self._lives[b].end < start}
             for buffer, place in self._pack(sizes)[0].items():
                 if place + sizes[buffer] <= room:
@@ -133,7 +135,7 @@ class _Placer:
 
     def _pack(self, sizes: dict[Buffer, int]) -> tuple[dict[Buffer, int], int]:
         """Largest first, each in the lowest gap that is free all its life."""
-        taken: list[tuple[int, int, _Life]] = []
+        taken: list[tuple[int, int, _LiveRange]] = []
         places = {}
         for buffer in sorted(sizes, key=lambda buffer: -sizes[buffer]):
             life, place = self._lives[buffer], 0
@@ -172,12 +174,14 @@ def _private_bytes(statement: Statement) -> int:
     return max((_private_bytes(inner) for body in bodies(statement) for inner in body), default=0)
 
 
-def _rounded(size: Dim) -> Dim:
-    return (size + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
+def aligned(size: Dim) -> Dim:
+    """Bytes, rounded up to whole cache lines."""
+    return (size + machine.CACHE_LINE - 1) // machine.CACHE_LINE * machine.CACHE_LINE
 
 
 def _padded(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT + (_STAGGER if size > _PAGE and size % _PAGE == 0 else 0)
+    """A whole number of pages gets an odd number of lines more, so that the next buffer falls on other cache sets."""
+    return typical(aligned(size)) + 5 * machine.CACHE_LINE * (size > machine.PAGE and size % machine.PAGE == 0)
 
 
 def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int) -> Placed:

@@ -1,30 +1,27 @@
-"""Marks the loops that run in vector lanes, and those that run on threads."""
+"""Vectorizes innermost loops, and parallelizes the outermost ones that have enough work. Both are only hints.
+
+for i:                                 for i threads:
+    for j: y[i, j] = exp(x[j])   ->        for j simd: y[i, j] = exp(x[j])
+"""
 
 from dataclasses import replace
 
 from jaxtrans.ir import Dim
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.arrays import VECTOR_LENGTH
-from jaxtrans.loops.costs import FUNCTION_COST, LEAST_THREADED_WORK, trips, work
+from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
 from jaxtrans.loops.traverse import accumulations, map_bodies, walk
 from jaxtrans.loops.writer import Writer
 
-_LEAST_THREADED_COPY_BYTES = 1 << 20
-_FEW_ITERATIONS = 8
-
 
 def schedule(block: Block, writer: Writer, private_bytes: int, may_thread: bool) -> Block:
     """`block` with `simd` and `threads` set. The buffers of a thread may take `private_bytes` of its stack."""
 
     def visit(statement: Statement) -> Statement:
-        if (
-            isinstance(statement, n.Copy)
-            and may_thread
-            and typical(statement.target.bytes) >= _LEAST_THREADED_COPY_BYTES
-        ):
+        if isinstance(statement, n.Copy) and may_thread and typical(statement.target.bytes) >= machine.THREAD_COPY:
             statement = as_loop(statement, writer)
         if not isinstance(statement, n.For) or not statement.independent:
             return map_bodies(statement, lambda body: schedule(body, writer, private_bytes, may_thread))
@@ -38,14 +35,14 @@ def schedule(block: Block, writer: Writer, private_bytes: int, may_thread: bool)
 def _is_short_sum(loop: n.For) -> bool:
     """Adding up the lanes at the end would take longer than such a loop does without them."""
     return (
-        typical(trips(loop)) < 2 * VECTOR_LENGTH
-        and typical(work(loop.body)) < FUNCTION_COST
+        typical(trips(loop)) < 2 * machine.VECTOR_LANES
+        and typical(work(loop.body)) < machine.FUNCTION_COST
         and bool(accumulations(loop))
     )
 
 
 def _surplus_work(loop: n.For, private_bytes: int) -> Dim | None:
-    surplus = work([loop]) - LEAST_THREADED_WORK
+    surplus = work([loop]) - machine.THREAD_WORK
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
     # Each thread needs buffers of its own, and has them on its stack.
@@ -53,6 +50,8 @@ def _surplus_work(loop: n.For, private_bytes: int) -> Dim | None:
     if not isinstance(private, int) or private > private_bytes:
         return None
     inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
-    if typical(trips(loop)) < _FEW_ITERATIONS and any(typical(_surplus_work(s, private_bytes) or 0) > 0 for s in inner):
+    if typical(trips(loop)) < machine.THREAD_TRIPS and any(
+        typical(_surplus_work(s, private_bytes) or 0) > 0 for s in inner
+    ):
         return None
     return surplus

@@ -1,4 +1,6 @@
-"""Stores an array of short rows, such as the coordinates of many points, one column after the other.
+"""Turns an array of structures, such as 100 points of 3 coordinates, into a structure of arrays.
+
+    for i: y[i] = p[3*i] * p[3*i + 1]      ->      for i: y[i] = p[i] * p[i + 100]
 
 A loop over the points then reads whole vectors, where it would otherwise pick every third element.
 """
@@ -9,18 +11,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.arrays import VECTOR_LENGTH
 from jaxtrans.loops.costs import trips
 from jaxtrans.loops.indices import at_most, linear_form, typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
-from jaxtrans.loops.passes.nests import SHORT_LOOP, as_loop
+from jaxtrans.loops.passes.nests import as_loop
 from jaxtrans.loops.traverse import Rewriter, Substitution, bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
-
-_WIDTHS = range(2, SHORT_LOOP + 1)
-# How many strided accesses must be saved for each one that is added.
-_LEAST_PAYOFF = 4
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def _statements(block: Block, loop: n.For | None, runs: int) -> Iterator[tuple[S
     for statement in block:
         yield statement, loop, runs
         count = typical(trips(statement)) if isinstance(statement, n.For) else 1
-        inner = statement if isinstance(statement, n.For) and count > SHORT_LOOP else loop
+        inner = statement if isinstance(statement, n.For) and count > machine.SHORT_LOOP else loop
         for body in bodies(statement):
             yield from _statements(body, inner, runs * count)
 
@@ -78,7 +76,7 @@ class _Survey:
 
     def can_change(self, buffer: Buffer, width: int) -> bool:
         size = buffer.size
-        if buffer in self._fixed or not isinstance(size, int) or size % width or size < width * VECTOR_LENGTH:
+        if buffer in self._fixed or not isinstance(size, int) or size % width or size < width * machine.VECTOR_LANES:
             return False
         return all(_split(a.offset, width) or self._is_flat(a, width) for a in self.accesses[buffer])
 
@@ -90,7 +88,7 @@ class _Survey:
         base = _split(access.offset - dims.variable(loop.counter), width)
         return loop.start % width == 0 and loop.stop % width == 0 and base is not None and base[1] == 0
 
-    def pays(self, group: set[Buffer], chosen: set[Buffer], width: int) -> bool:
+    def is_profitable(self, group: set[Buffer], chosen: set[Buffer], width: int) -> bool:
         accesses = [access for buffer in group for access in self.accesses[buffer]]
         saved = sum(a.runs for a in accesses if a.step in (width, -width) and a.loop and a.loop.independent)
         added = sum(typical(buffer.size) for buffer in group - self.own)
@@ -100,7 +98,7 @@ class _Survey:
             if access.loop and access.step == 1:
                 others = self._in_loop[access.loop.counter]
                 added += access.runs * any(a.buffer not in chosen and a.step == 1 for a in others)
-        return saved > _LEAST_PAYOFF * added
+        return saved > machine.LAYOUT_GAIN * added
 
 
 def _choose(survey: _Survey, width: int) -> set[Buffer]:
@@ -116,12 +114,12 @@ def _choose(survey: _Survey, width: int) -> set[Buffer]:
         joint = set[Buffer]().union(*(groups[buffer] for buffer in linked & chosen & survey.own))
         groups.update(dict.fromkeys(joint, joint))
     distinct = {id(group): group for group in groups.values()}.values()
-    while losers := [group for group in distinct if group <= chosen and not survey.pays(group, chosen, width)]:
+    while losers := [group for group in distinct if group <= chosen and not survey.is_profitable(group, chosen, width)]:
         chosen.difference_update(*losers)
     return chosen
 
 
-class _Planes(Rewriter):
+class _ByColumns(Rewriter):
     def __init__(self, widths: dict[Buffer, int], stand_ins: dict[Buffer, Buffer], writer: Writer) -> None:
         self._widths, self._stand_ins, self._writer = widths, stand_ins, writer
         self._keeps_offsets = False
@@ -176,17 +174,17 @@ def _by_rows(loop: n.For, width: int, writer: Writer) -> n.For:
 
 
 def store_by_columns(block: Block, outputs: Iterable[Buffer], writer: Writer) -> Block:
-    """`block` with the new layout wherever it pays. An input gets a copy in that layout."""
+    """`block` with the new layout wherever it is profitable. An input gets a copy in that layout."""
     survey = _Survey(block, outputs)
     steps: Counter[Dim] = Counter()
     for access in itertools.chain.from_iterable(survey.accesses.values()):
         steps[access.step] += access.runs
-    width = max(_WIDTHS, key=steps.__getitem__)
+    width = max(range(2, machine.SHORT_LOOP + 1), key=steps.__getitem__)
     chosen = _choose(survey, width) if steps[width] else set()
     if not chosen:
         return block
     inputs = [buffer for buffer in survey.accesses if buffer in chosen - survey.own]
     stand_ins = {buffer: replace(buffer, name=f"{buffer.name}_columns", data=None) for buffer in inputs}
-    filling = _Planes(dict.fromkeys(stand_ins.values(), width), {}, writer)
+    filling = _ByColumns(dict.fromkeys(stand_ins.values(), width), {}, writer)
     start = [s for old, new in stand_ins.items() for s in (n.Allocate(new), filling.statement(n.Copy(new, old)))]
-    return (*start, *_Planes(dict.fromkeys(chosen, width), stand_ins, writer).block(block))
+    return (*start, *_ByColumns(dict.fromkeys(chosen, width), stand_ins, writer).block(block))

@@ -1,4 +1,9 @@
-"""Reuses values that merging and unrolling loops has left computed twice, or stored and then loaded again."""
+"""Common subexpression elimination and store-to-load forwarding, for what fusion and unrolling leave behind.
+
+a = exp(x[i]); y[i] = a                a = exp(x[i]); y[i] = a
+b = exp(x[i]); c = y[i]        ->      z[i] = a * a
+z[i] = b * c
+"""
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
@@ -6,7 +11,7 @@ from jaxtrans.loops.nodes import Block, Buffer, Expression, Variable
 from jaxtrans.loops.traverse import Effects, Substitution, bodies, reads_in, walk, writes
 
 
-class _Reuse(Substitution):
+class _ValueNumbering(Substitution):
     def __init__(self, changing: set[Variable], sums: set[Variable]) -> None:
         super().__init__({})
         self._changing, self._sums = changing, sums
@@ -84,9 +89,9 @@ def _differs(left: Dim, right: Dim) -> bool:
     return isinstance(distance, int) and distance != 0
 
 
-def reuse_values(block: Block) -> Block:
+def eliminate_subexpressions(block: Block) -> Block:
     """`block` with each value made once. A `Declare` of a variable that never changes becomes a `Let`."""
     changes = [s for s in walk(block) if isinstance(s, n.Assign | n.Accumulate)]
     # A sum is only read once it is complete, so its readers need no copy of it.
     sums = {s.variable for s in changes if isinstance(s, n.Accumulate) and s.op == "add"}
-    return _Reuse({s.variable for s in changes} - sums, sums).block(block)
+    return _ValueNumbering({s.variable for s in changes} - sums, sums).block(block)

@@ -1,8 +1,14 @@
-"""Walks a transposed array in tiles, so that each line of the cache is used up before it is dropped."""
+"""Tiles a nest that walks a transposed array, so that each cache line is used up before it is evicted.
+
+for i in 256:                          for I in 16: for J in 16:
+    for j in 256:              ->          for i in 16: for j in 16:
+        y[i, j] = x[j, i]                      y[16*I + i, 16*J + j] = x[16*J + j, 16*I + i]
+"""
 
 from dataclasses import replace
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.indices import linear_form, typical
@@ -10,9 +16,6 @@ from jaxtrans.loops.nodes import INDEX, Block, Statement
 from jaxtrans.loops.passes.nests import is_straight
 from jaxtrans.loops.traverse import Substitution, accumulations, index_in, map_bodies, operands, parts
 from jaxtrans.loops.writer import Writer
-
-_SIDE = 16
-_SHORTEST_TILED_SIDE = 128
 
 
 def tile(block: Block, writer: Writer) -> Block:
@@ -32,25 +35,27 @@ def _crosses_rows(outer: n.For, inner: n.For) -> bool:
     for loop in (outer, inner):
         if not loop.independent or loop.start != 0 or linear_form(loop.stop)[0]:
             return False
-        if typical(loop.stop) < _SHORTEST_TILED_SIDE:
+        if typical(loop.stop) < machine.LEAST_TILED_SIDE:
             return False
     if not is_straight(inner.body) or accumulations(inner):
         return False
     steps = [linear_form(index_in(part))[0] for statement in inner.body for part in parts(operands(statement))]
-    return any(step.get(outer.counter) == 1 and typical(step.get(inner.counter, 0)) >= _SIDE for step in steps)
+    return any(
+        step.get(outer.counter) == 1 and typical(step.get(inner.counter, 0)) >= machine.TILE_SIDE for step in steps
+    )
 
 
 def _tiled(outer: n.For, inner: n.For, writer: Writer) -> n.For:
     def cut(loop: n.For) -> tuple[n.For, Block, n.For, Dim]:
         """The loop over tiles, what works out a tile's side, the loop within a tile, and the old counter."""
-        count = (loop.stop + _SIDE - 1) // _SIDE
-        tiles, within = writer.counter(0, count), writer.counter(0, _SIDE)
-        first = _SIDE * dims.variable(tiles)
-        side: Dim = _SIDE
+        count = (loop.stop + machine.TILE_SIDE - 1) // machine.TILE_SIDE
+        tiles, within = writer.counter(0, count), writer.counter(0, machine.TILE_SIDE)
+        first = machine.TILE_SIDE * dims.variable(tiles)
+        side: Dim = machine.TILE_SIDE
         with writer.scope() as setup:
-            if loop.stop % _SIDE != 0:
-                left = writer.apply("min", position(_SIDE, INDEX), position(loop.stop - first, INDEX))
-                side = writer.index(left, (1, _SIDE))
+            if loop.stop % machine.TILE_SIDE != 0:
+                left = writer.apply("min", position(machine.TILE_SIDE, INDEX), position(loop.stop - first, INDEX))
+                side = writer.index(left, (1, machine.TILE_SIDE))
         over_tiles, in_tile = replace(loop, counter=tiles, stop=count), replace(loop, counter=within, stop=side)
         return over_tiles, tuple(setup), in_tile, first + dims.variable(within)
 

@@ -17,77 +17,77 @@ def _name(*values: Value) -> str | None:
 
 
 def _start(lowering: Lowering, op: Op[Any], body: Region) -> list[Array]:
-    """The homes of a loop's carries, which hold their first values: a variable for a scalar, else a buffer."""
-    count, homes = len(op.outputs), []
+    """The storage of a loop's carries, holding their first values: a variable for a scalar, else a buffer."""
+    count, slots = len(op.outputs), []
     inputs, params = op.inputs[len(op.inputs) - count :], body.params[len(body.params) - count :]
     for value in inputs:
         lowering.release(lowering.array(value))
     for value, param, output in zip(inputs, params, op.outputs):
         first, name = lowering.array(value), _name(param, output, value)
         if 0 in value.shape:
-            homes.append(first)
+            slots.append(first)
         elif value.shape:
-            homes.append(first.copied(name or (first.buffer.name if isinstance(first, Stored) else "state")))
+            slots.append(first.copied(name or (first.buffer.name if isinstance(first, Stored) else "state")))
         else:
-            homes.append(Uniform(lowering.writer, (), lowering.writer.declare(first.at(()), name, "state")))
-    return homes
+            slots.append(Uniform(lowering.writer, (), lowering.writer.declare(first.at(()), name, "state")))
+    return slots
 
 
-def _assign(home: Array, value: Array) -> None:
-    if 0 in home.shape:
+def _assign(slot: Array, value: Array) -> None:
+    if 0 in slot.shape:
         return
-    if isinstance(home, Uniform):
-        assert isinstance(home.value, n.Variable)
-        home.writer.add(n.Assign(home.value, value.at(())))
-    elif isinstance(home, Stored) and isinstance(value, Stored) and value.is_whole:
-        home.writer.add(n.Copy(home.buffer, value.buffer))
+    if isinstance(slot, Uniform):
+        assert isinstance(slot.value, n.Variable)
+        slot.writer.add(n.Assign(slot.value, value.at(())))
+    elif isinstance(slot, Stored) and isinstance(value, Stored) and value.is_whole:
+        slot.writer.add(n.Copy(slot.buffer, value.buffer))
     else:
-        value.write_to(home)
+        value.write_to(slot)
 
 
-def _advance(lowering: Lowering, homes: Sequence[Array], results: Sequence[Array]) -> None:
+def _advance(lowering: Lowering, slots: Sequence[Array], results: Sequence[Array]) -> None:
     """Gives the carries their next values. All of these are worked out first, as they may read any carry."""
     writer = lowering.writer
-    variables = {home.value for home in homes if isinstance(home, Uniform) and not home.shape}
-    changed = [(home, result) for home, result in zip(homes, results) if result is not home and 0 not in home.shape]
+    variables = {slot.value for slot in slots if isinstance(slot, Uniform) and not slot.shape}
+    changed = [(slot, result) for slot, result in zip(slots, results) if result is not slot and 0 not in slot.shape]
 
-    def detached(home: Array, result: Array) -> Array:
-        name = f"next_{home.buffer.name}" if isinstance(home, Stored) else "next"
-        if not is_small(home.shape) or (isinstance(result, Stored) and result.is_whole and home.shape):
+    def detached(slot: Array, result: Array) -> Array:
+        name = f"next_{slot.buffer.name}" if isinstance(slot, Stored) else "next"
+        if not is_small(slot.shape) or (isinstance(result, Stored) and result.is_whole and slot.shape):
             return result.copied(name)
         values = [writer.let(value, name) if value in variables else value for value in result.elements()]
-        return from_elements(writer, home.shape, values, name)
+        return from_elements(writer, slot.shape, values, name)
 
-    for home, result in [(home, detached(home, result)) for home, result in changed]:
-        _assign(home, result)
+    for slot, result in [(slot, detached(slot, result)) for slot, result in changed]:
+        _assign(slot, result)
 
 
 def _for(lowering: Lowering, op: Op[attrs.For], start: Array, stop: Array, *_: Array) -> list[Array]:
     writer, (body,) = lowering.writer, op.regions
     # Unlike an index, a bound that lies far out must keep its value.
     first, end = (writer.index(x.at(()), x.dtype.limits if x.dtype.bits == 64 else None) for x in (start, stop))
-    homes = _start(lowering, op, body)
+    slots = _start(lowering, op, body)
     counter = writer.counter(first, end, body.params[0].name)
     count = Uniform(writer, (), position(dims.variable(counter), start.dtype))
-    statements = writer.block(lambda: _advance(lowering, homes, lowering.inner(body, [count, *homes])))
+    statements = writer.block(lambda: _advance(lowering, slots, lowering.inner(body, [count, *slots])))
     writer.add(n.For(counter, first, end, statements, op.attrs.reverse))
-    return homes
+    return slots
 
 
 def _while(lowering: Lowering, op: Op[None], *_: Array) -> list[Array]:
     writer, (test, body) = lowering.writer, op.regions
-    homes = _start(lowering, op, body)
+    slots = _start(lowering, op, body)
     with writer.scope() as prelude:
-        condition = lowering.inner(test, homes)[0].at(())
-    statements = writer.block(lambda: _advance(lowering, homes, lowering.inner(body, homes)))
+        condition = lowering.inner(test, slots)[0].at(())
+    statements = writer.block(lambda: _advance(lowering, slots, lowering.inner(body, slots)))
     writer.add(n.While(tuple(prelude), condition, statements))
-    return homes
+    return slots
 
 
 def _cond(lowering: Lowering, op: Op[None], index: Array) -> list[Array]:
     writer, choice = lowering.writer, index.at(())
 
-    def home(value: Value) -> Array:
+    def allocate(value: Value) -> Array:
         if 0 in value.shape:
             return lowering.nothing(value)
         if value.shape:
@@ -96,18 +96,18 @@ def _cond(lowering: Lowering, op: Op[None], index: Array) -> list[Array]:
 
     def branch(region: Region) -> n.Block:
         with writer.scope() as statements:
-            for target, result in zip(homes, lowering.inner(region, [])):
+            for target, result in zip(slots, lowering.inner(region, [])):
                 _assign(target, result)
         return tuple(statements)
 
-    homes = [home(value) for value in op.outputs]
+    slots = [allocate(value) for value in op.outputs]
     chain, *later = map(branch, op.regions)
     for number, block in enumerate(later, 1):
         is_chosen = choice if choice.dtype is BOOL else n.Apply("ge", (choice, literal(number, choice.dtype)), BOOL)
         chain = (n.If(is_chosen, block, chain),)
     for statement in chain:
         writer.add(statement)
-    return homes
+    return slots
 
 
 def _argument(array: Array) -> n.Expression | n.Pointer:

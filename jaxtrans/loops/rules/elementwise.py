@@ -3,17 +3,14 @@
 from typing import Any
 
 from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
-from jaxtrans.loops.arrays import VECTOR_LENGTH, Array, Computed, Stored, Uniform
-from jaxtrans.loops.costs import FUNCTION_COST, op_cost
+from jaxtrans.loops import machine
+from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform
+from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import fits, literal, position
 from jaxtrans.loops.indices import Index, typical
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
-from jaxtrans.loops.passes.nests import SHORT_LOOP
 from jaxtrans.loops.rules.routines import call_routine
-
-# These stay in the cache and on one thread, so a routine's own loop loses nothing to a merged one.
-_SHORT_ARRAYS = range(2 * VECTOR_LENGTH, 4097)
 
 
 def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: object = None) -> Array:
@@ -32,16 +29,18 @@ def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     spread = [operand.broadcast(op.output.shape) for operand in operands]
     shape = op.output.shape
     routine, size = f"{op.name}_each", op.output.type.size
-    if routine in lowering.context.target.routines and op.output.dtype.kind == "float" and size in _SHORT_ARRAYS:
+    is_short = isinstance(size, int) and 2 * machine.VECTOR_LANES <= size <= machine.LONGEST_ROUTINE_MAP
+    if routine in lowering.context.target.routines and op.output.dtype.kind == "float" and is_short:
         result = Stored.allocate(lowering.writer, lowering.name, shape, op.output.dtype)
         arguments = [size, spread[0].contiguous("angles").pointer(), result.pointer((), True)]
-        call_routine(lowering, routine, result.dtype, arguments, work=size * FUNCTION_COST)
+        call_routine(lowering, routine, result.dtype, arguments, work=size * machine.FUNCTION_COST)
         return result
     row = typical(shape[-1]) if shape else 0
-    has_odd_rows = SHORT_LOOP < row < 3 * VECTOR_LENGTH and row % SHORT_LOOP and typical(op.output.type.size) >= 8 * row
-    if op_cost(op.name) < FUNCTION_COST or not has_odd_rows:
+    lanes = machine.VECTOR_LANES
+    has_odd_rows = lanes // 2 < row < 3 * lanes and row % (lanes // 2) and typical(size) >= lanes * row
+    if op_cost(op.name) < machine.FUNCTION_COST or not has_odd_rows:
         return mapped(op.name, *spread, dtype=op.output.dtype, attributes=op.attrs)
-    # Row by row, much of a dear function would fall outside the vector lanes, so it gets one flat loop to itself.
+    # Row by row, much of an expensive function would fall outside the vector lanes, so it gets one flat loop.
     flat = [x if isinstance(x, Uniform) else x.contiguous("operand") for x in spread]
     return mapped(op.name, *flat, dtype=op.output.dtype, attributes=op.attrs).stored(lowering.name)
 

@@ -10,8 +10,8 @@ from typing import Any
 from jaxtrans.ir import Dim, Op, Shape, attrs, broadcast_shapes
 from jaxtrans.ir.builder import taken_shape
 from jaxtrans.ir.types import BOOL, I32
+from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
-from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import as_index, fits, literal, position
 from jaxtrans.loops.indices import Index, at_most, is_below, limits, typical, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
@@ -143,8 +143,9 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
             return _put_scalars(lowering, op, x, updates.broadcast(shape), indices)
     result = _writable_copy(lowering, op, x)
     updates, *arrays_now = map(lowering.array, op.inputs[1:])
-    if spread and updates.cost >= op_cost("div") and typical(shape[-1] if len(shape) > axis + len(spread) else 1) < 8:
-        # The loop over the indices runs in order, so dear updates are worked out before it, in vector lanes.
+    row = typical(shape[-1]) if len(shape) > axis + len(spread) else 1
+    if spread and updates.cost >= machine.DIVISION_COST and row < machine.VECTOR_LANES:
+        # The loop over the indices runs in order, so expensive updates are computed before it, in vector lanes.
         updates = updates.stored("updates")
     updates, indices = updates.broadcast(shape), [array.broadcast(spread) for array in arrays_now]
 

@@ -8,8 +8,7 @@ from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.lowering import Lowering, Rule
-
-_CACHE_LINE = 64
+from jaxtrans.loops.passes.placement import aligned
 
 
 def _parallel_for(lowering: Lowering, op: Op[attrs.Scan], *arrays: Array) -> list[Array]:
@@ -21,7 +20,7 @@ def _parallel_for(lowering: Lowering, op: Op[attrs.Scan], *arrays: Array) -> lis
     shared = {x: lowering.array(x) for x in work.inputs if x not in stacks}
     passed = {x: array.contiguous("argument").pointer() if x.shape else array.at(()) for x, array in shared.items()}
     outputs = [Stored.allocate(writer, x.name or "shards", x.shape, x.dtype) for x in op.outputs]
-    share = (callee.workspace_bytes + _CACHE_LINE - 1) // _CACHE_LINE * _CACHE_LINE
+    share = aligned(callee.workspace_bytes)
     scratch = [writer.allocate("scratch", n.SCRATCH, count * share)] if share != 0 else []
     counter = writer.counter(0, count, "device")
     device = dims.variable(counter)

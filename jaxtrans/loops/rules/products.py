@@ -1,16 +1,13 @@
 """Matrix products: written out, as loops, or by the library, as their size suggests."""
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, dims
+from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, reshaped
 from jaxtrans.loops.indices import Index, at_most, pick, typical, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import Expression
 from jaxtrans.loops.rules.reductions import combiner, fastest_axis, reduce
 from jaxtrans.loops.rules.routines import call_routine
-
-# In multiplications, for a product of two matrices and for that of a matrix and a vector.
-_LEAST_LIBRARY_WORK = 4096
-_LEAST_LIBRARY_VECTOR_WORK = 16384
 
 
 def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array:
@@ -44,9 +41,9 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
 
 
 def _needs_library(m: Dim, n: Dim, k: Dim) -> bool:
-    if k in (0, 1) or (m, n) == (1, 1) or sorted(map(typical, (m, n, k)))[1] <= 4:
+    if k in (0, 1) or (m, n) == (1, 1) or sorted(map(typical, (m, n, k)))[1] <= machine.SHORT_LOOP:
         return False
-    return typical(m * n * k) >= (_LEAST_LIBRARY_VECTOR_WORK if 1 in (m, n) else _LEAST_LIBRARY_WORK)
+    return typical(m * n * k) >= (machine.LIBRARY_VECTOR_PRODUCT if 1 in (m, n) else machine.LIBRARY_PRODUCT)
 
 
 def _layout(matrices: Stored) -> tuple[Dim, bool] | None:
@@ -80,11 +77,8 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
         arguments = [m, n, k, a.pointer(index), *a_layout, b.pointer(index), *b_layout, c.pointer(index, True), n]
         call_routine(lowering, "matmul", a.dtype, arguments, work=m * n * k)
 
-    if batch and typical(dims.product(batch)) < 8 and typical(m * n * k) >= 1 << 22:
-        # Each product is large enough to share out itself.
-        lowering.writer.nest(batch, multiply, independent=False)
-    else:
-        lowering.writer.nest(batch, multiply)
+    is_few = typical(dims.product(batch)) < machine.THREAD_TRIPS
+    lowering.writer.nest(batch, multiply, not (is_few and typical(m * n * k) >= machine.SELF_THREADED_PRODUCT))
     return c
 
 

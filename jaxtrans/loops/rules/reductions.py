@@ -7,23 +7,15 @@ from typing import Any
 from jaxtrans.ir import Dim, DType, Op, attrs, dims, dtype_of
 from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.types import BOOL
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.arrays import VECTOR_LENGTH, Array, Computed, Stored, Uniform, every_index, from_elements, is_small
+from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, every_index, from_elements, is_small
 from jaxtrans.loops.folding import literal, position
 from jaxtrans.loops.indices import Index, at_most, pick, typical, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.target import Target
-
-# A longer reduction is made in blocks. That keeps sums accurate, and gives threads work whose result does not depend
-# on their number. Along a row, each vector lane only adds up its own share of a block.
-_ROW_BLOCK = 1024
-_COLUMN_BLOCK = 256
-_MOST_WRITTEN_OUT_TERMS = 128
-_SHORT_AXIS = 4
-# A running float32 sum that is longer is kept in float64, or else compensated.
-_LONGEST_NARROW_RUN = 64
 
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and", "sub": "xor"}
 _WIDER = {"float32": "float64", "complex64": "complex128"}
@@ -57,7 +49,7 @@ def reduce(x: Array, axes: Sequence[int], op: str, name: str, along: int | None)
     if any(x.shape[axis] == 0 for axis in axes):
         return Uniform(x.writer, shape, _neutral(op, x.dtype))
     order = [*kept, *sorted(axes, key=lambda axis: (axis == along, axis))]
-    by_columns = along in kept and typical(x.shape[along]) >= _SHORT_AXIS
+    by_columns = along in kept and typical(x.shape[along]) >= machine.SHORT_LOOP
     return _reduce_tail(
         x.transpose(order), len(kept), op, name, kept.index(along) if along in kept and by_columns else None
     )
@@ -68,15 +60,15 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     writer, shape, tail = x.writer, x.shape[:rank], x.shape[rank:]
     length = dims.product(tail)
     if isinstance(length, int):
-        is_few = is_small(shape) and is_small(tail) and typical(x.size) <= _MOST_WRITTEN_OUT_TERMS
-        if is_few or length <= _SHORT_AXIS:
+        is_few = is_small(shape) and is_small(tail) and typical(x.size) <= machine.MOST_UNROLLED_TERMS
+        if is_few or length <= machine.SHORT_LOOP:
 
             def element(index: Index) -> Expression:
                 terms = (x.at(index + rest) for rest in every_index(tail))
                 return writer.combine(op, terms)
 
             return Computed(writer, shape, x.dtype, element, [x], length - 1 + (length - 1) * x.cost)
-    block = _ROW_BLOCK if column is None else _COLUMN_BLOCK
+    block = machine.ROW_BLOCK if column is None else machine.COLUMN_BLOCK
     if isinstance(length, int) and length <= 2 * block:
         return _accumulate(x, rank, op, name, column)
     rows = _even_block(tail[0], block // max(1, typical(dims.product(tail[1:]))))
@@ -85,7 +77,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     else:
         partial = _accumulate(x, rank, op, f"partial_{name}", column, rows)
     finish = _reduce_tail if isinstance(partial.size, int) else _accumulate
-    if op != "add" or at_most(dims.product(partial.shape[rank:]), _SHORT_AXIS):
+    if op != "add" or at_most(dims.product(partial.shape[rank:]), machine.SHORT_LOOP):
         return finish(partial, rank, op, name, column)
     wide = mapped("convert", partial, dtype=_wider(x))
     return mapped("convert", finish(wide, rank, op, name, column), dtype=x.dtype)
@@ -93,7 +85,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
 
 def _even_block(length: Dim, most: int) -> int:
     """A size for blocks that fill whole vectors, and if possible leave no shorter block at the end."""
-    sizes = range(most - most % (2 * VECTOR_LENGTH), most // 2, -2 * VECTOR_LENGTH)
+    sizes = range(most - most % (2 * machine.VECTOR_LANES), most // 2, -2 * machine.VECTOR_LANES)
     return next((size for size in sizes if length % size == 0), most)
 
 
@@ -128,7 +120,7 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
     result = stored.view(shape, lambda index: pick(index, layout))
     # Taking several rows at once spares loads and stores of the sums.
     is_even = [isinstance(tail[0], int) and tail[0] % size == 0 and (block or size) % size == 0 for size in (4, 2)]
-    group = 1 if x.cost > _SHORT_AXIS else 4 if is_even[0] else 2 if is_even[1] else 1
+    group = 1 if x.cost > machine.SHORT_LOOP else 4 if is_even[0] else 2 if is_even[1] else 1
 
     def sum_columns(outer: Index) -> None:
         def add_row(rest: Index) -> None:
@@ -175,10 +167,10 @@ def _cumulative(lowering: Lowering, op: Op[attrs.Cumulative], x: Array) -> Array
         x.shape[axis],
         x.shape[axis + 1 :],
     )
-    is_long = not isinstance(length, int) or length > _LONGEST_NARROW_RUN
+    is_long = not isinstance(length, int) or length > machine.LONGEST_PLAIN_RUN
     wide = _wider(x) if is_long and scalar_op == "add" else x.dtype
     is_compensated = is_long and scalar_op == "add" and wide.name in _WIDER
-    if x.cost >= VECTOR_LENGTH and not inner:
+    if x.cost >= machine.VECTOR_LANES and not inner:
         x = x.stored("terms")
     result = Stored.allocate(writer, lowering.name, x.shape, x.dtype)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
 from jaxtrans.ir.types import BOOL
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored
 from jaxtrans.loops.folding import literal, position
@@ -13,9 +14,6 @@ from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.target import Target
 
 Argument = Dim | bool | n.Pointer
-
-# Up to this size a decomposition into straight-line code beats the library.
-_LARGEST_INLINE_SIDE = 4
 
 
 def call_routine(
@@ -79,7 +77,7 @@ def _factorize(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
 
 def _has_routine(op: Op[Any], target: Target) -> bool:
     x = op.inputs[0]
-    is_tiny = all(isinstance(size, int) and size <= _LARGEST_INLINE_SIDE for size in x.shape[-2:])
+    is_tiny = all(isinstance(size, int) and size <= machine.LARGEST_INLINE_MATRIX for size in x.shape[-2:])
     is_inline = is_tiny and op.name in ("cholesky", "lu", "triangular_solve")
     return op.name in target.routines and x.dtype.is_inexact and not x.dtype.is_narrow_float and not is_inline
 
@@ -98,7 +96,9 @@ def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
         arguments: list[Argument] = [*sizes, rows.pointer(), result.pointer((), True)]
         flags = [] if is_real else [kind.startswith("i")]
         dtype = x.dtype if x.dtype.kind == "complex" else result.dtype
-        call_routine(lowering, kind if is_real else "fft", dtype, arguments + flags, sizes, work=50 * rows.size)
+        call_routine(
+            lowering, kind if is_real else "fft", dtype, arguments + flags, sizes, work=machine.FFT_COST * rows.size
+        )
         x = result.transpose(order)
     return x
 

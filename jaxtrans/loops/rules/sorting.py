@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxtrans.ir import Dim, Op, attrs, dtype_of
 from jaxtrans.ir.types import BOOL, I32
+from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored
 from jaxtrans.loops.folding import literal, position
@@ -14,8 +15,6 @@ from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.rules.routines import call_routine
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.writer import Writer
-
-_WORK_PER_ELEMENT = 100
 
 
 def _last_axis(rank: int, axis: int) -> list[int]:
@@ -37,7 +36,7 @@ def _on_rows(lowering: Lowering, name: str, x: Stored, outputs: Sequence[Stored]
     def one(index: Index) -> None:
         length = x.shape[-1]
         arguments = [x.pointer(index), *(output.pointer(index, True) for output in outputs), length, *counts]
-        call_routine(lowering, name, x.dtype, arguments, [length], work=_WORK_PER_ELEMENT * length)
+        call_routine(lowering, name, x.dtype, arguments, [length], work=machine.SORT_COST * length)
 
     lowering.writer.nest(x.shape[:-1], one)
 

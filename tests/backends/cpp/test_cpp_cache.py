@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jaxtrans.errors import BuildError, MissingToolError
+from jaxtrans.errors import BuildError, MissingToolError, TranspileError
 from jaxtrans_cpp.building import toolchain
 from jaxtrans_cpp.building.cache import cached_file
 
@@ -112,7 +112,7 @@ def test_several_sources_with_awkward_names():
 
 
 def test_a_file_cannot_leave_the_build_folder():
-    with pytest.raises(BuildError, match="leads out"):
+    with pytest.raises(TranspileError, match="outside"):
         constant(1, "../value.cpp")
 
 

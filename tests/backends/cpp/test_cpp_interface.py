@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.cpp import WARNINGS, assert_agrees, compile_files, cpp, normal
+from support.agreement import normal
+from support.cpp import WARNINGS, assert_agrees, compile_files, cpp
 
 import jaxtrans
 from jaxtrans.errors import BuildError, ProgramError

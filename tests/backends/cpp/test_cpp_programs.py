@@ -1,17 +1,13 @@
 """Whole programs on the cpp target, against JAX. Each is built without warnings and run under ASan and UBSan."""
 
-import os
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support.cpp import assert_close, cpp, normal, run_sanitized
-from support.loop_programs import random_program
+from support.agreement import assert_close, normal
+from support.cpp import cpp, run_sanitized
 
-# For a longer search, raise this in the environment.
-RANDOM_PROGRAMS = int(os.environ.get("JAXTRANS_RANDOM_PROGRAMS", "4"))
 EXTREMES = np.int32([0, 1, -1, 7, 32, -(2**31), 2**31 - 1, -9, 100])
 SPECIAL = np.float32([0, -0.0, 1.5, -2, np.inf, -np.inf, np.nan, 3e9, 1e-3])
 
@@ -96,13 +92,6 @@ PROGRAMS = [
 
 @pytest.mark.parametrize(("function", "arguments"), PROGRAMS, ids=[function.__name__ for function, _ in PROGRAMS])
 def test_programs_under_sanitizers(function, arguments, tmp_path):
-    want = jax.jit(function)(*arguments)
-    assert_close(run_sanitized(cpp(function, *arguments), arguments, want, tmp_path), want)
-
-
-@pytest.mark.parametrize("seed", range(RANDOM_PROGRAMS))
-def test_random_programs_under_sanitizers(seed, tmp_path):
-    function, arguments = random_program(seed)
     want = jax.jit(function)(*arguments)
     assert_close(run_sanitized(cpp(function, *arguments), arguments, want, tmp_path), want)
 

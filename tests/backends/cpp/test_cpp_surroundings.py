@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.cpp import compile_files, cpp, normal
+from support.agreement import normal
+from support.cpp import compile_files, cpp
 
 from jaxtrans_cpp.building import mpi, toolchain
 from jaxtrans_cpp.codegen import scratch

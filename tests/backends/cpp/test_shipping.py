@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import ROOT
-from support.cpp import compile_files, normal
+from support.agreement import normal
+from support.cpp import compile_files
 
 from jaxtrans import transpile
 

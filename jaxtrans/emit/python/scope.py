@@ -1,0 +1,80 @@
+"""The top level of a Python file: its names, constants and weights."""
+
+import builtins
+import keyword
+from collections.abc import Mapping
+
+from jaxtrans.emit.names import Namer
+from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_literal, is_native
+from jaxtrans.emit.python.expressions import Expr, method
+from jaxtrans.ir import OPS, Constant, Module
+
+# By the name that each binds, in groups: the standard library, then others.
+IMPORTS: tuple[Mapping[str, str], ...] = (
+    {
+        "contextlib": "import contextlib",
+        "functools": "import functools",
+        "math": "import math",
+        "os": "import os",
+        "sys": "import sys",
+        "threading": "import threading",
+        "traceback": "import traceback",
+        "ThreadPoolExecutor": "from concurrent.futures import ThreadPoolExecutor",
+        "Path": "from pathlib import Path",
+    },
+    {
+        "jax": "import jax",
+        "jnp": "import jax.numpy as jnp",
+        "ml_dtypes": "import ml_dtypes",
+        "np": "import numpy as np",
+        "lax": "from jax import lax",
+        "io_callback": "from jax.experimental import io_callback",
+        "P": "from jax.sharding import PartitionSpec as P",
+        "MPI": "from mpi4py import MPI",
+    },
+)
+_USED_BUILTINS = "abs bool complex dict float int len map max min print range reversed slice tuple zip"
+_RESERVED = {
+    *keyword.kwlist,
+    *_USED_BUILTINS.split(),
+    *(name for name in dir(builtins) if name.endswith("Error")),
+    *(name for group in IMPORTS for name in group),
+    "WEIGHTS",
+}
+
+
+class FileScope:
+    """What the functions of one file share."""
+
+    def __init__(self, module: Module, options: Mapping[str, object]) -> None:
+        self.module = module
+        self.source_comments = bool(options["source_comments"])
+        self._has_weights_file = bool(options["weights_file"])
+        self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
+        self.namer = Namer([*_RESERVED, module.main.name])
+        self.function_names: dict[str, str] = {}
+        # Statements that run once, on import.
+        self.globals: list[str] = []
+        self._constants: dict[Constant, Expr] = {}
+        self.weights: dict[Constant, str] = {}
+        self._weight_namer = Namer(["file", "allow_pickle"], ascii_only=True)
+
+    def constant(self, namer: Namer, constant: Constant) -> Expr:
+        """A NumPy array that is made on import: from a literal or, if it is large, from the weights file."""
+        if constant not in self._constants:
+            dtype = constant.dtype
+            spelled = f"{'np' if is_native(dtype) else 'ml_dtypes'}.{dtype.name}"
+            if constant.array.size <= LARGEST_LITERAL or not self._has_weights_file:
+                name = self.namer.reserve(namer.fresh((constant.name or "table").upper()))
+                self.globals.append(f"{name} = {array_literal(constant.array, dtype, spelled)}")
+                self._constants[constant] = Expr(name)
+            else:
+                self.weights[constant] = self._weight_namer.fresh(constant.name or "weight")
+                stored = Expr(f'WEIGHTS["{self.weights[constant]}"]')
+                self._constants[constant] = stored if is_native(dtype) else method(stored, "view", spelled)
+        return self._constants[constant]
+
+    def global_name(self, hint: str) -> str:
+        """A new name at the top level, which none of the main function's parameters hides."""
+        is_parameter = any(parameter.name == hint for parameter in self.module.signature.parameters)
+        return self.namer.fresh(f"{hint}_function" if is_parameter else hint)

@@ -1,0 +1,40 @@
+"""The cpp and numpy targets against JAX, exactly, on random programs. Every tenth also runs under ASan and UBSan.
+
+JAXTRANS_SEEDS=0:5000 makes it a long run.
+"""
+
+import os
+
+import jax
+import pytest
+from support.agreement import assert_close
+from support.cpp import run_sanitized
+from support.exact_programs import ExactProgram
+
+import jaxtrans
+from jaxtrans.loops import machine
+
+SEEDS = range(*map(int, os.environ.get("JAXTRANS_SEEDS", "0:50").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_exact_program(seed, monkeypatch, tmp_path):
+    program = ExactProgram(seed)
+    for name, value in program.machine.items():
+        monkeypatch.setattr(machine, name, value)
+    with jax.enable_x64(program.kind.dtype == "float64"):
+        function = jax.jit(program.function)
+        given = [x.copy() for x in program.arguments]
+        targets = [jaxtrans.transpile(function, *program.types, target=t, name="subject") for t in ("numpy", "cpp")]
+        results, want = [emitted(*given) for emitted in targets], program.expected(function)
+        if seed % 10 == 0:
+            results.append(run_sanitized(targets[1], given, want, tmp_path, program.sizes))
+        try:
+            assert_close(results, [want] * len(results), 0, 0)
+        except AssertionError:
+            # XLA's fusion miscompiles some shifts in place (openxla/xla 49176). Op by op it is right, but slow.
+            want = program.expected(function, xla_disable_hlo_passes="fusion,algsimp")
+            assert_close(results, [want] * len(results), 0, 0)
+        assert_close(given, program.arguments, 0)
+    if seed % 50 == 0:
+        jax.clear_caches()
