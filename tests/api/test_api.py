@@ -43,7 +43,7 @@ def affine(params, x, shift=0.0, *, scale=1.0):
 
 
 def test_importing_does_not_import_jax():
-    code = "import sys, jaxtrans.ir, jaxtrans.sizes, jaxtrans.cli; jaxtrans.targets(); print('jax' in sys.modules)"
+    code = "import sys, jaxtrans.ir, jaxtrans.ir.sizes, jaxtrans.cli; jaxtrans.targets(); print('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from support.agreement import PYTHON_TARGETS, TARGETS, assert_close, assert_matches_jax, normal
 
 import jaxtrans
-from jaxtrans.frontend import translator, version
+from jaxtrans.frontend import translate, translator, version
 from jaxtrans.frontend.rules.primitives import RULES
 
 # JAX takes these out itself, when it is asked to thread mutable arrays through as values.
@@ -190,6 +190,6 @@ def test_a_program_too_large_to_inline_is_refused_before_any_of_it_is(monkeypatc
     function = jnp.sin
     for _ in range(30):
         function = jax.jit(lambda x, inner=function: inner(inner(x)))
-    monkeypatch.setattr(translator, "apply_rule", None)
+    monkeypatch.setattr(translate, "apply_rule", None)
     with pytest.raises(jaxtrans.UnsupportedError, match="over 5,000,000 equations"):
         jaxtrans.transpile(function, jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32))

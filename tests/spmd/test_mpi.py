@@ -195,7 +195,7 @@ def test_a_failing_rank_ends_the_job(tmp_path, ranks, statement, message):
 IN_ONE_SCRIPT = """
 import equinox, jax, jaxtrans, numpy as np, pytest
 from unittest import mock
-from jaxtrans_cpp import toolchain
+from jaxtrans_cpp.building import toolchain
 from mpi4py import MPI
 
 toolchain._compile = mock.Mock(wraps=toolchain._compile)

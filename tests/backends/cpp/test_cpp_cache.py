@@ -13,7 +13,7 @@ from jaxtrans_cpp.building.cache import cached_file
 # Says when it starts to build, and finishes once its input closes.
 BUILDER = """
 import sys
-from jaxtrans_cpp.cache import cached_file
+from jaxtrans_cpp.building.cache import cached_file
 def build(folder):
     (folder / "file").write_text("half")
     print("building", flush=True)

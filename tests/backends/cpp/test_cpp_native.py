@@ -322,7 +322,7 @@ def test_a_cycle_through_the_fallback_is_collected():
 
 FORK_SCRIPT = """
 import ctypes, os, signal, sys
-from jaxtrans_cpp.threads import open_library
+from jaxtrans_cpp.building.threads import open_library
 fill = open_library(sys.argv[1]).fill
 value, result, workspace = ctypes.c_float(2), (ctypes.c_float * 2**20)(), (ctypes.c_float * 2**20)()
 def run():

@@ -39,7 +39,7 @@ def long_reductions(x):
 def library(a):
     positive = a @ a.T + jnp.eye(20)
     factors = jnp.linalg.cholesky(positive), jnp.linalg.solve(positive, a), jnp.linalg.eigvalsh(positive)
-    return factors, jnp.fft.irfft2(jnp.fft.rfft2(a) ** 2), lax.top_k(a, 3), jnp.argsort(a, 0)[:2]
+    return factors, jnp.fft.irfft2(jnp.fft.rfft2(a.round()) ** 2).round(), lax.top_k(a, 3), jnp.argsort(a, 0)[:2]
 
 
 def transposes(x):
@@ -82,7 +82,7 @@ PROGRAMS = [
     (long_reductions, (1 + normal(7 * 1001 * 9),)),
     (library, (normal(20, 30),)),
     (transposes, (normal(144, 144),)),
-    (borrowed, (normal(100, 96),)),
+    (borrowed, (np.int32(5 * normal(100, 96)),)),
     (particles, (normal(19, 3), normal(19, 3, seed=1))),
     (phases, (normal(40) + np.complex64(1j) * normal(40, seed=1), np.float32(1))),
     (angles, (np.float32([*normal(22), 300, -1e20]),)),

@@ -133,7 +133,7 @@ def test_a_bridge_is_built_again_for_other_flags(monkeypatch):
 def test_threads_fit_a_containers_quota():
     (count,) = python("""
         import builtins, io, os
-        from jaxtrans_cpp import threads, toolchain
+        from jaxtrans_cpp.building import threads, toolchain
         source = "#include <omp.h>\\nint count() { return omp_get_max_threads(); }"
         library = toolchain.build_library({"k.cpp": source}, ["k.cpp"])
         real_open, real_exists, quota = open, os.path.exists, "/sys/fs/cgroup/cpu.max"
