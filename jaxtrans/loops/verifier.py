@@ -34,7 +34,8 @@ def verify(procedure: n.Procedure, has_scopes: bool = True) -> None:
                 raise AssertionError(f"{fault}:\n{show(replace(procedure, body=(s,)))}in\n{show(procedure)}")
             defined.update(new)
             if isinstance(s, n.For):
-                shared = frozenset(scope.visible) if s.independent else scope.shared
+                private = {x.buffer for x in walk(s.body) if isinstance(x, n.Allocate)}
+                shared = frozenset(scope.visible - private) if s.independent else scope.shared
                 check(s.body, _Scope({*scope.visible, s.counter}, scope.writable, shared))
                 continue
             scope.visible.update(new)
