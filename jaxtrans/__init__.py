@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from jaxtrans.frontend.foreign import register_decomposition
     from jaxtrans.nans import find_nan
     from jaxtrans.program import Program
+    from jaxtrans.shrinking import shrink
 
 __all__ = [
     "ArgumentError",
@@ -31,6 +32,7 @@ __all__ = [
     "UnsupportedError",
     "find_nan",
     "register_decomposition",
+    "shrink",
     "targets",
     "transpile",
 ]
@@ -41,6 +43,7 @@ _MODULE_OF = {
     "Report": "check",
     "find_nan": "nans",
     "register_decomposition": "frontend.foreign",
+    "shrink": "shrinking",
     "targets": "driver.registry",
     "transpile": "api",
 }

@@ -16,6 +16,7 @@ from jaxtrans.check.comparison import Comparison, Tolerance
 from jaxtrans.check.deadline import NoAnswerError
 from jaxtrans.check.inputs import Input, generate
 from jaxtrans.check.reference import Arrays, Reference
+from jaxtrans.check.repairs import Judge
 from jaxtrans.check.report import Report
 from jaxtrans.check.results import WrongResultError, result_array, result_leaves
 from jaxtrans.check.rounding import SEEDS, Disturbance
@@ -47,7 +48,7 @@ def check(
         raise TranspileError("rtol and atol must not be negative")
     program = emitted.program
     with program.trace.settings.applied(), quietly(program):
-        checker = kind(emitted, run, tolerance, allows_repairs=edited or bool(program.rewrites))
+        checker = kind(emitted, run, tolerance, edited=edited)
         if args or kwargs:
             arrays = _reference_form(program, program.trace.arguments.flatten(args, kwargs))
             return checker.run([Input("the given arguments", arrays, is_generated=False)], are_trusted=True)
@@ -127,12 +128,13 @@ class Checker:
     """One check."""
 
     def __init__(
-        self, emitted: Emitted, run: Callable[[Sequence[Any]], Any], tolerance: Tolerance, *, allows_repairs: bool
+        self, emitted: Emitted, run: Callable[[Sequence[Any]], Any], tolerance: Tolerance, *, edited: bool
     ) -> None:
         self._program, self._run, self._tolerance = emitted.program, run, tolerance
         self._result_tree = emitted.lowered.signature.result
         self._is_jax = emitted.backend.traces_jax
-        self._allows_repairs = allows_repairs
+        self._edited, self._allows_repairs = edited, edited or bool(emitted.program.rewrites)
+        self._judge = Judge(emitted.program, edited=edited)
         self._reference = Reference(emitted.program, None if self._is_jax else emitted.build_alike)
         self._subject = "the program as your passes rewrote it" if self._program.has_user_passes else "JAX"
         self._compared = self._proving = self._repairs = self._undetermined = 0
@@ -182,7 +184,8 @@ class Checker:
         except Exception as error:
             return f"it raises {explain(error)}"
         outputs = [Comparison(*entry, self._tolerance) for entry in zip(labels, got, want)]
-        self._explain(outputs, given)
+        if cover_up := self._explain(outputs, given):
+            return cover_up
         if self._allows_repairs and not are_finite(got):
             self._remarks.setdefault("left", f"not repaired: there is still NaN or inf on {self._describe(given)}")
         return self._record(outputs, given)
@@ -207,38 +210,49 @@ class Checker:
             return None
         return "it returns a result where the original raises an error"
 
-    def _explain(self, outputs: list[Comparison], given: Input) -> None:
-        """Tries ever more costly runs of the reference, for as long as some difference is unexplained."""
-        if self._allows_repairs and _is_open(outputs):
-            self._accept_repairs(outputs, given)
-        if _is_open(outputs):
-            any(_explanations(self._reference, outputs, given.arrays))
+    def _explain(self, outputs: list[Comparison], given: Input) -> str | None:
+        """Tries ever more costly runs of the reference, for as long as some difference is unexplained.
 
-    def _accept_repairs(self, outputs: list[Comparison], given: Input) -> None:
-        precise = self._reference.in_double_precision(given.arrays)
+        Gives the words for a repair that is wrong.
+        """
+        cover_up = self._accept_repairs(outputs, given) if self._allows_repairs and _is_open(outputs) else None
+        if _is_open(outputs) and not cover_up:
+            any(_explanations(self._reference, outputs, given.arrays))
+        return cover_up
+
+    def _accept_repairs(self, outputs: list[Comparison], given: Input) -> str | None:
+        precise, where = self._reference.in_double_precision(given.arrays), self._describe(given)
         for position, output in enumerate(outputs):
             output.accept_repairs(precise[position] if precise else None)
-            is_finite = np.isfinite(output.want) if output.repaired.any() else output.repaired
+        for output, verdict in zip(outputs, self._judge.verdicts(outputs, given.arrays, precise)):
+            if (index := _first(verdict.wrong)) is not None:
+                contradiction = (
+                    f"{_path(output, index)} is {output.got[index]!s} where JAX gives {output.want[index]!s}, "
+                    f"but {verdict.expected[index]:.6g} by {verdict.judges[index]}"
+                )
+                if self._edited:
+                    return f"the edit hides the fault, and does not repair it: {contradiction}"
+                self._remarks.setdefault("doubt", f"warning: {contradiction}, on {where}")
             for kind, among in (
-                ("finite where JAX gives NaN or inf", output.repaired & ~is_finite),
-                ("more accurate than JAX, judging by float64", output.repaired & is_finite),
+                (
+                    ("finite where JAX gives NaN or inf", verdict.right & ~np.isfinite(output.want)),
+                    ("more accurate than JAX", verdict.right & np.isfinite(output.want)),
+                )
+                if verdict.right.any()
+                else ()
             ):
-                if among.any() and kind not in self._remarks:
-                    example = _element(output, tuple(np.argwhere(among)[0]))
-                    self._remarks[kind] = f"repaired: {kind}, as in {example} on {self._describe(given)}"
-            if (blind := output.blind_repairs(precise[position] if precise else None)).any():
+                if (index := _first(among)) is not None:
+                    example = f"{_element(output, index)} on {where}"
+                    self._remarks.setdefault(
+                        kind, f"repaired: {kind}, and right by {verdict.judges[index]}, as in {example}"
+                    )
+            if (index := _first(output.repaired & ~verdict.right & ~verdict.wrong)) is not None:
                 self._remarks.setdefault(
                     "blind",
-                    f"warning: any finite value would pass for {_path(output, tuple(np.argwhere(blind)[0]))} on "
-                    f"{self._describe(given)}, as there is no finite float64 result to compare with",
+                    f"not judged: {_element(output, index)} on {where}; nothing was found to compare it with, "
+                    "so any finite value would pass",
                 )
-            if precise and (doubtful := output.doubtful_repairs(precise[position])).any():
-                index = tuple(np.argwhere(doubtful)[0])
-                self._remarks.setdefault(
-                    "doubt",
-                    f"warning: {_path(output, index)} is repaired to {output.got[index]!s}, but the original gives "
-                    f"{precise[position][index]!s} in float64, on {self._describe(given)}",
-                )
+        return None
 
     def _record(self, outputs: list[Comparison], given: Input) -> str | None:
         wrong = [output for output in outputs if output.unexplained.any()]
@@ -283,6 +297,10 @@ class Checker:
 
     def _describe(self, given: Input) -> str:
         return given.describe(self._program.trace.arguments.labels)
+
+
+def _first(mask: Any) -> tuple[int, ...] | None:
+    return tuple(np.argwhere(mask)[0]) if mask.any() else None
 
 
 def _is_open(outputs: Iterable[Comparison]) -> bool:

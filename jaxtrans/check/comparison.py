@@ -51,8 +51,8 @@ class Comparison:
             # XLA flushes subnormals, which shows in sums up to 1 / eps times as large. Narrow ranges are not flushed.
             flushed = float(limits.tiny) / (float(limits.eps) if limits.nexp >= 8 else 1)
             self._atol = flushed + last_bits * self.allows_for_rounding
-        self._is_direct = self._matches(want)
-        self.unexplained: Mask = ~self._is_direct
+        self.is_direct = self._matches(want)
+        self.unexplained: Mask = ~self.is_direct
         self.repaired = np.zeros(want.shape, bool)
         self.undetermined = np.zeros(want.shape, bool)
         """The elements that passed only because rounding decides them altogether."""
@@ -122,23 +122,19 @@ class Comparison:
         self.repaired = self.repaired | is_repair
         self.unexplained, self.undetermined = self.unexplained & ~is_repair, self.undetermined & ~is_repair
 
-    def doubtful_repairs(self, precise: NDArray[Any]) -> Mask:
-        """The repairs that a finite `precise` result contradicts."""
-        if precise.shape != self.want.shape or not self._dtype.is_inexact:
-            return np.zeros(self.want.shape, bool)
-        # A repair is not held to the tolerance: the formula may cancel, or give what rounds to nothing.
-        exact, eps = _widen(precise), float(float_limits(self._dtype.numpy).eps)
-        return np.asarray(self.repaired & (np.abs(self._got - exact) > self._rtol * (_DOUBT * np.abs(exact) + eps)))
-
-    def blind_repairs(self, precise: NDArray[Any] | None) -> Mask:
-        """The repairs that there is nothing to compare with."""
-        if precise is None or precise.shape != self.want.shape:
-            return self.repaired
-        return np.asarray(self.repaired & ~np.isfinite(_widen(precise)))
+    def is_about(self, low: Any, high: Any) -> Mask:
+        """Where the value lies between the bounds. A repair gets more room, as its formula may cancel."""
+        low, high = _widen(np.asarray(low)), _widen(np.asarray(high))
+        room = (
+            self._rtol * _DOUBT * np.maximum(abs(low), abs(high))
+            + self._atol
+            + self._rtol / _DOUBT * min(self._typical or 1, 1)
+        )
+        return np.asarray(abs(self._got - (low + high) / 2) <= abs(high - low) / 2 + room)
 
     def worst(self) -> tuple[float, tuple[int, ...]] | None:
         """The largest error and its index: among the unexplained elements if there are any, else the direct matches."""
-        among = self.unexplained if self.unexplained.any() else self._is_direct & np.isfinite(self._want)
+        among = self.unexplained if self.unexplained.any() else self.is_direct & np.isfinite(self._want)
         if not among.any():
             return None
         distance = np.abs(self._got - self._want)

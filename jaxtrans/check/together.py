@@ -44,7 +44,8 @@ class CheckerInStep(Checker):
         self._nearby = [] if self._anywhere(self._is_fragile()) else list(self._reference.nearby(given.arrays))
         return super()._difference(given, is_trusted)
 
-    def _explain(self, outputs: list[Comparison], given: Input) -> None:
+    def _explain(self, outputs: list[Comparison], given: Input) -> str | None:
         for moved in self._nearby:
             for output, result in zip(outputs, moved):
                 output.accept_spread(output.want, result)
+        return None

@@ -9,6 +9,7 @@ from jaxtrans.cli.exit_code import ExitCode
 from jaxtrans.cli.options import parse_options
 from jaxtrans.driver.registry import targets
 from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.progress import stage
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     terminal = Terminal()
     try:
         with terminal.reserving_stdout():
-            with terminal.progress("Loading JAX"):
+            with stage("Loading JAX"):
                 from jaxtrans.cli.command import run
             return run(options, terminal)
     except KeyboardInterrupt:

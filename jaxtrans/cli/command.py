@@ -14,7 +14,8 @@ import jax.extend.core
 
 from jaxtrans import ir
 from jaxtrans.backend import Backend
-from jaxtrans.check import Report, checker
+from jaxtrans.check import Report
+from jaxtrans.cli import debugging
 from jaxtrans.cli.bench import bench
 from jaxtrans.cli.examples import choose_examples
 from jaxtrans.cli.exit_code import ExitCode
@@ -28,6 +29,7 @@ from jaxtrans.errors import MissingToolError, TranspileError
 from jaxtrans.frontend.names.programs import origin_of, program_name
 from jaxtrans.frontend.tracing import Trace, trace
 from jaxtrans.program import Program
+from jaxtrans.progress import stage
 
 _REPORT_STYLES = {"agrees": "green", "differs": "red", "inconclusive": "yellow"}
 
@@ -43,14 +45,14 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
     with jax.enable_x64(True) if options.x64 else contextlib.nullcontext():
         subject, origin = _subject(options)
         name = _name(options, subject, backend, terminal)
-        with terminal.progress(f"Tracing {name}"):
+        with stage(f"Tracing {name}"):
             traced = _trace(subject, name, origin)
         if options.name is None and callable(subject.function):
             traced = dataclasses.replace(traced, origin=origin_of(subject.function))
         if options.show == "jaxpr":
             terminal.set_result(str(traced.jaxpr), "text")
             return ExitCode.FINE
-        with terminal.progress(f"Translating {name}"), traced.settings.applied():
+        with stage(f"Translating {name}"), traced.settings.applied():
             program = transform(traced, backend, stabilize=options.stabilize, mpi=options.mpi)
         _describe(program, origin, options.stabilize, terminal)
         if options.show == "ir":
@@ -61,8 +63,10 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
                 terminal.set_result(_loops(program, backend, every_pass=options.show == "passes"), "text")
             return ExitCode.FINE
         if options.find_nan:
-            return _find_nan(subject, program, terminal)
-        with terminal.progress(f"Emitting {name}"), traced.settings.applied():
+            return debugging.find_nan(subject, program, terminal)
+        if options.shrink:
+            return debugging.shrink(program, target, backend, options, terminal)
+        with stage(f"Emitting {name}"), traced.settings.applied():
             emitted = emit(program, backend)
         return _check_and_deliver(emitted, target, options, terminal)
 
@@ -205,28 +209,6 @@ def _abridged(items: Sequence[str], limit: int = 8) -> str:
     return ", ".join(items[:limit]) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
-def _find_nan(subject: Subject, program: Transformed, terminal: Terminal) -> ExitCode:
-    from jaxtrans.nans import find_nan
-
-    traced, where = program.trace, "these arguments"
-    with terminal.progress("Looking for NaN and inf"):
-        arrays: Sequence[Any] = traced.examples
-        if any(example is None for example in arrays):
-            suspect = checker.non_finite_input(program)
-            if suspect is None:
-                terminal.note("no NaN or inf in the results for generated inputs; --arg gives values of your own")
-                return ExitCode.FINE
-            arrays, where = suspect.arrays, suspect.describe(traced.arguments.labels)
-            terminal.note(f"--arg gives no values, so this is for {where}")
-        args, _ = traced.arguments.unflatten(arrays)
-        finding = find_nan(subject.function, *args, static_argnums=tuple(subject.static_argnums))
-    if finding is None:
-        terminal.note(f"no NaN or inf reaches a result for {where}", "green")
-        return ExitCode.FINE
-    terminal.note(str(finding))
-    return ExitCode.DISAGREES
-
-
 def _check_and_deliver(emitted: Emitted, target: str, options: Namespace, terminal: Terminal) -> ExitCode:
     program = Program(emitted)
     report = _check(program, options, terminal)
@@ -237,7 +219,7 @@ def _check_and_deliver(emitted: Emitted, target: str, options: Namespace, termin
                 terminal.note("nothing was emitted; --no-check emits it all the same")
             return ExitCode.DISAGREES
     if options.output not in (None, "-"):
-        with terminal.progress(f"Saving {program.name}"):
+        with stage(f"Saving {program.name}"):
             path = program.save(options.output, overwrite=options.force, example=not options.no_example)
         terminal.note(f"saved {path}")
     elif not options.verify:
@@ -246,7 +228,7 @@ def _check_and_deliver(emitted: Emitted, target: str, options: Namespace, termin
         if output.weights_file:
             terminal.warning(f"this source reads its weights from {output.weights_file}; -o saves both")
     if options.bench:
-        with terminal.progress(f"Timing {program.name}"):
+        with stage(f"Timing {program.name}"):
             timings = bench(emitted, program, target)
         terminal.note(timings)
     return ExitCode.FINE
@@ -256,7 +238,7 @@ def _check(program: Program, options: Namespace, terminal: Terminal) -> Report |
     if options.no_check:
         return None
     try:
-        with terminal.progress(f"Building and checking {program.name}"):
+        with stage(f"Building and checking {program.name}"):
             return program.verify(options.verify) if options.verify else program.check()
     except MissingToolError as error:
         if options.verify:

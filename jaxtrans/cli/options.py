@@ -33,6 +33,8 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
     mode = next((flag for flag in ("show", "verify", "find_nan") if getattr(options, flag)), None)
     if mode and (options.output or options.bench):
         parser.error(f"--{mode.replace('_', '-')} cannot be combined with {'-o' if options.output else '--bench'}")
+    if options.shrink and options.bench:
+        parser.error("--shrink cannot be combined with --bench")
     if options.verify and options.no_check:
         parser.error("--verify cannot be combined with --no-check")
     return options
@@ -94,6 +96,14 @@ def _parser() -> argparse.ArgumentParser:
     add("--show", choices=["jaxpr", "ir", "loops", "passes"], help="print a stage; passes: loops after each pass")
     add("--verify", metavar="EDITED", help="compare an edited file with the function")
     add("--find-nan", action="store_true", help="find the first operation whose NaN or inf reaches a result")
+    add(
+        "--shrink",
+        nargs="?",
+        const="nonfinite",
+        choices=["nonfinite", "jit", "raises", "target"],
+        help="cut the function down to a small script that still gives NaN or inf (the default), differs under jit, "
+        "raises an error, or differs on --target",
+    )
     return parser
 
 

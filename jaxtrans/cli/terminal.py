@@ -1,4 +1,4 @@
-"""What the command prints. Only its result goes to stdout; colour and progress appear only on a terminal."""
+"""What the command prints. Only its result goes to stdout; colour appears only on a terminal."""
 
 import contextlib
 import os
@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
 from jaxtrans.check.streams import STDERR, STDOUT, stdout_sent_to
@@ -30,17 +29,6 @@ class Terminal:
 
     def error(self, message: str) -> None:
         self._console.print(Text.assemble(("error: ", "bold red"), message))
-
-    @contextlib.contextmanager
-    def progress(self, activity: str) -> Iterator[None]:
-        """Shows a spinner and the time taken."""
-        if not sys.stderr.isatty():
-            yield
-            return
-        columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn())
-        with Progress(*columns, console=self._console, transient=True) as progress:
-            progress.add_task(activity)
-            yield
 
     @contextlib.contextmanager
     def reserving_stdout(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
+from jaxtrans.simplify.simplifier import MaskKeeper, Simplifier
 from jaxtrans.spmd.job import join_job
 from jaxtrans.spmd.mpi import distribute
 
@@ -107,6 +108,7 @@ def transform(
         traces_jax=backend.traces_jax,
         idioms=idioms,
         closed_over=trace.closed_over,
+        builder=MaskKeeper if stabilize else Simplifier,
     )
     sizes.definitions([value.type for value in module.main.body.params])
     for user_pass in passes:

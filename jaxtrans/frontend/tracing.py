@@ -48,6 +48,8 @@ class Trace:
     lost_changes: LostChanges = field(default_factory=LostChanges)
     origin: Origin | None = None
     """Set if the name was derived from the function, so that another function may have it too."""
+    function: Any = None
+    """The callable as the user gave it."""
 
     @property
     def signature(self) -> Signature:
@@ -95,7 +97,7 @@ def trace(
         function, program_name(function_name(function) if name is None else name), [*readings.values()]
     )
     statics = [value for layout in traced.arguments.layouts for _, value in layout.statics.values()]
-    return replace(traced, origin=origin_of(function, statics)) if name is None else traced
+    return replace(traced, origin=origin_of(function, statics) if name is None else None, function=function)
 
 
 def _best_trace(function: Callable[..., Any], name: str, readings: list[tuple[Arguments, list[Any]]]) -> Trace:

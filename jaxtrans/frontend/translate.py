@@ -19,7 +19,7 @@ from jaxtrans.ir import attrs as a
 from jaxtrans.ir.signature import leaf_paths
 from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.inline import inline_calls
-from jaxtrans.simplify.simplifier import Simplifier
+from jaxtrans.simplify.simplifier import Simplifier, Verbatim
 
 
 def translate(
@@ -30,9 +30,10 @@ def translate(
     traces_jax: bool = False,
     idioms: frozenset[str] = frozenset(),
     closed_over: ClosedOver | None = None,
+    builder: type[Simplifier] = Simplifier,
 ) -> Module:
     """The simplified IR of `jaxpr`. What has no translation stays in it as an op that `legalize` reports."""
-    translator = Translator(translate_equation, Simplifier, traces_jax, idioms)
+    translator = Translator(translate_equation, builder, traces_jax, idioms)
     translator.closed_over = closed_over
     names: dict[int, str] = {}
     for parameter in signature.parameters:
@@ -52,9 +53,11 @@ def translate(
     once = {
         module.functions[key]
         for key, count in calls.items()
-        if count == 1 and (key in translator.incidental or name.endswith(module.functions[key].name))
+        if count == 1
+        and builder is not Verbatim
+        and (key in translator.incidental or name.endswith(module.functions[key].name))
     }
-    name_results(module := inline_calls(module, once.__contains__))
+    name_results(module := inline_calls(module, once.__contains__, builder))
     return with_own_rank(module)
 
 

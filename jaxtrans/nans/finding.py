@@ -4,6 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+_MOST_LISTED_RESULTS = 6
+_KINDS = {
+    "masked": "It is masked: the value is discarded, but its slope is multiplied by zero",
+    "overflow": "It is an overflow or underflow",
+    "singular": "It is a singular point, such as a division by zero",
+    "domain": "It is a value outside a function's domain",
+    "input": "It comes with the input",
+}
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -25,6 +34,14 @@ class Finding:
     """For each loop around the op, from the outermost: its counter, or else its step counted from 0."""
     becomes_nan: Finding | None = None
     """For an inf, the op that turns it into NaN."""
+    results: tuple[str, ...] = ()
+    """The paths of the results that hold a NaN or an inf."""
+    kind: str = ""
+    """`masked`, `overflow`, `singular`, `domain` or `input`."""
+    stabilize_mends: bool = False
+    """Whether all results are finite with `stabilize=True`."""
+    advice: str = ""
+    """The change to the source that would mend it."""
 
     def __str__(self) -> str:
         element = f"[{', '.join(map(str, self.index))}]" if self.index else ""
@@ -34,7 +51,14 @@ class Finding:
             text = f"A result is the constant {self.value}"
         else:
             text = f"{self.value} arises {self._account()}"
-        return f"{text}\nIt becomes nan {self.becomes_nan._account()}" if self.becomes_nan else text
+        lines = [text, *([f"It becomes nan {self.becomes_nan._account()}"] if self.becomes_nan else [])]
+        if self.results:
+            rest = len(self.results) - _MOST_LISTED_RESULTS
+            lines.append(
+                f"It reaches {', '.join(self.results[:_MOST_LISTED_RESULTS])}" + f" and {rest} more" * (rest > 0)
+            )
+            lines.append(f"{_KINDS[self.kind]}; --stabilize {'mends' if self.stabilize_mends else 'does not mend'} it")
+        return "\n".join(filter(None, [*lines, self.advice]))
 
     def _account(self) -> str:
         place = f"in the {'backward' if self.backward else 'forward'} pass"

@@ -10,45 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrans.errors import TranspileError
-from jaxtrans.frontend.tracing import trace
-from jaxtrans.frontend.translate import translate
 from jaxtrans.interpreter.evaluate import Evaluator
-from jaxtrans.interpreter.semantics import as_array
-from jaxtrans.ir import OPS, Constant, Module, Op, Region, Span, Value, rewrite
+from jaxtrans.ir import OPS, Constant, Module, Op, Region, Span, Value
 from jaxtrans.ir.excerpts import expression_at
 from jaxtrans.nans.blame import ELEMENT_BITS, UNTAGGED, Tags, picks_an_operand, spread
 from jaxtrans.nans.finding import Finding
-from jaxtrans.spmd.shards import split_shards
 
 _LARGEST_SHOWN_OPERAND = 9
-
-
-def find_nan(
-    f: Any,
-    /,
-    *args: Any,
-    kwargs: Mapping[str, Any] | None = None,
-    static_argnums: int | Iterable[int] = (),
-    static_argnames: str | Iterable[str] = (),
-) -> Finding | None:
-    """The first op whose NaN or inf reaches the result of `f(*args, **kwargs)`, or None if the result is finite.
-
-    One that a `where`, an index, a maximum or an untaken branch discards does not count. The arguments are as for
-    `transpile`, but must be values. `print` the finding for a report.
-    """
-    traced = trace(f, args, kwargs, static_argnums, static_argnames)
-    labels = traced.arguments.labels
-    if missing := [label for label, example in zip(labels, traced.examples) if example is None]:
-        raise TranspileError(f"finding a NaN takes values, but only a type was given for {missing[0]}")
-    with traced.settings.applied(), np.errstate(all="ignore"):
-        module = split_shards(translate(traced.jaxpr, traced.name, traced.signature))
-        if module.ranks:
-            raise TranspileError("finding a NaN runs one process, so it cannot follow mpi4jax's calls")
-        # A failed check would end the search, and a print could run twice.
-        module = rewrite(module, lambda _, op: () if op.name in ("check", "print") else None)
-        arrays = [_host(as_array(x, param.dtype)) for param, x in zip(module.main.body.params, traced.examples)]
-        return _Search(module, arrays).run(labels)
 
 
 class _Tagged(NamedTuple):
@@ -79,16 +47,27 @@ class _Event:
     shape: tuple[int, ...]
     causes: Tags | None = None
     """For each NaN, the inf that it was made from."""
+    span: Span | None = None
 
 
-class _Search:
+class Search:
+    """One run of a program."""
+
     def __init__(self, module: Module, arguments: Sequence[Any]) -> None:
         self._module, self._arguments = module, arguments
         self._evaluator = Evaluator(module, zip(module.main.body.params, arguments))
         self._events: list[_Event] = []
         self._compiled = functools.cache(self._compile)
+        self.spoiled_spans: set[Span | None] = set()
+        """The expressions that gave NaN or inf."""
+        self.origins: set[Span] = set()
+        """Those that did so of their own, in either pass."""
+        self.spoiled_results: list[int] = []
+        self.span: Span | None = None
+        """The expression of the finding."""
 
     def run(self, labels: Sequence[str]) -> Finding | None:
+        """`labels` name the arguments."""
         arguments = [self._source(x, "argument", label) for label, x in zip(labels, self._arguments)]
         results = self._region(self._module.main.body, arguments, {}, _Place())
         results = [self._source(x.array, "constant", known=x.tags) for x in results]
@@ -97,6 +76,9 @@ class _Search:
             return None
         last = min(tags, key=lambda tag: (self._origin(tag) >> ELEMENT_BITS, self._origin(tag) == tag, tag))
         first = self._origin(last)
+        self.spoiled_results = [position for position, x in enumerate(results) if not is_finite(x.array)]
+        self.origins = {replace(event.span, backward=False) for event in self._events if event.span}
+        self.span = self._element(first)[0].span
         return replace(self._describe(first), becomes_nan=None if first == last else self._describe(last))
 
     def _element(self, tag: int) -> tuple[_Event, tuple[int, ...]]:
@@ -121,7 +103,7 @@ class _Search:
         return _Tagged(array, tags)
 
     def _source(self, array: Any, kind: str, *label: str, known: Tags | None = None) -> _Tagged:
-        if _is_finite(array):
+        if is_finite(array):
             return _Tagged(array)
         event = _Event(lambda index: Finding(str(array[index]), kind, label, index), array.shape)
         return self._tag(array, _Tagged(array, known).all_tags(), event)
@@ -135,7 +117,7 @@ class _Search:
             return [_Tagged(value.array) if isinstance(value, Constant) else values[value] for value in wanted]
 
         for op in region.ops:
-            run = _CONTROL.get(op.name) or _Search._plain
+            run = _CONTROL.get(op.name) or Search._plain
             values.update(zip(op.outputs, run(self, op, read(op.inputs), values, place.at(op)), strict=True))
         return read(region.results)
 
@@ -148,8 +130,8 @@ class _Search:
         """One pass through a loop's region. It is looked into only if something is wrong with its results."""
         if all(x.tags is None for x in arguments):
             captured = [outer[value].array for value in region.captures]
-            results = list(map(_host, self._compiled(region)([x.array for x in arguments], captured)))
-            if all(map(_is_finite, results)):
+            results = list(map(on_host, self._compiled(region)([x.array for x in arguments], captured)))
+            if all(map(is_finite, results)):
                 return list(map(_Tagged, results))
         return self._region(region, arguments, outer, place)
 
@@ -160,7 +142,7 @@ class _Search:
         arrays = [x.array for x in inputs]
 
         def run(op: Op[Any], operands: Sequence[Any]) -> list[Any]:
-            return list(map(_host, self._evaluator.op(op, operands, captured)))
+            return list(map(on_host, self._evaluator.op(op, operands, captured)))
 
         @functools.cache
         def inherited(kind: Callable[[Any], Any]) -> list[Any]:
@@ -175,10 +157,11 @@ class _Search:
             else:
                 infs = inherited(_is_inf)[number]
             causes = np.broadcast_to(infs, output.shape)
-            event = _Event(functools.partial(_describe_op, op, arrays, output, place), output.shape, causes)
+            event = _Event(functools.partial(_describe_op, op, arrays, output, place), output.shape, causes, place.span)
+            self.spoiled_spans.add(place.span)
             return self._tag(output, np.where(np.isnan(output), inherited(np.isnan)[number], infs), event)
 
-        return [_Tagged(x) if _is_finite(x) else blamed(number, x) for number, x in enumerate(run(op, arrays))]
+        return [_Tagged(x) if is_finite(x) else blamed(number, x) for number, x in enumerate(run(op, arrays))]
 
     def _call(self, op: Op[Any], inputs: Sequence[_Tagged], outer: Any, place: _Place) -> list[_Tagged]:
         return self._region(self._module.callee(op).body, inputs, {}, place)
@@ -213,20 +196,22 @@ class _Search:
 
 
 _CONTROL: dict[str, Callable[..., list[_Tagged]]] = {
-    "call": _Search._call,
-    "cond": _Search._cond,
-    "while": _Search._while,
-    "for": _Search._for,
-    "scan": _Search._scan,
-    "parallel_for": _Search._scan,
+    "call": Search._call,
+    "cond": Search._cond,
+    "while": Search._while,
+    "for": Search._for,
+    "scan": Search._scan,
+    "parallel_for": Search._scan,
 }
 
 
-def _host(array: Any) -> Any:
+def on_host(array: Any) -> Any:
+    """A NumPy array, unless it holds keys."""
     return array if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else np.asarray(array)
 
 
-def _is_finite(array: Any) -> bool:
+def is_finite(array: Any) -> bool:
+    """Whether no element is NaN or inf."""
     return not jnp.issubdtype(array.dtype, np.inexact) or bool(np.isfinite(array).all())
 
 
@@ -236,8 +221,8 @@ def _is_inf(array: Any) -> Any:
 
 
 def _row(x: _Tagged, number: int) -> _Tagged:
-    row = _host(x.array[number])
-    return _Tagged(row, None if x.tags is None or _is_finite(row) else np.asarray(x.tags[number]))
+    row = on_host(x.array[number])
+    return _Tagged(row, None if x.tags is None or is_finite(row) else np.asarray(x.tags[number]))
 
 
 def _stacked(rows: Sequence[_Tagged]) -> _Tagged:

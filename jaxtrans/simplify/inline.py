@@ -9,7 +9,9 @@ from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.simplifier import Simplifier
 
 
-def inline_calls(module: Module, should_inline: Callable[[Function], bool]) -> Module:
+def inline_calls(
+    module: Module, should_inline: Callable[[Function], bool], builder: type[Simplifier] = Simplifier
+) -> Module:
     """`module` with every call of the chosen functions inlined and simplified.
 
     `should_inline` is asked once for each function of `module`. A function with a derivative rule is never inlined.
@@ -18,13 +20,13 @@ def inline_calls(module: Module, should_inline: Callable[[Function], bool]) -> M
     if not chosen:
         return module
 
-    def rule(builder: Builder, op: Op[Any]) -> Sequence[Value] | None:
+    def rule(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
         if op.name == "call" and op.attrs.function in chosen:
-            return builder.inline(module.callee(op).body, op.inputs, rule)
+            return b.inline(module.callee(op).body, op.inputs, rule)
         return None
 
     def expanded(function: Function) -> Function:
-        return replace(function, body=Simplifier().copy(function.body, rule))
+        return replace(function, body=builder().copy(function.body, rule))
 
     is_rule = {key for f in module.functions.values() if f.derivative for key in f.derivative.functions}
     functions = {key: expanded(f) for key, f in module.functions.items() if key not in chosen or key in is_rule}

@@ -84,6 +84,26 @@ class Simplifier(FactBuilder):
         return tuple(same[0] if len(set(same)) == 1 else output for same, output in zip(columns, outputs))
 
 
+class MaskKeeper(Simplifier):
+    """Leaves alone the ops that make zeros by construction, which folding would turn into zeros like any other."""
+
+    def _simplified(self, op: Op[Any]) -> Value | None:
+        chooses_zero = op.name in ("where", "concatenate", "stack") and any(
+            x.dtype.is_inexact and self.is_all(x, 0) for x in op.inputs
+        )
+        is_indicator = op.name == "convert" and op.inputs[0].dtype.kind == "bool" and op.output.dtype.is_inexact
+        if chooses_zero or is_indicator:
+            return algebra.sink_broadcasts(self, op) if OPS[op.name].elementwise else None
+        return super()._simplified(op)
+
+
+class Verbatim(Simplifier):
+    """Keeps every op and every call of a jitted function, for a program that is to show a fault of a compiler."""
+
+    def add(self, op: Op[Any]) -> tuple[Value, ...]:
+        return self.keep(op)
+
+
 def compact(constant: Constant) -> Constant:
     """The scalar that `constant` repeats, or else itself."""
     array = constant.array

@@ -197,7 +197,7 @@ def test_verify_tells_a_repair_from_a_mistake(target, tmp_path):
     assert repaired.repairs > 0
     assert "finite where JAX gives NaN" in str(repaired)
     assert program.verify(path, 88.0)
-    assert "warning" in str(edited("if x > 89: return 2."))
+    assert "hides the fault" in str(edited("if x > 89: return 2."))
     assert edited("if x > 3: return 1.").status == "differs"
     with pytest.raises(TranspileError, match="no such file"):
         program.verify(tmp_path / "missing.py")
@@ -226,14 +226,14 @@ def test_weak_types_and_keys_reach_the_original_as_traced():
     assert transpile(f, 2.0, jnp.full(3, 2.0), jnp.ones(3, jnp.bfloat16), jax.random.key(0), target="numpy").check()
 
 
-def test_the_report_tells_what_an_edit_leaves_and_what_cannot_be_judged(tmp_path):
+def test_the_report_tells_what_an_edit_leaves_and_takes_any_slope_of_a_kink(tmp_path):
     program = transpile(jax.grad(jnp.linalg.norm), np.ones(3, F32), target="numpy", name="slope")
     path = program.save(tmp_path)
     assert re.search(r"not repaired: .*\[0\., 0\., 0\.\]", str(program.verify(path)))
     path.write_text(path.read_text().replace("    assert", "    if not x.any():\n        return x\n    assert"))
     report = program.verify(path)
     assert (bool(report), report.repairs) == (True, 3)
-    assert "any finite value would pass" in str(report)
+    assert "right by differences" in str(report)
 
 
 def test_an_iteration_that_diverges_is_no_difference():

@@ -28,6 +28,10 @@ def test_the_report_for_the_softplus_gradient():
         f"It becomes nan in the backward pass at {place}",
         "    jnp.exp(x)",
         "    mul(0.0, inf) = nan",
+        "It reaches result[0], result[1]",
+        "It is an overflow or underflow; --stabilize mends it",
+        "In the source, replace jnp.log(1 + jnp.exp(x)) with",
+        "    jax.nn.softplus(x)",
     ]
 
 
@@ -135,8 +139,10 @@ def test_arguments_and_constants():
 
     arguments = {"w": np.float32([1, np.nan])}, 2.0
     assert find_nan(f, *arguments, kwargs={"used": 0}, static_argnames="used") is None
-    assert str(find_nan(f, *arguments, kwargs={"used": 1})) == "The argument params['w'][1] is already nan"
-    assert str(find_nan(lambda x: (x, -jnp.inf), 1.0)) == "A result is the constant -inf"
+    assert str(find_nan(f, *arguments, kwargs={"used": 1})).startswith("The argument params['w'][1] is already nan\n")
+    assert str(find_nan(lambda x: (x, -jnp.inf), 1.0)).startswith(
+        "A result is the constant -inf\nIt reaches result[1]\n"
+    )
     with pytest.raises(jaxtrans.TranspileError, match="only a type was given for x"):
         find_nan(softplus, jax.ShapeDtypeStruct((), np.float32))
 
@@ -148,3 +154,35 @@ def test_other_kinds_of_op_and_dtype():
     assert find_nan(lambda x: jnp.log(x)[::-1], X.astype(jnp.bfloat16)).op == "log"
     assert find_nan(lambda z: jnp.abs(z / z), X.astype(np.complex64)).op == "div"
     assert find_nan(lambda key: jnp.sqrt(jax.random.normal(key, (20,))), jax.random.key(0)).op == "sqrt"
+
+
+def distances(x):
+    distance = jnp.linalg.norm(x[:, None, None] - x[:, None], axis=-1)
+    return jnp.where(jnp.eye(4, dtype=bool), 0, 1 / distance)
+
+
+ADVICE = [
+    (lambda x: jnp.where(x < 2, x, 4 * jnp.sqrt(x / 2)), "masked", "jnp.sqrt(jnp.where(x < 2, 1.0, x / 2))"),
+    (lambda x: jnp.where(x != 0, jnp.sin(x) / x, 1), "masked", "jnp.sin(x) / jnp.where(x != 0, x, 1.0)"),
+    (lambda x: jnp.where(abs(x) < 1, jnp.arcsin(x), 0), "masked", "jnp.arcsin(jnp.where(abs(x) < 1, x, 0.0))"),
+    (distances, "masked", "jnp.linalg.norm(jnp.where(unused, 1.0, x[:, None, None] - x[:, None]), axis=-1)"),
+    (lambda x: jnp.log(jnp.exp(20 * x).sum()), "overflow", "jax.nn.logsumexp(20 * x)"),
+    (lambda x: jnp.log(jnp.cosh(x + 99)), "overflow", "jnp.logaddexp(x + 99, -(x + 99)) - jnp.log(2)"),
+    (lambda x: jnp.linalg.norm(x - X) ** 2, "singular", "jnp.sum((x - X) ** 2)"),
+]
+
+
+@pytest.mark.parametrize(("f", "kind", "change"), ADVICE)
+def test_what_stabilize_mends_has_advice_for_the_users_line(f, kind, change):
+    finding = find_nan(jax.grad(lambda x: f(x).sum()), X)
+    assert (finding.kind, finding.stabilize_mends) == (kind, True)
+    assert f"\n    {change}" in finding.advice
+
+
+@pytest.mark.parametrize(
+    ("f", "kind"),
+    [(jnp.sqrt, "domain"), (lambda x: jnp.cos(jnp.sqrt(abs(x))), "singular"), (lambda x: jnp.exp(99 * x), "overflow")],
+)
+def test_what_stabilize_does_not_mend(f, kind):
+    finding = find_nan(jax.grad(lambda p: f(p["w"]).sum() + p["b"]), {"w": X - (kind == "domain") / 2, "b": 1.0})
+    assert (finding.kind, finding.stabilize_mends, finding.results) == (kind, False, ("result['w']",))

@@ -53,7 +53,7 @@ def emit_file(module: Module, printer: type[FunctionPrinter], options: Mapping[s
     )
     arrays = {name: constant.array for constant, name in scope.weights.items()}
     side_files = {weights_file: weights_archive(arrays)} if weights_file else {}
-    return Output(_formatted(source), side_files, weights_file=weights_file)
+    return Output(formatted(source), side_files, weights_file=weights_file)
 
 
 def _functions(scope: FileScope, printer: type[FunctionPrinter]) -> list[str]:
@@ -98,7 +98,8 @@ def _helpers_in(*folders: Path) -> dict[str, str]:
     return helpers
 
 
-def _formatted(source: str) -> str:
+def formatted(source: str) -> str:
+    """As ruff lays it out."""
     command = [find_ruff_bin(), "format", "--isolated", "--no-cache", "--stdin-filename", "emitted.py"]
     result = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if result.returncode:

@@ -14,6 +14,8 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any
 
+import jax
+
 _MAX_LENGTH = 48  # Leaves room for suffixes within Fortran's 63 characters.
 _LONGEST_LEAF_NAME = 40
 
@@ -164,14 +166,25 @@ def _transformation(function: object) -> FunctionType | None:
     return function if function.__code__.co_name in _TRANSFORMATIONS else None
 
 
-def _settings(transformation: FunctionType) -> list[str]:
+def _variables(transformation: FunctionType) -> dict[str, Any]:
     """`grad` keeps its own in the `value_and_grad` that it calls."""
     known = closure_of(transformation)
-    if inner := _transformation(known.get("value_and_grad_f")):
-        return _settings(inner)
-    return [
-        f"{name}={known[name]!r}" for name in ("argnums", "in_axes", "out_axes") if _is_literal(known.get(name, ...))
-    ]
+    inner = _transformation(known.get("value_and_grad_f"))
+    return _variables(inner) if inner else known
+
+
+def _settings(transformation: FunctionType) -> list[str]:
+    known = _variables(transformation)
+    names = ("argnums", "in_axes", "out_axes")
+    return [f"{name}={known[name]!r}" for name in names if _is_literal(known.get(name, ...))]
+
+
+def outermost_transformation(function: object) -> tuple[str, dict[str, Any]]:
+    """Such as `grad`, with the arguments that it was given; empty if only `jax.jit` or nothing wraps `function`."""
+    while isinstance(function, jax.stages.Wrapped):
+        function = getattr(function, "__wrapped__", None)
+    found = _transformation(function)
+    return (_TRANSFORMATIONS[found.__code__.co_name], _variables(found)) if found else ("", {})
 
 
 def closure_of(function: FunctionType) -> dict[str, Any]:

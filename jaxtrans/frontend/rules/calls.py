@@ -13,6 +13,7 @@ from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import Results, Rule, Step
 from jaxtrans.ir import Checkpoint, Function, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.simplify.simplifier import Verbatim
 
 # A library's function with more equations stays a function.
 _LARGEST_INLINED = 60
@@ -58,6 +59,7 @@ def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Re
     is_worth_a_name = equation_count(step.translator.memo, inner) > (
         0 if _owner(inner) is Owner.USER else _LARGEST_INLINED
     )
+    is_worth_a_name |= isinstance(step.builder, Verbatim)
     is_self_contained = not any(type(effect).__name__ == "NamedAxisEffect" for effect in inner.effects)
     if is_worth_a_name and is_self_contained and has_fixed_sizes(step.translator.memo, inner):
         return _call(step, jaxpr, name)

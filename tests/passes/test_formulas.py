@@ -1,5 +1,7 @@
 """The stabilizing rewrites, against mpmath, at inputs where the plain formulas overflow or cancel."""
 
+import os
+
 import jax
 import jax.numpy as jnp
 import mpmath as mp
@@ -15,6 +17,7 @@ from jaxtrans.frontend.tracing import trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.interpreter.evaluate import evaluate
 from jaxtrans.passes.stabilize import stabilize
+from jaxtrans.simplify.simplifier import MaskKeeper
 
 POINTS = np.float32([-200, -80, -20, -1e-3, 0, 1.5, 20, 100, 200])
 TINY = np.float32([-1e-10, 1e-20, 3e-6, 0.25])
@@ -31,7 +34,7 @@ def high_precision():
 def stabilized(f, *args):
     """The rewritten function, and the lines that the user would see."""
     traced = trace(f, args)
-    module, rewrites = stabilize(translate(traced.jaxpr, "f", traced.signature))
+    module, rewrites = stabilize(translate(traced.jaxpr, "f", traced.signature, builder=MaskKeeper))
     ir.verify(module)
     return (lambda *args: evaluate(module, *args)[0]), list(map(str, rewrites))
 
@@ -57,6 +60,10 @@ def sigmoid(x, m=jnp):
 
 def softmax(x):
     return jnp.exp(x) / jnp.sum(jnp.exp(x), axis=-1, keepdims=True)
+
+
+def scanned(f):
+    return lambda xs: jax.lax.scan(lambda total, x: (total + f(x), None), 0.0, xs)[0]
 
 
 SCALAR = {
@@ -164,20 +171,118 @@ def test_sums_of_exponentials(name):
     assert_stabilized(jax.grad(lambda x: jax.vmap(f)(x).sum()), ROWS, gradients, atol=5e-7)
 
 
+MIXING = np.float32([[0.2, 0, 0.8], [0.5, 0.5, 0], [0.1, 0.3, 0.6]])
+LABELS = np.array([2, 0, 2])
+
+
+def log_matrix_product(x):
+    return jnp.log(jnp.exp(x[:, None] * np.float32([1, 0.9])).T @ jnp.exp(x[:, None] * np.float32([-0.8, 1])))
+
+
+def in_a_branch_in_a_loop(x):
+    return scanned(lambda y: jax.lax.cond(y > 90, lambda: softplus(y), lambda: jnp.log(1 - sigmoid(-y))))(x)
+
+
+FORMULAS = {
+    "constant": lambda x: jnp.log(2 + jnp.exp(x)),
+    "two terms": lambda x: jnp.log(0.3 * jnp.exp(x[0]) + 0.7 * jnp.exp(x[1]) + jnp.exp(x[2] / 2)),
+    "weights": lambda x: jnp.log(jnp.sum(MIXING[0] * jnp.exp(x))),
+    "varying weights": lambda x: jnp.log(jnp.sum(jax.nn.softmax(x / 100) * jnp.exp(x))),
+    "floor": lambda x: jnp.log(jnp.exp(x).mean() + 1e-30),
+    "vector product": lambda x: jnp.log(MIXING @ jnp.exp(x)),
+    "matrix product": lambda x: jnp.log(jnp.exp(jnp.stack([x, x[::-1] / 2 + x.mean() / 2])) @ MIXING.T),
+    "weights of a product": lambda x: jnp.log((MIXING + jnp.sin(x) ** 2) @ jnp.exp(jnp.stack([x, 1.1 * x], 1))),
+    "product of two": log_matrix_product,
+    "attention": lambda x: (lambda e: e @ MIXING / e.sum(1, keepdims=True))(jnp.exp(x + x[:, None] / 9)),
+    "selected": lambda x: jnp.log(jnp.where(MIXING > 0, jnp.exp(x), 0).sum(1)),
+    "stacked": lambda x: jnp.log(jnp.stack([jnp.exp(x[0]), 2 * jnp.exp(x[1])]).sum()),
+    "segments": lambda x: jnp.log(jax.ops.segment_sum(jnp.exp(x), np.array([1, 0, 1]), 2)),
+    "running": lambda x: jnp.log(jnp.cumsum(jnp.exp(x))),
+    "own numerator": lambda x: jnp.log(jnp.exp(x[1]) / jnp.exp(x).sum()),
+    "labels": lambda x: jnp.log(jnp.take_along_axis(softmax(x * MIXING), LABELS[:, None], 1)),
+    "one hot": lambda x: jnp.log((softmax(x) * jax.nn.one_hot(1, 3)).sum()),
+    "log cosh": lambda x: jnp.log(jnp.cosh(x)),
+    "log cosh by hand": lambda x: jnp.log((jnp.exp(x) + jnp.exp(-x)) / 2),
+    "tanh": lambda x: (jnp.exp(x) - jnp.exp(-x)) / (jnp.exp(x) + jnp.exp(-x)) * x,
+    "tanh of one exp": lambda x: (jnp.exp(2 * x) - 1) / (jnp.exp(2 * x) + 1) * x,
+    "sinh by cosh": lambda x: jnp.sinh(x) / jnp.cosh(x) * x,
+    "inverse softplus": lambda x: jnp.log(jnp.expm1(jnp.abs(x))),
+    "planck": lambda x: x / (jnp.exp(x) - 1),
+    "log1p of weights": lambda x: jnp.log1p(jnp.exp(x) @ MIXING[2]),
+    "picked complement": lambda x: jnp.log(1 - sigmoid(x)[0]) + jnp.log(1 - jax.nn.sigmoid(x)[jnp.argmax(x)]),
+    "other complement": lambda x: (lambda e: jnp.log(1 - e / (1 + e)))(jnp.exp(x)),
+    "branch in a loop": in_a_branch_in_a_loop,
+}
+# These cancel in float64 too.
+CANCELLING = {
+    "picked complement": lambda x: -jax.nn.softplus(x[0]) - jax.nn.softplus(x.max()),
+    "other complement": lambda x: -jax.nn.softplus(x),
+    "branch in a loop": lambda x: jnp.where(x > 90, jax.nn.softplus(x), -jax.nn.softplus(-x)),
+}
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formulas_agree_with_float64(name):
+    def everything(x, formulas=FORMULAS):
+        def loss(x):
+            return jnp.sum(formulas[name](x))
+
+        return jnp.hstack([loss(x), jax.grad(loss)(x), jax.jacfwd(loss)(x)])
+
+    mended = jax.jit(stabilized(everything, ROWS[0])[0])
+    for x in (ROWS[0], ROWS[1] / 1.5, ROWS[2]):
+        with jax.enable_x64(True):
+            want = everything(np.float64(x), FORMULAS | CANCELLING)
+        assert_close(np.float64(mended(x)), np.asarray(want), 5e-5)
+
+
 def test_a_square_matrix_is_summed_along_the_right_axis():
     x = ROWS[:3]
     assert_stabilized(lambda x: jnp.exp(x) / jnp.exp(x).sum(0), x, np.transpose(list(map(exact_softmax, x.T.tolist()))))
     # Here each column is divided by the sum of a row, which is no softmax.
-    assert stabilized(lambda x: jnp.exp(x) / jnp.exp(x).sum(1), x)[1] == []
+    x = np.float32([[100, 101], [103, 99]])
+    assert_stabilized(
+        lambda x: jnp.exp(x) / jnp.exp(x).sum(1), x, np.exp(x.astype(float)) / np.exp(x.astype(float)).sum(1)
+    )
+
+
+def test_a_change_of_dtype_inside_a_formula():
+    def loss(x):
+        return jnp.log(jnp.exp(x.astype(jnp.float16)).astype(jnp.float32).sum())
+
+    x = np.float32([20, 21])
+    assert_close(stabilized(jax.grad(loss), x)[0](x), jax.nn.softmax(x), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("f", "twin"),
+    [
+        (lambda x: jnp.linalg.norm(x) ** 2, lambda x: x @ x),
+        (lambda x: (lambda n: 0.5 * n * n)(jnp.linalg.norm(x)), lambda x: 0.5 * x @ x),
+        (
+            lambda x: jnp.exp(-((jnp.linalg.norm(x[:, None] - x, axis=1, keepdims=True) / 2) ** 2)),
+            lambda x: jnp.exp(-((x[:, None] - x) ** 2).sum(1) / 4),
+        ),
+        (lambda x: ((x @ x) ** 0.5) ** 4 + x, lambda x: (x @ x) ** 2 + x),
+        (lambda x: jnp.sqrt(x) ** 2, lambda x: x),
+        (scanned(lambda x: jnp.sqrt(x * x) ** 2 + x), lambda x: x * x + x),
+    ],
+)
+def test_the_square_of_a_root(f, twin):
+    for derivative in (jax.grad, jax.jacfwd):
+        mended, _ = stabilized(derivative(lambda x: f(x).sum()), WEIGHTS)
+        for x in (np.zeros(3, np.float32), abs(WEIGHTS)):
+            assert_close(mended(x), jax.grad(lambda x: twin(x).sum())(x))
+
+
+def test_a_root_gets_no_slope_where_it_has_none():
+    assert np.isnan(stabilized(jax.grad(lambda x: jnp.sqrt(x) ** 2), 1.0)[0](-1.0))
+    assert np.isnan(stabilized(jax.grad(lambda x: jnp.cos(jnp.sqrt(x))), 1.0)[0](0.0))
 
 
 def test_masked_rows():
     x = np.float32([[-np.inf, -np.inf], [-np.inf, 300], [np.inf, 0]])
     np.testing.assert_array_equal(stabilized(lambda x: jnp.log(jnp.exp(x).sum(1)), x)[0](x), [-np.inf, 300, np.inf])
-
-
-def scanned(f):
-    return lambda xs: jax.lax.scan(lambda total, x: (total + f(x), None), 0.0, xs)[0]
 
 
 WRAPPERS = {
@@ -215,12 +320,20 @@ def test_gradient_of_sums_in_a_scan(name):
         jax.nn.logsumexp,
         jax.nn.softplus,
         jax.nn.sigmoid,
-        lambda x: jnp.log(2 + jnp.exp(x)) + (jnp.exp(x) + 1) + jnp.log(x - 1),
-        lambda x: jnp.exp(x) / jnp.sum(jnp.exp(2 * x)),
+        jax.nn.gelu,
+        jax.nn.standardize,
+        lambda x: jax.nn.silu(x) / jnp.linalg.norm(x),
+        lambda x: (jnp.exp(x) + 1) * jnp.exp(-x * x) + jnp.log(x - 1),
+        lambda x: jnp.log(jax.nn.softmax(x) + 1e-6),
     ],
 )
 def test_other_code_is_left_alone(f):
     assert stabilized(jax.value_and_grad(lambda x: jnp.sum(f(x) * x)), WEIGHTS)[1] == []
+
+
+def test_a_softmax_of_nothing_has_no_slope():
+    gradient = jax.grad(lambda x: jax.nn.softmax(x, where=x > 0) @ x)
+    np.testing.assert_array_equal(stabilized(gradient, ROWS[0])[0](-np.ones(3, np.float32)), 0)
 
 
 STEPS = [
@@ -235,13 +348,16 @@ STEPS = [
     lambda x: x - jnp.log(jnp.exp(x).sum(0)),
     lambda x: jnp.exp(x) / jnp.exp(x).sum() + jnp.exp(x) / jnp.exp(x).sum(1),
     lambda x: (jnp.exp(x) * x).sum(0) / jnp.exp(x).sum(0) * x,
+    lambda x: jnp.log(jnp.exp(x) @ (2 + jnp.sin(x))),
+    lambda x: jnp.log(jnp.cumsum(jnp.cosh(x), 1)) / jnp.sqrt((x * x).sum(0)) ** 2,
+    lambda x: jax.lax.cond(x[0, 0] > 0, sigmoid, lambda x: 3 * jnp.exp(x), x) / jnp.exp(x).sum(),
     lambda x: (jnp.exp(x) - 1) / (jnp.exp(x) + 1),
     lambda x: jnp.log(softmax(x)[jnp.array([0, 2, 2]), jnp.array([1, 0, 0])]) * x / 4,
 ]
 DERIVATIVES = [jax.grad, jax.jacfwd, lambda f: lambda x: jax.jvp(jax.grad(f), (x,), (x.T,))[1]]
 
 
-@settings(max_examples=10, deadline=None, derandomize=True)
+@settings(max_examples=int(os.environ.get("JAXTRANS_EXAMPLES", 12)), deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=2), st.sampled_from(DERIVATIVES))
 def test_rewrites_keep_the_meaning(steps, derivative):
     def f(x):

@@ -1,0 +1,314 @@
+"""Guards the products in which a zero by construction may meet a NaN or an inf.
+
+    d_y = where(small, 0, g)               d_y = where(small, 0, g)
+    d_x = d_y * (0.5 / root)       ->      d_x = where(small, 0, d_y * (0.5 / root))
+
+A zero is one by construction if a select, a 0/1 mask or the transpose of an index put it there. It stays zero when the
+inputs move a little, so the product is zero too. One that arithmetic gave does not, and is never followed.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+from jaxtrans.ir import Constant, Module, Op, Span, Type, Value, broadcast_shapes
+from jaxtrans.ir import attrs as a
+from jaxtrans.ir.excerpts import expression_at
+from jaxtrans.ir.types import BOOL
+from jaxtrans.passes.stabilize.rewrites import Rewrite
+from jaxtrans.passes.stabilize.walker import Change, Item, Walker, padded
+
+_TRUE, _FALSE = Constant(True), Constant(False)
+_LONGEST_QUOTE = 40
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Where a value is zero by construction."""
+
+    zeros: Value
+    """Bools that broadcast to the value's shape."""
+    span: Span | None = None
+    padding: int = 0
+    """The arguments that may hold NaN or inf where it is set."""
+    is_indicator: bool = False
+    """Whether the value is 1 everywhere else."""
+
+    def mapped(self, change: Change) -> Mask:
+        return replace(self, zeros=change(self.zeros, False))
+
+
+_Item: TypeAlias = Item[Mask]
+_Visited: TypeAlias = tuple[Value, Mask | None]
+
+
+class MaskWalker(Walker[Mask]):
+    def __init__(self, module: Module) -> None:
+        super().__init__(module)
+        # A guard in the middle of a product is not needed once there is one at its end.
+        self._unguarded: dict[Value, tuple[Value, Value]] = {}
+
+    def visit(self, op: Op[Any], items: Sequence[_Item]) -> _Visited:
+        if op.name in _PRODUCTS and any(x.note for x in items):
+            return _PRODUCTS[op.name](self, op, *items)
+        rule = _MASKS.get(op.name)
+        return self.again(op, [x.value for x in items]), rule(self, op, *items) if rule else None
+
+    def of_constant(self, constant: Constant) -> Mask | None:
+        array = constant.array
+        is_mask = constant.dtype.kind == "float" and array.any() and not array.all() and (array == (array != 0)).all()
+        return Mask(Constant(array == 0), is_indicator=True) if is_mask else None
+
+    def crossing(self, item: _Item) -> Mask | None:
+        """A constant zero counts where it is chosen or written, but not as a factor: it may be a variable's value."""
+        is_zero = item.value.dtype.is_inexact and self.b.is_all(item.value, 0)
+        return item.note or (Mask(_TRUE) if is_zero else None)
+
+    def merged(self, notes: Sequence[Mask]) -> Mask | None:
+        return self._mask(self._combined("or", [note.zeros for note in notes]), notes)
+
+    def carried(self, old: Mask | None, new: Mask | None) -> Mask | None:
+        if new is None:
+            return old
+        known = [old, new] if old else [new]
+        shape, padding = broadcast_shapes(x.zeros.shape for x in known), known[0].padding | new.padding
+        if old and (old.zeros.shape, old.padding) == (shape, padding):
+            return old
+        return Mask(Value(Type(shape, BOOL)), new.span or known[0].span, padding)
+
+    # Building masks
+
+    def _mask(self, zeros: Value, sources: Iterable[Mask | None], chooser: Sequence[_Item] = ()) -> Mask | None:
+        """`chooser` has the conditions or indices, if the current op is the one that leaves elements out."""
+        if self.b.is_all(zeros, False):
+            return None
+        known = [mask for mask in sources if mask]
+        padding = functools.reduce(int.__or__, [mask.padding for mask in known], 0)
+        if self.b.span and self.b.span.backward and any(x.hazard.arguments for x in chooser):
+            padding |= self.hazards.floats & ~functools.reduce(int.__or__, [x.hazard.compared for x in chooser])
+        span = next((mask.span for mask in known if mask.span), self.b.span)
+        return Mask(self.b.unbroadcast(zeros), span, padding)
+
+    def _combined(self, name: str, flags: Sequence[Value]) -> Value:
+        """The two sides of one select are never both zero by construction."""
+        if name == "and" and any((op := self.b.match(x, "not")) and op.inputs[0] in flags for x in flags):
+            return _FALSE
+        return functools.reduce(functools.partial(self.b.elementwise, name), flags)
+
+    def _not(self, flags: Value) -> Value:
+        return self.b.elementwise("not", flags)
+
+    def _all_along(self, mask: Mask, rank: int, axes: Iterable[int]) -> Mask:
+        """Where a whole line is zero. The axes stay, with the length 1."""
+        zeros = padded(self.b, mask.zeros, rank)
+        if not (varying := tuple(axis for axis in sorted(axes) if zeros.shape[axis] != 1)):
+            return replace(mask, zeros=zeros, is_indicator=False)
+        rest = tuple(size for axis, size in enumerate(zeros.shape) if axis not in varying)
+        reduced = self.b.op("reduce_and", [zeros], Type(rest, BOOL), a.Axes(varying))
+        kept = [1 if axis in varying else size for axis, size in enumerate(zeros.shape)]
+        return Mask(self.b.reshape(reduced, kept), mask.span)
+
+    def _laid_out(self, zeros: Value, places: dict[int, int], rank: int) -> Value:
+        """`zeros` with each axis at its place among `rank`. The axes that have none are of length 1."""
+        order = sorted(places, key=places.__getitem__)
+        turned = self.b.transpose(zeros, [*order, *(axis for axis in range(len(zeros.shape)) if axis not in places)])
+        sizes = {place: zeros.shape[axis] for axis, place in places.items()}
+        return self.b.reshape(turned, [sizes.get(place, 1) for place in range(rank)])
+
+    def _where(self, op: Op[Any], condition: Item[Any], *branches: _Item) -> Mask | None:
+        chosen, (first, second) = condition.value, map(self.crossing, branches)
+        sides = [(chosen, first), (self._not(chosen), second)]
+        flags = [self._combined("and", [side, mask.zeros]) for side, mask in sides if mask]
+        mask = self._mask(self._combined("or", flags), [first, second], [condition]) if flags else None
+        is_indicator = any(self.b.is_all(x.value, 1) for x in branches) and any(
+            self.b.is_all(x.value, 0) for x in branches
+        )
+        return mask and replace(mask, is_indicator=is_indicator)
+
+    def _convert(self, op: Op[Any], x: _Item) -> Mask | None:
+        return Mask(self._not(x.value), op.span, is_indicator=True) if x.value.dtype is BOOL else x.note
+
+    def _eye(self, op: Op[Any]) -> Mask:
+        return Mask(self._not(self.b.op("eye", [], Type(op.output.shape, BOOL))), op.span, is_indicator=True)
+
+    def _sum(self, op: Op[Any], left: _Item, right: _Item) -> Mask | None:
+        if op.name == "sub" and self.b.is_all(left.value, 1) and right.note and right.note.is_indicator:
+            return replace(right.note, zeros=self._not(right.note.zeros))
+        first, second = self.crossing(left), self.crossing(right)
+        return first and second and self._mask(self._combined("and", [first.zeros, second.zeros]), [first, second])
+
+    def _reduce_sum(self, op: Op[Any], x: _Item) -> Mask | None:
+        if x.note is None:
+            return None
+        mask = self._all_along(x.note, len(x.value.shape), op.attrs.axes)
+        shape = [size for axis, size in enumerate(mask.zeros.shape) if axis not in op.attrs.axes]
+        return self._mask(self.b.reshape(mask.zeros, shape), [mask])
+
+    def _moved(self, op: Op[Any], *items: _Item) -> Mask | None:
+        """An op that moves or adds up elements does the same to their masks, with `and` for the sum."""
+        places, combine = _DATA[op.name] or range(len(items)), getattr(op.attrs, "combine", "set")
+        masks = {k: self.crossing(items[k]) if len(places) > 1 else items[k].note for k in places}
+        fills_zero = getattr(op.attrs, "bounds", None) == "drop" and getattr(op.attrs, "fill", None) == 0
+        if combine not in ("set", "add", "sub") or not (any(masks.values()) or fills_zero):
+            return None
+        inputs = [x.value for x in items]
+        for k, mask in masks.items():
+            inputs[k] = self.b.broadcast(mask.zeros if mask else _FALSE, inputs[k].shape)
+        attrs = op.attrs if combine == "set" else replace(op.attrs, combine="min")
+        attrs = replace(attrs, fill=fills_zero) if getattr(attrs, "fill", None) is not None else attrs
+        zeros = self.b.op(op.name, inputs, Type(op.output.shape, BOOL), attrs)
+        indices = [x for k, x in enumerate(items) if k not in masks and len(places) > 1]
+        mask = self._mask(zeros, masks.values(), indices)
+        return mask and replace(
+            mask, is_indicator=len(places) == 1 and all(x and x.is_indicator for x in masks.values())
+        )
+
+    def _spread(self, op: Op[Any], x: _Item, *others: _Item) -> Mask | None:
+        """The gradient of pooling, and running or sliding sums: zero where no live element arrives."""
+        if x.note is None and op.name != "select_and_scatter_add":
+            return None
+        arrived = self.again(op, [self._live(x), *(other.value for other in others)])
+        return self._mask(self.b.elementwise("eq", arrived, 0), [x.note])
+
+    def _live(self, x: _Item) -> Value:
+        """1 where `x` is not masked, and else 0."""
+        flags = self._not(x.note.zeros if x.note else _FALSE)
+        return self.b.broadcast(self.b.convert(flags, x.value.dtype), x.value.shape)
+
+    # Guards
+
+    def _is_exposed(self, mask: Mask, other: _Item, axes: Iterable[int | None]) -> bool:
+        """Whether `other` may be NaN or inf under the mask, which varies along these of its axes."""
+        suspects = mask.padding & other.hazard.arguments
+        for axis in axes:
+            suspects &= other.hazard.along[axis] if axis is not None and len(other.hazard.along) >= -axis else 0
+        return other.hazard.is_unsafe or bool(suspects)
+
+    def _marked(self, value: Value, mask: Mask) -> Value:
+        quote = expression_at(mask.span) if mask.span else ""
+        quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
+        change = f"0 * nan -> 0 for what {quote or 'a mask'} leaves out"
+        return Rewrite("mask", change, self.b.span, mask.span).mark(self.b, value)
+
+    def _guarded(self, value: Value, mask: Mask) -> Value:
+        guarded = self._marked(self.b.elementwise("where", mask.zeros, 0, value), mask)
+        self._unguarded[guarded] = value, mask.zeros
+        return guarded
+
+    def _product(self, op: Op[Any], left: _Item, right: _Item) -> _Visited:
+        pairs = [(x, x.note, y) for x, y in [(left, right), (right, left)][: 1 + (op.name == "mul")] if x.note]
+        inputs, needed = {x.value: x.value for x in (left, right)}, []
+        for x, mask, other in pairs:
+            axes = [axis for axis in range(-len(mask.zeros.shape), 0) if mask.zeros.shape[axis] != 1]
+            if self._is_exposed(mask, other, axes) or (op.name == "div" and other.hazard.may_be_zero):
+                needed.append(mask)
+                raw, zeros = self._unguarded.get(x.value, (x.value, None))
+                inputs[x.value] = raw if zeros is mask.zeros else x.value
+        value, masks = self.again(op, [inputs[x.value] for x in (left, right)]), [mask for _, mask, _ in pairs]
+        guard = self.merged(needed) if needed else None
+        return self._guarded(value, guard) if guard else value, self.merged(masks) if masks else None
+
+    def _dot(self, op: Op[a.Dot], *items: _Item) -> _Visited:
+        spec, rank = op.attrs, len(op.output.shape)
+        paired = [spec.lhs_batch + spec.lhs_contracting, spec.rhs_batch + spec.rhs_contracting]
+        free = [[axis for axis in range(len(x.value.shape)) if axis not in used] for x, used in zip(items, paired)]
+        inputs, count = [x.value for x in items], len(spec.lhs_batch)
+        rows, guards, careful = list[Mask](), list[Mask](), list[int]()
+        for side, (x, other) in enumerate((items, items[::-1])):
+            if x.note is None:
+                continue
+            zeros, partners = (
+                padded(self.b, x.note.zeros, len(x.value.shape)),
+                dict(zip(paired[side], paired[1 - side])),
+            )
+            lines = self._all_along(x.note, len(x.value.shape), paired[side][count:])
+            places = [*range(count), *range(count + side * len(free[0]), rank)]
+            laid_out = self._laid_out(lines.zeros, dict(zip([*paired[side][:count], *free[side]], places)), rank)
+            rows.append(replace(lines, zeros=laid_out))
+            varying = [axis for axis, size in enumerate(zeros.shape) if size != 1]
+            if not self._is_exposed(x.note, other, [partners.get(axis) for axis in varying]):
+                continue
+            if set(varying).isdisjoint(paired[side][count:]):
+                guards.append(rows[-1])
+            elif set(varying).isdisjoint(free[side]):
+                flags = self._laid_out(zeros, partners, len(other.value.shape))
+                inputs[1 - side] = self._guarded(inputs[1 - side], replace(x.note, zeros=flags))
+            else:
+                careful.append(side)
+        value, guard = self._bilinear(op, items, inputs, careful), self.merged(guards) if guards else None
+        return self._guarded(value, guard) if guard else value, self.merged(rows)
+
+    def _conv(self, op: Op[a.Conv], *items: _Item) -> _Visited:
+        spec, (image, _), rank = op.attrs, items, len(op.output.shape)
+        pairs = enumerate((items, items[::-1]))
+        careful = [side for side, (x, y) in pairs if x.note and self._is_exposed(x.note, y, [0])]
+        value = self._bilinear(op, items, [x.value for x in items], careful)
+        zeros, batch = image.note and padded(self.b, image.note.zeros, rank), spec.lhs_spec[0]
+        if zeros and zeros.type.size == zeros.shape[batch] and spec.batch_groups == 1:
+            return value, self._mask(self._laid_out(zeros, {batch: spec.out_spec[0]}, rank), [image.note])
+        arrived = self.again(op, map(self._live, items))
+        return value, self._mask(
+            self.b.elementwise("eq", arrived, 0), [replace(x.note, padding=0) for x in items if x.note]
+        )
+
+    def _bilinear(self, op: Op[Any], items: Sequence[_Item], inputs: list[Value], sides: Sequence[int]) -> Value:
+        """The product without the terms that the masks of these `sides` leave out. That is rarely needed, and slow."""
+        b, plain = self.b, self.again(op, inputs)
+        if not sides or plain.dtype.kind != "float":
+            return plain
+
+        def carefully() -> list[Value]:
+            cleaned, hits = list(inputs), []
+            for side in sides:
+                other = inputs[1 - side]
+                is_finite = b.elementwise("is_finite", other)
+                cleaned[1 - side] = b.elementwise("where", is_finite, other, 0)
+                counted = [self._live(items[side]), b.convert(self._not(is_finite), other.dtype)]
+                hits.append(b.elementwise("gt", self.again(op, counted[:: 1 - 2 * side]), 0))
+            return [b.elementwise("where", self._combined("or", hits), plain, self.again(op, cleaned))]
+
+        every = a.Axes(tuple(range(len(plain.shape))))
+        is_fine = b.op("reduce_and", [b.elementwise("is_finite", plain)], Type((), BOOL), every)
+        (value,) = b.emit(
+            "cond", [is_fine], [plain.type], None, [b.region((), carefully), b.region((), lambda: [plain])]
+        )
+        return self._marked(value, next(filter(None, (items[side].note for side in sides))))
+
+    def _solve(self, op: Op[a.TriangularSolve], matrix: _Item, rhs: _Item) -> _Visited:
+        value, rank = self.again(op, [matrix.value, rhs.value]), len(rhs.value.shape)
+        mask = rhs.note and self._mask(
+            self._all_along(rhs.note, rank, [rank - 1 - op.attrs.left_side]).zeros, [rhs.note]
+        )
+        return self._guarded(value, mask) if mask else value, mask
+
+
+_PRODUCTS: dict[str, Callable[..., _Visited]] = {
+    "mul": MaskWalker._product,
+    "div": MaskWalker._product,
+    "dot": MaskWalker._dot,
+    "conv": MaskWalker._conv,
+    "triangular_solve": MaskWalker._solve,
+}
+# Which inputs hold the elements; () for all.
+_DATA: dict[str, Sequence[int]] = {
+    **dict.fromkeys("reshape transpose rev slice dynamic_slice take gather".split(), (0,)),
+    **dict.fromkeys(("pad", "put", "update_slice"), (0, 1)),
+    **dict.fromkeys(("concatenate", "stack"), ()),
+    "scatter": (0, 2),
+}
+_MASKS: dict[str, Callable[..., Mask | None]] = {
+    **dict.fromkeys(_DATA, MaskWalker._moved),
+    **dict.fromkeys(
+        ("broadcast", "stop_gradient", "sharding_constraint", "optimization_barrier"), lambda w, op, x: x.note
+    ),
+    **dict.fromkeys(("neg", "conj", "real", "imag"), lambda w, op, x: x.note and replace(x.note, is_indicator=False)),
+    **dict.fromkeys(("add", "sub", "complex"), MaskWalker._sum),
+    **dict.fromkeys(("cumsum", "window_sum", "select_and_scatter_add"), MaskWalker._spread),
+    "where": MaskWalker._where,
+    "convert": MaskWalker._convert,
+    "eye": MaskWalker._eye,
+    "reduce_sum": MaskWalker._reduce_sum,
+}
