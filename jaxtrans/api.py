@@ -22,6 +22,7 @@ def transpile(
     passes: Iterable[Pass] = (),
     mpi: bool = False,
     options: Mapping[str, object] | None = None,
+    structure: bool = True,
 ) -> Program:
     """Turns a JAX function into source for `target`. Nothing is built until the program is first called.
 
@@ -34,10 +35,11 @@ def transpile(
         static_argnums: Positions of the arguments whose values are fixed in the source.
         static_argnames: The same, by name.
         name: The name of the emitted function, adjusted if it is not valid on every target. By default, that of `f`.
-        stabilize: Rewrite expressions that overflow or cancel, such as `log(1 + exp(x))`.
+        stabilize: Mend masked NaNs, and expressions that overflow or cancel, such as `log(1 + exp(x))`.
         passes: Functions from `jaxtrans.ir.Module` to `jaxtrans.ir.Module`, applied in order.
         mpi: Emit the code of one MPI rank, which takes and returns its own shard.
         options: The target's own options.
+        structure: Recover the functions and the Python loops of `f`. If false, the output is flat.
 
     Raises:
         UnsupportedError: `f` holds operations that the target cannot express.
@@ -46,5 +48,5 @@ def transpile(
     backend = backend_class(target)(options)
     traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
     with traced.settings.applied():
-        program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi)
+        program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure)
         return Program(emit(program, backend))

@@ -13,7 +13,7 @@ from jaxtrans.ir import Module, Op, leaf_paths, map_tree, sizes
 
 __all__ = ["INTERFACE_VERSION", "Backend", "Example", "Output", "from_flat"]
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,9 @@ class Backend(ABC):
     """Whether the output is JAX code. It then gets tracers and typed keys, and the IR keeps derivative rules."""
     idioms: ClassVar[frozenset[str]] = frozenset()
     """Public JAX functions, such as `jax.numpy.linalg.solve`, that it wants as one `library` op. JAX code gets all."""
+    flat_ops: ClassVar[int] = 0
+    """A function or a loop of the user's is recovered only if that spares this many ops. A compiler optimizes flat code
+    best, and a reader wants none."""
 
     def __init__(self, options: Mapping[str, object] | None = None) -> None:
         if unknown := [key for key in options or {} if key not in self.default_options]:

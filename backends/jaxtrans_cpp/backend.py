@@ -25,9 +25,10 @@ _LONGEST_CALL_WITH_GIL = 20_000
 class CppBackend(Backend):
     """Emits C++17, and runs it through the system's compiler."""
 
-    interface_version = 1
+    interface_version = 2
     suffix = ".cpp"
     language = "cpp"
+    flat_ops = 300
     default_options: ClassVar[Mapping[str, object]] = {"drop_zeros": False, "threads": True, "stack_bytes": 1 << 16}
 
     def __init__(self, options: Mapping[str, object] | None = None) -> None:
@@ -37,7 +38,7 @@ class CppBackend(Backend):
             if type(value) is not type(self.default_options[key]) or value < 0:  # type: ignore[operator]
                 wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
-        self._target = loops.Target(runtime.ROUTINES, float64=True, **settings)
+        self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, **settings)
         self._source = functools.cache(self._write)
 
     def supports(self, op: Op[Any]) -> bool:

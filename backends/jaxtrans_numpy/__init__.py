@@ -11,7 +11,7 @@ from jaxtrans.legalize.threads import plan_threads
 from jaxtrans.simplify.hoist import hoist_invariants
 from jaxtrans.simplify.inline import inline_calls
 from jaxtrans_numpy.buffers import updates_large_parameter
-from jaxtrans_numpy.linalg import IDIOMS
+from jaxtrans_numpy.library import IDIOMS
 from jaxtrans_numpy.parallel import is_worth_threads
 from jaxtrans_numpy.printer import NumpyPrinter, supports
 
@@ -19,7 +19,7 @@ from jaxtrans_numpy.printer import NumpyPrinter, supports
 class NumpyBackend(Backend):
     """Emits NumPy."""
 
-    interface_version = 1
+    interface_version = 2
     suffix = ".py"
     language = "python"
     default_options: ClassVar[Mapping[str, object]] = OPTIONS

@@ -21,14 +21,14 @@ _REDUCTIONS = {"sum": "sum", "prod": "prod", "max": "max", "min": "min", "and": 
 _RUNNING = {"cumsum": "cumsum", "cumprod": "cumprod", "cummax": "maximum.accumulate", "cummin": "minimum.accumulate"}
 
 
-def _needs_wide_sum(x: Value, terms: Dim, longest_plain: int = _LONGEST_PLAIN_SUM) -> bool:
+def needs_wide_sum(x: Value, terms: Dim, longest_plain: int = _LONGEST_PLAIN_SUM) -> bool:
     return x.dtype.name in ("float32", "complex64") and terms not in range(longest_plain + 1)
 
 
 def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
     (x,), kind = op.inputs, op.name.removeprefix("reduce_")
     axis = shared.axis_argument(op.attrs.axes, len(x.shape))
-    if kind == "sum" and _needs_wide_sum(x, dims.product(x.shape[axis] for axis in op.attrs.axes)):
+    if kind == "sum" and needs_wide_sum(x, dims.product(x.shape[axis] for axis in op.attrs.axes)):
         return call("_long_sum", p.expr(x), axis=axis)
     if kind == "xor" or (kind in ("and", "or") and x.dtype.is_integer):
         return p.library(f"bitwise_{kind}.reduce", p.expr(x), axis=axis or "None")
@@ -47,7 +47,7 @@ def _cumulative(p: Printer, op: Op[a.Cumulative]) -> Expr:
     def flipped(expr: Expr) -> Expr:
         return p.library("flip", expr, axis) if op.attrs.reverse else expr
 
-    if op.name == "cumsum" and _needs_wide_sum(x, x.shape[axis]):
+    if op.name == "cumsum" and needs_wide_sum(x, x.shape[axis]):
         return flipped(call("_long_cumsum", flipped(p.expr(x)), axis=axis))
     dtype = p.dtype(x.dtype) if x.dtype.is_integer else None
     return flipped(p.library(_RUNNING[op.name], flipped(p.expr(x)), axis=axis, dtype=dtype))
@@ -67,7 +67,7 @@ def _sort(p: Printer, op: Op[a.Sort]) -> Expr:
 def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
     (lhs, rhs), numbers = op.inputs, op.attrs
     inner = dims.product(lhs.shape[axis] for axis in numbers.lhs_contracting)
-    if len(lhs.shape) == len(rhs.shape) == 1 and _needs_wide_sum(lhs, inner, _LONGEST_PLAIN_DOT):
+    if len(lhs.shape) == len(rhs.shape) == 1 and needs_wide_sum(lhs, inner, _LONGEST_PLAIN_DOT):
         return call("_long_sum", binary(p.expr(lhs), "*", p.expr(rhs)))
     if product := shared.matrix_product(p, op):
         return product

@@ -1,13 +1,13 @@
 """What NumPy's rules need from their printer."""
 
 from collections import defaultdict
-from dataclasses import replace
+from typing import Any
 
 from jaxtrans.emit.python.constants import is_native
-from jaxtrans.emit.python.expressions import Expr, method
+from jaxtrans.emit.python.expressions import Expr
 from jaxtrans.emit.python.printer import Block, FunctionPrinter
 from jaxtrans.emit.python.scope import FileScope
-from jaxtrans.ir import Constant, DType, Function, Region, Value
+from jaxtrans.ir import Constant, DType, Function, Op, Region, Value
 from jaxtrans_numpy.buffers import plan_buffers
 from jaxtrans_templates import TEMPLATES
 
@@ -17,14 +17,14 @@ _LARGE = 1 << 20
 
 class Printer(FunctionPrinter):
     module_name = "np"
-    helper_folders = (TEMPLATES / "numpy_helpers", TEMPLATES / "mpi_helpers")
+    helper_folders = (TEMPLATES / "tree_helpers", TEMPLATES / "numpy_helpers", TEMPLATES / "mpi_helpers")
     requirement = """\
 if np.lib.NumpyVersion(np.__version__).major < 2:
     raise ImportError("this file needs NumPy 2 or later, for its rules of type promotion")"""
 
     def __init__(self, file: FileScope, function: Function) -> None:
         super().__init__(file, function)
-        self.plan = plan_buffers(function, returns_copies=function is file.module.main)
+        self.plan = plan_buffers(file.module, function)
         self.loop_depth = 0
 
     def dtype(self, dtype: DType) -> str:
@@ -43,17 +43,11 @@ if np.lib.NumpyVersion(np.__version__).major < 2:
     def array_constant(self, constant: Constant) -> Expr:
         return self.file.constant(self.block.namer, constant)
 
-    def results(self, region: Region) -> list[Expr]:
-        """A region's results, copied where they must not share memory."""
-        exprs = self.exprs_of(region.results)
-        copied = self.plan.copied_results
-        return [replace(method(x, "copy"), reads=x.reads) if (region, k) in copied else x for k, x in enumerate(exprs)]
+    def is_copied(self, owner: Op[Any] | Region, place: int) -> bool:
+        return (owner, place) in (self.plan.copied_results if isinstance(owner, Region) else self.plan.copied_inputs)
 
     def main_decorators(self) -> list[str]:
         return ['@np.errstate(all="ignore")']
-
-    def main_results(self) -> list[Expr]:
-        return self.results(self.function.body)
 
     def finish(self, block: Block) -> list[str]:
         """Deletes each large variable after the last statement that mentions it."""

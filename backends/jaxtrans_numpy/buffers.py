@@ -9,11 +9,13 @@ The loop layer's `coalesce` cannot serve here: it works on the flat buffers that
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtrans.ir import OPS, Dim, Function, Op, Region, Value
+from jaxtrans.ir import OPS, Dim, Function, Module, Op, Region, Value
 from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.loops.indices import typical
 
@@ -23,14 +25,15 @@ _FRESH = {
     *(name for name, kind in OPS.items() if kind.elementwise and name not in ("real", "imag", "conj")),
     *(name for name in OPS if name.startswith(("reduce_", "cum", "arg"))),
     *("parallel_for", *MPI_OPS),
-    *("iota", "eye", "empty", "concatenate", "stack", "pad", "dot", "sort", "take"),
+    *("iota", "eye", "empty", "concatenate", "stack", "pad", "dot", "sort", "take", "library"),
 }
-_LOOPS = ("for", "while")
+_LOOPS = ("for", "while", "repeat")
 _SMALL = 256
 
 
 @dataclass
 class Plan:
+    module: Module
     in_place: set[Op[Any]] = field(default_factory=set)
     overlapping: set[Op[Any]] = field(default_factory=set)
     """Updates in place whose new elements may lie in the same buffer."""
@@ -58,11 +61,19 @@ class _Buffer:
         return {root for base in self.bases for root in base.roots()} or {self}
 
 
-def plan_buffers(function: Function, returns_copies: bool) -> Plan:
-    """With `returns_copies`, no result shares memory with an argument, a constant or another result."""
-    plan, body = Plan(), function.body
-    _RegionPlanner(plan, body, ()).run(range(len(body.results)) if returns_copies else (), views_suffice=True)
+def plan_buffers(module: Module, function: Function) -> Plan:
+    """No result of the main function shares memory with an argument, a constant or another result."""
+    plan, body = Plan(module), function.body
+    _RegionPlanner(plan, body, ()).run(range(len(body.results)) if function is module.main else (), views_suffice=True)
     return plan
+
+
+@functools.lru_cache(maxsize=64)
+def _fresh_results(module: Module, region: Region) -> list[bool]:
+    """Which results of a function's or a step's body share memory with nothing else."""
+    planner = _RegionPlanner(Plan(module), region, ())
+    planner.run(())
+    return planner.fresh_results()
 
 
 def updates_large_parameter(function: Function) -> bool:
@@ -72,8 +83,9 @@ def updates_large_parameter(function: Function) -> bool:
 
 def _carried(op: Op[Any]) -> list[tuple[int, Value]]:
     """Each carry's position among the loop's inputs, and its parameter in the body."""
-    count = len(op.outputs)
-    params = op.regions[-1].params
+    count, params = len(op.outputs), op.regions[-1].params
+    if op.name == "repeat":
+        return list(enumerate(params[: op.attrs.carries]))
     return list(zip(range(len(op.inputs) - count, len(op.inputs)), params[len(params) - count :]))
 
 
@@ -107,6 +119,8 @@ class _RegionPlanner:
         self._last_uses.update(dict.fromkeys(region.results, len(region.ops)))
         self._buffers: dict[Value, tuple[_Buffer, ...]] = {}
         self._writable: set[Value] = set()
+        # These are owned too, but lie in a container, where they have no variable to be updated through.
+        self._fresh: set[Value] = set()
         self._foreign = _Buffer(is_owned=False)
         for value in owned:
             self._own(value)
@@ -120,7 +134,7 @@ class _RegionPlanner:
         # Of results that share a buffer the largest keeps it, and the others are copied.
         for place in sorted(wanted, key=lambda place: self._is_part(results[place])):
             roots = self._roots(results[place])
-            is_own = results[place] in self._writable or (views_suffice and self._is_large_part(results[place]))
+            is_own = results[place] in self._writable or (views_suffice and self._is_returnable(results[place]))
             if is_own and all(root.is_owned for root in roots) and claimed.isdisjoint(roots):
                 claimed |= roots
             elif results[place].shape:
@@ -128,6 +142,23 @@ class _RegionPlanner:
         for place, result in enumerate(results):
             if place not in wanted and not claimed.isdisjoint(self._roots(result)):
                 self._plan.copied_results.add((self._region, place))
+
+    def fresh_results(self) -> list[bool]:
+        results = self._region.results
+        counts = Counter(root for result in results for root in self._roots(result))
+        return [
+            (y in self._writable or self._is_returnable(y))
+            and all(x.is_owned and counts[x] == 1 for x in self._roots(y))
+            for y in results
+        ]
+
+    def _is_returnable(self, value: Value) -> bool:
+        return value in self._fresh or self._is_large_part(value)
+
+    def _receive(self, outputs: Iterable[Value], are_fresh: Iterable[bool]) -> None:
+        for output in itertools.compress(outputs, are_fresh):
+            self._alias(output, [_Buffer(is_owned=True, size=output.type.size)])
+            self._fresh.add(output)
 
     def _is_part(self, value: Value) -> bool:
         return any(buffer.bases for buffer in self._of(value))
@@ -186,10 +217,14 @@ class _RegionPlanner:
             self._alias(op.output, self._of(op.inputs[0]))
             if op.inputs[0] in self._writable:
                 self._writable.add(op.output)
+            if op.inputs[0] in self._fresh:
+                self._fresh.add(op.output)
         else:
             for region in op.regions:
                 _RegionPlanner(self._plan, region, ()).run(())
             self._alias_all(op.outputs, op.uses)
+            if op.name == "call":
+                self._receive(op.outputs, _fresh_results(self._plan.module, self._plan.module.callee(op).body))
 
     def _alias_all(self, outputs: Iterable[Value], sources: Iterable[Value]) -> None:
         buffers = [self._foreign, *(buffer for value in sources for buffer in self._of(value) if _matters(buffer))]
@@ -209,6 +244,11 @@ class _RegionPlanner:
             _RegionPlanner(self._plan, op.regions[0], ()).run(())
         _RegionPlanner(self._plan, body, [carries[slot][1] for slot in owned]).run(owned)
         self._finish_outputs(op, owned, consumed)
+        if op.name == "repeat" and op.attrs.lists(op.outputs):
+            are_fresh = _fresh_results(self._plan.module, body)[len(carries) :]
+            self._receive(
+                op.outputs[len(carries) :], (is_fresh for is_fresh in are_fresh for _ in range(op.attrs.length))
+            )
 
     def _visit_cond(self, time: int, op: Op[Any]) -> None:
         captured = list(dict.fromkeys(op.uses))

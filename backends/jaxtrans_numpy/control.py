@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.expressions import Expr, Precedence, call, method, named
+from jaxtrans.emit.python.expressions import Expr, Precedence, call, named
+from jaxtrans.emit.python.loops import assign_all, enter_carries, start_carries
 from jaxtrans.emit.python.printer import Rule, indented
-from jaxtrans.ir import Constant, Op, Region, Value
+from jaxtrans.ir import Constant, Op, Region
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer
 
@@ -14,23 +15,10 @@ from jaxtrans_numpy.base import Printer
 _DEEPEST_LOOP = 16
 
 
-def _assign_all(p: Printer, names: Sequence[str], exprs: Sequence[Expr]) -> None:
-    """Assigns as if all at once."""
-    changes = {name: expr for name, expr in zip(names, exprs) if name != "_" and expr != named(name)}
-    assigned: set[str] = set()
-    for name, expr in changes.items():
-        if assigned & expr.reads:
-            p.write(f"{', '.join(changes)} = {', '.join(map(str, changes.values()))}")
-            return
-        assigned.add(name)
-    for name, expr in changes.items():
-        p.write(f"{name} = {expr}")
-
-
 def _branch(p: Printer, region: Region, names: Sequence[str]) -> list[str]:
     with p.inside(region) as block:
         p.print_ops()
-        _assign_all(p, names, p.results(region))
+        assign_all(p, names, p.results(region))
     return p.finish(block)
 
 
@@ -51,39 +39,10 @@ def _cond(p: Printer, op: Op[None]) -> None:
     p.write("\n".join(clauses))
 
 
-def _suits(loop: Op[Any], variable: str, carry_name: str | None) -> bool:
-    """Whether the variable of a carry's first value is right for the later ones too."""
-    is_backward = loop.span is not None and loop.span.backward
-    return carry_name in (None, variable) and variable.startswith("d_") == is_backward
-
-
-def _start_carries(p: Printer, op: Op[Any], params: Sequence[Value]) -> list[str]:
-    """Variables for the carries, which also hold the loop's results."""
-    first = len(op.inputs) - len(params)
-    names, statements = [], []
-    for place, (param, output) in enumerate(zip(params, op.outputs), first):
-        initial, is_copied = op.inputs[place], (op, place) in p.plan.copied_inputs
-        is_free, is_unfilled, expr = p.is_last_use(initial), p.inlined(initial, "empty"), p.expr(initial)
-        if is_free and _suits(op, expr.text, output.name or param.name):
-            names.append(expr.text)
-            p.rebind(expr.text, output)
-            statements += [f"{expr} = {expr}.copy()"] * is_copied
-            continue
-        names.append(p.name(output, param.name or ("rows" if is_unfilled else "carry")))
-        statements.append(f"{names[-1]} = {method(expr, 'copy') if is_copied else expr}")
-    p.flush()
-    for statement in statements:
-        p.write(statement)
-    return names
-
-
 def _loop_body(p: Printer, region: Region, names: Sequence[str]) -> None:
-    params = region.params[len(region.params) - len(names) :]
-    p.exprs.update(zip(params, map(named, names)))
-    p.block.carries.update(zip(names, params))
-    p.block.next_carries.update(zip(region.results, names))
+    enter_carries(p, region, region.params[len(region.params) - len(names) :], names)
     p.print_ops()
-    _assign_all(p, names, p.results(region))
+    assign_all(p, names, p.results(region))
 
 
 def _write_loop(p: Printer, op: Op[Any], names: Sequence[str], build: Callable[[], str]) -> None:
@@ -102,7 +61,7 @@ def _write_loop(p: Printer, op: Op[Any], names: Sequence[str], build: Callable[[
 def _for(p: Printer, op: Op[a.For]) -> None:
     (start, stop), (body,) = op.inputs[:2], op.regions
     bounds = [p.weak(start), p.weak(stop)]
-    names = _start_carries(p, op, body.params[1:])
+    names = start_carries(p, op, 2, body.params[1:])
     steps = call("range", *bounds[bounds[0].limits == (0, 0) :])
     is_fixed = isinstance(start, Constant) and isinstance(stop, Constant)
     limits = (bounds[0].limits[0], bounds[1].limits[0]) if is_fixed and bounds[0].limits and bounds[1].limits else None
@@ -119,7 +78,7 @@ def _for(p: Printer, op: Op[a.For]) -> None:
 
 def _while(p: Printer, op: Op[None]) -> None:
     test, body = op.regions
-    names = _start_carries(p, op, body.params)
+    names = start_carries(p, op, 0, body.params)
 
     def build() -> str:
         with p.inside(test) as before:

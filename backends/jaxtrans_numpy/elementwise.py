@@ -16,7 +16,7 @@ from jaxtrans_numpy.base import Printer
 
 def _div(p: Printer, op: Op[None]) -> Expr | None:
     if op.output.dtype.is_inexact:
-        return shared.infix("/")(p, op)
+        return shared.RULES["div"](p, op)
     if op.output.dtype.kind == "uint" and shared.has_value(op.inputs[1], lambda b: b != 0):
         return shared.infix("//")(p, op)
     return call("_divide", *p.exprs_of(op.inputs))

@@ -108,6 +108,17 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
     if put.bounds == "drop" and not any(index.shape for index in indices):
         _put_if_inside(p, op, new)
         return
+    if (
+        put.bounds == "drop"
+        and put.combine != "set"
+        and len(x.shape) == 1
+        and not updates.shape
+        and indices[0].dtype.name in ("int32", "int64")
+    ):
+        bins, size = p.variable(indices[0]).atom, x.shape[0]
+        inside = f"{bins}[({p.dim(-size if put.wrap else 0)} <= {bins}) & ({bins} < {p.dim(size)})]"
+        p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), inside, new).text)
+        return
     if put.bounds == "drop":
         arguments = put.axis, sequence(list(map(p.weak, indices))), new
         options = {"combine": _UFUNCS.get(put.combine), "wrap": _no_wrap(put)}

@@ -10,18 +10,9 @@ from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer
 
-IDIOMS = frozenset(["jax.numpy.linalg.solve", "jax.numpy.linalg.inv"])
-
 
 def _helper(p: Printer, op: Op[None]) -> Expr:
     return call(f"_{op.name}", *p.exprs_of(op.inputs))
-
-
-def _library(p: Printer, op: Op[a.Library]) -> Expr:
-    """JAX first brings the operands to the result's dtype, where NumPy would take integers to float64."""
-    dtype = op.output.dtype
-    inputs = [p.expr(x) if x.dtype is dtype else method(p.expr(x), "astype", p.dtype(dtype)) for x in op.inputs]
-    return call(f"_{op.attrs.path.rpartition('.')[2]}", *inputs)
 
 
 def _triangular_solve(p: Printer, op: Op[a.TriangularSolve]) -> Expr:
@@ -56,7 +47,6 @@ RULES: dict[str, Rule] = {
     "eig": lambda p, op: call("_eig" if op.attrs.compute_right_eigenvectors else "_eigvals", p.expr(op.inputs[0])),
     "eigh": lambda p, op: call("_eigh", p.expr(op.inputs[0]), triangle=None if op.attrs.lower else '"U"'),
     "fft": fft,
-    "library": _library,
     "qr": _qr,
     "svd": _svd,
     "triangular_solve": _triangular_solve,

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from jaxtrans.emit.python import rules as shared
 from jaxtrans.emit.python.printer import Rule
 from jaxtrans.ir import Op
-from jaxtrans_numpy import arrays, control, elementwise, indexing, linalg, parallel, windows
+from jaxtrans_numpy import arrays, control, elementwise, indexing, library, linalg, parallel, windows
 from jaxtrans_numpy.base import Printer
 
-_MODULES = (elementwise, arrays, indexing, control, windows, linalg, parallel)
+_MODULES = (elementwise, arrays, indexing, control, windows, linalg, library, parallel)
 
 _CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
     **elementwise.CONDITIONS,
@@ -22,6 +22,7 @@ _CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
 _ON_NARROW_TYPES = {
     *("add", "sub", "mul", "div", "neg", "abs", "eq", "ne", "lt", "le", "gt", "ge", "where", "convert", "bitcast"),
     *("reshape", "transpose", "rev", "broadcast", "slice", "concatenate", "stack", "pad", "empty", "call"),
+    "repeat",
     *indexing.RULES,
     *control.RULES,
     *parallel.RULES,

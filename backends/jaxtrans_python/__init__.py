@@ -13,10 +13,10 @@ from jaxtrans_python.printer import JaxPrinter
 class PythonBackend(Backend):
     """Emits jax.numpy."""
 
-    interface_version = 1
+    interface_version = 2
     suffix = ".py"
     language = "python"
-    default_options: ClassVar[Mapping[str, object]] = OPTIONS
+    default_options: ClassVar[Mapping[str, object]] = {**OPTIONS, "custom_vjp": False}
     traces_jax = True
 
     def supports(self, op: Op[Any]) -> bool:

@@ -75,7 +75,7 @@ RULES: dict[str, Rule] = {
     "min": shared.function("minimum"),
     "sign": _if(_REAL, shared.function("sign"), _lax("sign")),
     "logistic": lambda p, op: call("jax.nn.sigmoid", p.expr(op.inputs[0])),
-    "div": _if(_kind("float", "complex"), shared.infix("/"), _lax("div")),
+    "div": _if(_kind("float", "complex"), shared.RULES["div"], _lax("div")),
     "shift_right_arithmetic": _if(_kind("int"), shared.infix(">>"), _lax("shift_right_arithmetic")),
     "shift_right_logical": _if(_kind("uint"), shared.infix(">>"), _lax("shift_right_logical")),
     "pow": _pow,

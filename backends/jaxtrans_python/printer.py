@@ -18,7 +18,7 @@ _LONGEST_INLINED_CONSTANT = 50
 
 class JaxPrinter(FunctionPrinter):
     module_name = "jnp"
-    helper_folders = (TEMPLATES / "python_helpers", TEMPLATES / "mpi_helpers")
+    helper_folders = (TEMPLATES / "tree_helpers", TEMPLATES / "python_helpers", TEMPLATES / "mpi_helpers")
     requirement = """\
 if jax.__version_info__ < (0, 10, 2):
     raise ImportError("this file needs JAX 0.10.2 or later")"""
@@ -55,6 +55,9 @@ if jax.__version_info__ < (0, 10, 2):
         name = self.outermost.namer.reserve(self.block.namer.fresh(constant.name or "table"))
         self.outermost.statements.append(f"{name} = {expr}")
         return Expr(name)
+
+    def weights_tree(self, stored: Expr) -> Expr:
+        return call("jax.tree.map", "jnp.asarray", stored)
 
     def main_decorators(self) -> list[str]:
         return settings.decorators(self.file.module, self.function)

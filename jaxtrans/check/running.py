@@ -2,10 +2,12 @@
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxtrans.check import checker
 from jaxtrans.check.comparison import Tolerance
@@ -15,6 +17,7 @@ from jaxtrans.check.report import Report
 from jaxtrans.check.together import CheckerInStep
 from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import BuildError
+from jaxtrans.ir import map_tree
 from jaxtrans.runtime.calling import Caller
 
 
@@ -44,7 +47,46 @@ def check(
         if ranks and ranks.rank is not None:
             # Ranks with equal inputs would hide a message that goes to the wrong one.
             kind, seed = CheckerInStep, seed * ranks.size + ranks.rank
-        return checker.check(emitted, run, args, kwargs, tolerance, seed, edited=edited, kind=kind)
+        report = checker.check(emitted, run, args, kwargs, tolerance, seed, edited=edited, kind=kind)
+    if emitted.program.pullback is None or report.status == "differs":
+        return report
+    function = emitted.load_file(path) if path else load().loaded
+    given = emitted.program.trace.arguments.flatten(args, kwargs) if args or kwargs else None
+    return _with_gradient(report, emitted, function, given, tolerance, seed, edited)
+
+
+def _with_gradient(
+    report: Report,
+    emitted: Emitted,
+    function: Any,
+    given: list[Any] | None,
+    tolerance: Tolerance,
+    seed: int,
+    edited: bool,
+) -> Report:
+    """Checks the backward pass of a `custom_vjp` too; for given arguments, with ones as the result's cotangent."""
+    assert emitted.program.pullback and emitted.lowered.pullback
+    both = replace(emitted, program=emitted.program.pullback, lowered=emitted.lowered.pullback)
+    seeds = both.lowered.signature.arguments[-1]
+
+    def run(arrays: Sequence[Any]) -> Any:
+        *trees, cotangent = map_tree(arrays.__getitem__, both.lowered.signature.arguments)
+        result, backward = jax.vjp(function, *trees)
+        whole = jax.tree.map(
+            lambda y, d_y: np.zeros(y.shape, jax.dtypes.float0) if d_y is None else d_y, result, cotangent
+        )
+        return result, jax.tree.map(lambda x: None if x.dtype == jax.dtypes.float0 else x, backward(whole))
+
+    args: Any = ()
+    if given is not None:
+        with both.program.trace.settings.applied():
+            trees = map_tree(given.__getitem__, emitted.lowered.signature.arguments)
+            ones = jax.tree.map(
+                lambda y, seed: None if seed is None else np.ones(y.shape, y.dtype), function(*trees), seeds
+            )
+        args = (*trees, ones)
+    second = checker.check(both, run, args, {}, tolerance, seed, edited=edited, kind=checker.Checker)
+    return replace(second, message=f"{report.message}\nwith its backward pass, as result[1]: {second.message}")
 
 
 def _with_deadline(emitted: Emitted, path: Path, load: Callable[[], Caller]) -> Callable[[Sequence[Any]], Any]:

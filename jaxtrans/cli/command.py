@@ -53,7 +53,9 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
             terminal.set_result(str(traced.jaxpr), "text")
             return ExitCode.FINE
         with stage(f"Translating {name}"), traced.settings.applied():
-            program = transform(traced, backend, stabilize=options.stabilize, mpi=options.mpi)
+            program = transform(
+                traced, backend, stabilize=options.stabilize, mpi=options.mpi, structure=not options.flat
+            )
         _describe(program, origin, options.stabilize, terminal)
         if options.show == "ir":
             terminal.set_result(ir.show(program.module), "text")

@@ -79,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     add = group.add_argument
     add("--wrt", action="append", default=[], metavar="ARG", help="differentiate by this name or position (default: 0)")
     add("--vmap", metavar="SIZE", help="then add a leading axis to every argument; SIZE is a number or a name")
-    add("--stabilize", action="store_true", help="rewrite expressions that overflow or cancel")
+    add("--stabilize", action="store_true", help="mend masked NaNs, and expressions that overflow or cancel")
+    add("--flat", action="store_true", help="do not recover the functions and the Python loops of the source")
     add("--mpi", action="store_true", help="emit the code of one MPI rank")
 
     add = parser.add_argument_group("output").add_argument

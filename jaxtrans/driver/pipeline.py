@@ -12,10 +12,14 @@ from jaxtrans import ir
 from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.files import write_files
 from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.frontend.pullback import trace_pullback
 from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
+from jaxtrans.legalize.repeats import stack_lists
+from jaxtrans.passes.structure import Wishes, recover_structure
+from jaxtrans.simplify.hoist import hoist_invariants
 from jaxtrans.simplify.simplifier import MaskKeeper, Simplifier
 from jaxtrans.spmd.job import join_job
 from jaxtrans.spmd.mpi import distribute
@@ -35,6 +39,10 @@ class Transformed:
     """The program after the user's passes, but before it is stabilized or split among MPI ranks."""
     has_user_passes: bool
     """If so, `reference_module` takes the original's place in checks."""
+    structure: bool = True
+    """Whether the user's functions and loops are to be recovered."""
+    pullback: "Transformed | None" = None
+    """For the option `custom_vjp`: the function with its backward pass."""
 
     @property
     def argument_types(self) -> list[Type]:
@@ -70,7 +78,7 @@ class Emitted:
     def build_alike(self, module: Module) -> Callable[..., Any]:
         """Emits, builds and loads another module, for the same target with the same options."""
         backend = type(self.backend)(self.backend.options)
-        return emit(replace(self.program, module=module), backend).load()
+        return emit(replace(self.program, module=module, pullback=None), backend).load()
 
     def load_file(self, path: Path) -> Callable[..., Any]:
         """Builds and loads a saved main file."""
@@ -93,12 +101,20 @@ def transform(
     stabilize: bool = False,
     passes: Sequence[Pass] = (),
     mpi: bool = False,
+    structure: bool = True,
 ) -> Transformed:
     """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
     if trace.lost_changes.affect_results:
         raise UnsupportedError(trace.lost_changes.message(trace.name))
     if trace.lost_changes.labels:
         warnings.warn(trace.lost_changes.message(trace.name), stacklevel=3)
+    if backend.options.get("custom_vjp"):
+        if passes or mpi:
+            raise TranspileError("the option custom_vjp cannot be combined with passes or with MPI")
+        plain = type(backend)({**backend.options, "custom_vjp": False})
+        pullback = transform(trace_pullback(trace), plain, stabilize=stabilize, structure=structure)
+        function = transform(trace, plain, stabilize=stabilize, structure=structure)
+        return replace(function, rewrites=pullback.rewrites, pullback=pullback)
     # Passes have to see inside the library functions that a backend would rather keep whole.
     idioms = frozenset[str]() if stabilize or passes else backend.idioms
     module = translate(
@@ -122,13 +138,30 @@ def transform(
         rewrites = tuple(map(str, made))
     if mpi:
         module = distribute(module)
-    return Transformed(trace, module, rewrites, reference_module, bool(passes))
+    return Transformed(trace, module, rewrites, reference_module, bool(passes), structure)
 
 
 def emit(program: Transformed, backend: Backend) -> Emitted:
     """Brings the program down to what `backend` supports, and has it write the source."""
-    lowered = legalize(program.module, backend)
+    lowered = _lowered(program, backend)
+    lowered = replace(lowered, pullback=_lowered(program.pullback, backend)) if program.pullback else lowered
     return Emitted(program, backend, lowered, backend.emit(lowered))
+
+
+def _lowered(program: Transformed, backend: Backend) -> Module:
+    if not program.structure:
+        return legalize(program.module, backend)
+    is_current = backend.interface_version >= 2
+    # Once work is inside a function, it can no longer leave the loop around the call.
+    flat = program.module if backend.traces_jax or not is_current else hoist_invariants(program.module)
+    module = recover_structure(flat, Wishes(backend.supports, backend.flat_ops, is_current))
+    if not (is_current and all(backend.supports(op) for op in module.walk() if op.name == "repeat")):
+        module = stack_lists(module, float64=False)
+    try:
+        return legalize(module, backend)
+    except UnsupportedError:
+        # The backend may lack loops, or what they index with.
+        return legalize(program.module, backend)
 
 
 def _apply(user_pass: Pass, module: Module) -> Module:

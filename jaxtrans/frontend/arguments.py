@@ -135,6 +135,11 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature | None:
         return None
 
 
+def plain_signature(names: Iterable[str]) -> inspect.Signature:
+    """With a parameter for each of `names`, which may be any text."""
+    return inspect.Signature([inspect.Parameter(name, _Kind.POSITIONAL_OR_KEYWORD) for name in identifiers(names)])
+
+
 def positional_parameters(signature: inspect.Signature | None) -> list[inspect.Parameter]:
     """The named parameters that may be given by position."""
     parameters = signature.parameters.values() if signature else ()

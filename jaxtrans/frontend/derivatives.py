@@ -3,9 +3,8 @@
 A rule is recovered by letting JAX differentiate the one equation, which works the same for every way to define one.
 """
 
-import itertools
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +16,9 @@ from jax.extend.core import jaxprs_in_params
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.values import retrace
-from jaxtrans.ir import Constant, CustomJvp, CustomVjp, Function, Region, Value
+from jaxtrans.ir import Constant, CustomJvp, CustomVjp, Function, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.equality import fingerprint
 
 # Rules may bring in new rules without end. Those nested deeper only matter to derivatives of a higher order.
 _DEEPEST_RULE = 2
@@ -58,7 +58,7 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
         _warn(step, name, depth, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
         return None
     region = translator.body(body, translator.parameters(body))
-    identity = ("rule", name, _structure(region, translator.functions, {}), *map(_fingerprint, rules))
+    identity = ("rule", name, fingerprint(region, translator.functions, {}), *map(_fingerprint, rules))
     if identity not in translator.memo:
         if depth >= _DEEPEST_RULE:
             _warn(step, name, depth, "rules keep bringing in new rules")
@@ -91,25 +91,6 @@ def _can_vary(step: Step, value: Value) -> bool:
 
 def _inline_rule(step: Step, rule: version.Jaxpr, *params: Value) -> list[Value]:
     return step.translator.inline(rule, params)
-
-
-def _structure(region: Region, functions: Mapping[str, Function], numbers: dict[Value, int]) -> Hashable:
-    """Equal for regions that compute the same. A jaxpr's text would hide what a callback closes over."""
-
-    def define(values: Sequence[Value]) -> Hashable:
-        numbers.update(zip(values, itertools.count(len(numbers))))
-        return tuple(value.type for value in values)
-
-    def use(values: Sequence[Value]) -> Hashable:
-        return tuple((x.type, x.array.tobytes()) if isinstance(x, Constant) else numbers[x] for x in values)
-
-    parts = [define(region.params)]
-    for op in region.ops:
-        callee = functions[op.attrs.function] if op.name == "call" else None
-        attrs = _structure(callee.body, functions, {}) if callee and not callee.derivative else repr(op.attrs)
-        nested = tuple(_structure(inner, functions, numbers) for inner in op.regions)
-        parts.append((op.name, attrs, use(op.inputs), nested, define(op.outputs)))
-    return *parts, use(region.results)
 
 
 def _warn(step: Step, name: str, depth: int, reason: str) -> None:

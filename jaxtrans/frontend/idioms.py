@@ -42,6 +42,18 @@ def _any_axis(step: Step) -> list[_Keywords]:
     return [{}, *(_Keywords(axis=axis) for axis in range(len(step.inputs[0].shape)))]
 
 
+def _reduced_axes(step: Step) -> list[_Keywords]:
+    axes = [{}, *({"axis": axis} for axis in range(-1, len(step.inputs[0].shape)))]
+    return [{**axis, **kept} for axis in axes for kept in ({}, {"keepdims": True})]
+
+
+def _differences(step: Step) -> list[_Keywords]:
+    orders = [
+        (axis, old - new) for axis, (old, new) in enumerate(zip(step.inputs[0].shape, step.type.shape)) if old != new
+    ]
+    return [{"n": n} if axis == len(step.type.shape) - 1 else {"n": n, "axis": axis} for axis, n in orders]
+
+
 def _any_side(step: Step) -> list[_Keywords]:
     return [{}, {"side": "right"}]
 
@@ -56,7 +68,13 @@ _IDIOMS: dict[str, _Idiom] = {
     **_each("jax.nn", "log_softmax", _any_axis),
     **_each("jax.nn", "softmax", _any_axis, prefix="_"),
     **_each("jax.numpy", "logaddexp logaddexp2 hypot floor_divide remainder sinc cross kron trunc outer tril triu"),
-    **_each("jax.numpy", "argsort var std", _any_axis),
+    **_each("jax.numpy", "argsort", _any_axis),
+    **_each("jax.numpy", "median", _reduced_axes),
+    **_each("jax.numpy", "var std", _reduced_axes, ("ddof",), prefix="_"),
+    **_each("jax.numpy", "cov corrcoef trace"),
+    **_each("jax.numpy", "interp", prefix="_"),
+    **_each("jax.numpy", "diff", _differences),
+    **_each("jax.numpy", "quantile percentile", _reduced_axes),
     **_each("jax.numpy", "searchsorted", _any_side),
     **_each("jax.numpy.linalg", "solve inv"),
     **_each("jax.scipy.special", "logit xlogy xlog1py log_ndtr"),
@@ -68,11 +86,17 @@ _IDIOMS: dict[str, _Idiom] = {
     "_logaddexp": _Idiom("jax.numpy.logaddexp"),
 }
 
+# Other libraries agree with JAX on these only for arrays of one usual dtype that are not empty.
+_ON_PLAIN_NUMBERS = {f"jax.numpy.{name}" for name in "median var std cov diff searchsorted interp".split()}
+_USUAL_DTYPES = ("float32", "float64", "int32", "int64")
+
 
 def recognize(step: Step, name: str) -> Sequence[Value] | None:
     """The results of a `library` op for this call, if the backend wants one and the call is a public function's."""
     idiom = _IDIOMS.get(name)
     if idiom is None or not step.translator.wants(idiom.path) or not step.inputs:
+        return None
+    if not step.translator.traces_jax and idiom.path in _ON_PLAIN_NUMBERS and not _has_plain_numbers(step, idiom):
         return None
     if idiom.path.startswith("jax.random") and not has_default_random_bits():
         return None
@@ -88,6 +112,11 @@ def recognize(step: Step, name: str) -> Sequence[Value] | None:
         return None
     inputs, input_keywords = _without_defaults(step, idiom)
     return step.emit("library", a.Library(idiom.path, tuple(keywords.items()), input_keywords), inputs)
+
+
+def _has_plain_numbers(step: Step, idiom: _Idiom) -> bool:
+    arrays = step.inputs[: len(step.inputs) - len(idiom.input_keywords)]
+    return all(x.dtype is arrays[0].dtype and x.dtype.name in _USUAL_DTYPES and 0 not in x.shape for x in arrays)
 
 
 def _callee(eqn: version.Equation) -> Any:

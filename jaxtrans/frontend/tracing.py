@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import keyword
 import re
 import warnings
@@ -16,10 +17,17 @@ import numpy as np
 
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import version
-from jaxtrans.frontend.arguments import Arguments, describe_arguments, identifiers, signature_of
+from jaxtrans.frontend.arguments import (
+    Arguments,
+    describe_arguments,
+    plain_signature,
+    positional_parameters,
+    signature_of,
+)
 from jaxtrans.frontend.changes import LostChanges, call_with_changes, lost_changes
 from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.names.programs import Origin, function_name, origin_of, program_name
+from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.pytrees import Layout, Scalars, describe, holds_tracer, is_from
 from jaxtrans.frontend.settings import Settings, x64_enabled
 from jaxtrans.frontend.user_errors import explain
@@ -96,8 +104,27 @@ def trace(
     traced = _best_trace(
         function, program_name(function_name(function) if name is None else name), [*readings.values()]
     )
+    if names_seen := _names_of_varargs(traced, signature):
+        named = describe_arguments(plain_signature(names_seen), args, {}, numbers, (), traced.arguments.scalars)[0]
+        places = tuple(replace(old, name=new.name) for old, new in zip(traced.arguments.places, named.places))
+        traced = replace(traced, arguments=replace(named, places=places))
     statics = [value for layout in traced.arguments.layouts for _, value in layout.statics.values()]
     return replace(traced, origin=origin_of(function, statics) if name is None else None, function=function)
+
+
+def _names_of_varargs(traced: Trace, signature: inspect.Signature | None) -> list[str] | None:
+    """For a wrapper that passes on its `*args`, as Flax's `apply` does: the names that the user's function has."""
+    places, named = traced.arguments.places, [each.name for each in positional_parameters(signature)]
+    if len(places) <= len(named) or traced.arguments.positional_count < len(places):
+        return None
+    for eqn in version.opened(traced.jaxpr).eqns[:1]:
+        codes = eqn.source_info.traceback.raw_frames()[0] if eqn.source_info.traceback else []
+        inner = itertools.takewhile(lambda code: code is not call_with_changes.__code__, codes)
+        for code in reversed([code for code in inner if owner_of(code.co_filename) is Owner.USER]):
+            own = [name for name in code.co_varnames[: code.co_argcount] if name != "self"]
+            if not code.co_flags & inspect.CO_VARARGS:
+                return [*named, *own][: len(places)] if len(named + own) >= len(places) else None
+    return None
 
 
 def _best_trace(function: Callable[..., Any], name: str, readings: list[tuple[Arguments, list[Any]]]) -> Trace:
@@ -145,7 +172,7 @@ def _trace_function(function: Callable[..., Any], name: str, arguments: Argument
         return results
 
     flat_function.__name__ = flat_function.__qualname__ = name
-    flat_function.__signature__ = _signature(arguments.labels)  # type: ignore[attr-defined]
+    flat_function.__signature__ = plain_signature(arguments.labels)  # type: ignore[attr-defined]
     types = list(map(_abstract, examples, arguments.labels))
     try:
         jaxpr = jax.make_jaxpr(flat_function)(*types)
@@ -169,7 +196,7 @@ def _from_jaxpr(jaxpr: Any, args: Sequence[Any], name: str | None) -> Trace:
     inner, avals = jaxpr.jaxpr, jaxpr.in_avals
     names = list(inner.debug_info.arg_names or ())
     is_flat = not args or (len(args) == len(avals) and jax.tree_util.all_leaves(args))
-    signature = _signature(names) if is_flat and len(names) == len(avals) else None
+    signature = plain_signature(names) if is_flat and len(names) == len(avals) else None
     arguments, examples = describe_arguments(signature, args or avals, {})
     if len(examples) != len(avals):
         raise TranspileError(f"the jaxpr takes {len(avals)} arrays, but the examples hold {len(examples)}")
@@ -190,11 +217,6 @@ def _holds_wide_types(jaxpr: Any, seen: set[int]) -> bool:
     if any(str(dtype) in _WIDE_DTYPES for dtype in {getattr(variable.aval, "dtype", None) for variable in variables}):
         return True
     return any(id(inner) not in seen and _holds_wide_types(inner, seen) for inner in jax_core.subjaxprs(jaxpr))
-
-
-def _signature(names: Iterable[str]) -> inspect.Signature:
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    return inspect.Signature([inspect.Parameter(name, kind) for name in identifiers(names)])
 
 
 def _abstract(example: Any, label: str) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -78,7 +79,7 @@ class Translator:
     def function_body(self, params: Sequence[Value], build: Callable[..., Iterable[Value]]) -> Region:
         """A region that shares no values with the one being built."""
         outer, self.builder = self.builder, self._new_builder()
-        self.builder.span = outer.span
+        self.builder.span = outer.span and replace(outer.span, stack=())
         try:
             return self.builder.region(params, build)
         finally:
@@ -90,7 +91,7 @@ class Translator:
         """`jaxpr` as a function's body. Parameters are first broadcast to `shapes`; all ops get `span`, if given."""
 
         def build(*params: Value) -> list[Value]:
-            self.builder.span = span or self.builder.span
+            self.builder.span = replace(span, stack=()) if span else self.builder.span
             arguments = [self.builder.broadcast(param, shape) for param, shape in zip(params, shapes)] or params
             return self.inline(jaxpr, arguments, fixed_span=span is not None, names_inputs=True)
 
@@ -164,7 +165,7 @@ class Translator:
 
         for eqn in jaxpr.eqns:
             if not self._span_is_fixed:
-                builder.span = self.sources.span(eqn) or outer_span
+                builder.span = self.sources.span(eqn, outer_span.stack if outer_span else ()) or outer_span
             results = self._translate_equation(self, eqn, list(map(read, eqn.invars)))
             for variable, result in zip(eqn.outvars, results, strict=True):
                 values[variable] = result
@@ -188,6 +189,6 @@ class Translator:
             # A copy, so that later changes to the user's array do not reach the program.
             constant = compact(Constant(np.array(array, type_.dtype.numpy, order="C"), name=name))
             if constant.shape and self.closed_over:
-                constant.name = self.closed_over.name_of(constant.array) or name
+                self.closed_over.label(constant)
             known = self._constants[id(array)] = array, constant
         return self.builder.broadcast(known[1], type_.shape)

@@ -1,9 +1,12 @@
 """The attributes of ops. Each class says what its ops take and mean; `ops.py` says which op has which."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, TypeAlias, TypeVar
 
 from jaxtrans.ir.dims import Dim
+
+_T = TypeVar("_T")
 
 Ints: TypeAlias = tuple[int, ...]
 Dims: TypeAlias = tuple[Dim, ...]
@@ -316,6 +319,25 @@ class Scan:
     carries: int
     reverse: bool = False
     unroll: int = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Repeat:
+    """A scan over lists. `repeat(*carries, *lists)` runs its region `(*carries, *items) -> (*carries, *new_items)`.
+
+    A list is `length` separate values in a row, among the inputs and among the outputs.
+    """
+
+    length: int
+    carries: int
+    reverse: bool = False
+    any_shape: bool = False
+    """Whether the steps differ in shape. The region is then that of the largest; it has only elementwise ops and
+    reductions to a scalar, on scalars and on arrays of its step's one shape."""
+
+    def lists(self, values: Sequence[_T]) -> list[Sequence[_T]]:
+        """Those among the op's inputs, or among its outputs."""
+        return [values[start : start + self.length] for start in range(self.carries, len(values), self.length)]
 
 
 Mesh: TypeAlias = tuple[tuple[str, int], ...]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -70,9 +70,9 @@ class Builder:
         """Adds a copy of `region`'s ops, each offered to `rule` first, and returns its results."""
         return self._copy(region, arguments, rule, {})
 
-    def copy(self, region: Region, rule: Rule | None = None) -> Region:
-        """A copy of `region`, with each op offered to `rule` first."""
-        return self._copy_region(region, rule, {})
+    def copy(self, region: Region, rule: Rule | None = None, captured: Mapping[Value, Value] | None = None) -> Region:
+        """A copy of `region`, with each op offered to `rule` first. `captured` replaces outer values."""
+        return self._copy_region(region, rule, dict(captured or {}))
 
     def _twin(self, value: Value) -> Value:
         return Value(value.type, value.name)

@@ -111,6 +111,8 @@ _RULES: dict[str, Callable[..., Any]] = {
     "concatenate": lambda op, *parts: np.concatenate(parts, op.attrs.axis),
     "stack": lambda op, *parts: np.stack(parts, op.attrs.axis),
     "take": _take,
+    "reduce_max": lambda op, x: np.max(x, op.attrs.axes) if x.all() and x.size and not _any_complex(op) else None,
+    "reduce_min": lambda op, x: np.min(x, op.attrs.axes) if x.all() and x.size and not _any_complex(op) else None,
     "reduce_and": lambda op, x: np.all(x, op.attrs.axes) if x.dtype == bool else None,
     "reduce_or": lambda op, x: np.any(x, op.attrs.axes) if x.dtype == bool else None,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -16,6 +16,30 @@ from jaxtrans.ir.signature import Signature
 from jaxtrans.ir.types import DType, Shape, Type, dtype_of
 
 AttrsT = TypeVar("AttrsT")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Routine:
+    """A Python function that ran while the program was traced."""
+
+    name: str | None
+    """None if it would mean nothing to the user, as for a lambda or the inner workings of a library."""
+    parameters: tuple[str, ...] = ()
+    owner: Literal["user", "library", "jax"] = "user"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class CallSite:
+    """One instruction of a routine."""
+
+    routine: Routine
+    offset: int = 0
+    loop: int | None = None
+    """The offset at which the outermost Python loop around it starts."""
+    span: Span | None = None
+    """Set in the user's own routines."""
+    assigned: str | None = None
+    """The variable that gets the value of the instruction's expression."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +54,8 @@ class Span:
     function: str = ""
     backward: bool = False
     """Whether the op belongs to the backward pass of that expression."""
+    stack: tuple[CallSite, ...] = field(default=(), compare=False, repr=False)
+    """The calls that led to the op, from the outermost within its function."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -60,10 +86,12 @@ class Value:
 class Constant(Value):
     """A value known in advance, from a scalar to a weight matrix. No op defines it, and any region may use it."""
 
-    __slots__ = ("array",)
+    __slots__ = ("array", "path")
 
     def __init__(self, array: ArrayLike, dtype: DType | None = None, name: str | None = None) -> None:
         self.array: NDArray[Any] = np.asarray(array, dtype.numpy if dtype else None)
+        # For a weight of a closed-over tree: the tree's name, and the keys that lead to it.
+        self.path: tuple[str | int, ...] = ()
         super().__init__(Type(self.array.shape, dtype_of(self.array.dtype)), name)
 
 
@@ -179,6 +207,9 @@ class Module:
     """Lines for the documentation of the emitted function."""
     ranks: Ranks | None = None
     """Set if this is the program of an MPI rank."""
+    pullback: Module | None = None
+    """For the option `custom_vjp`: the program with the result's cotangent as its last parameter, which returns the
+    result and the cotangents of the other parameters."""
 
     def walk(self) -> Iterator[Op[Any]]:
         """Every op of every function."""

@@ -102,6 +102,8 @@ OPS: dict[str, OpKind] = {
     "while": OpKind(),
     "for": OpKind(a.For),
     "scan": OpKind(a.Scan),
+    # A Python loop of the user's. Backends of interface version 1 get a `for` instead, and passes get the flat ops.
+    "repeat": OpKind(a.Repeat),
     "call": OpKind(a.Call),
     # A scan without carries, whose steps may run at the same time.
     "parallel_for": OpKind(a.Scan),

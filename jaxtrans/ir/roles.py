@@ -1,5 +1,6 @@
 """Words for the values that the user did not name."""
 
+import re
 from typing import Any
 
 from jaxtrans.ir.nodes import Op
@@ -15,7 +16,7 @@ _ROLES = {
     **dict.fromkeys(("slice", "dynamic_slice"), "part"),
     **dict.fromkeys(("take", "gather"), "picked"),
     **dict.fromkeys(("put", "scatter", "update_slice"), "updated"),
-    **dict.fromkeys(("for", "while", "scan"), "carry"),
+    **dict.fromkeys(("for", "while", "scan", "repeat"), "carry"),
     **dict.fromkeys(("parallel_for", "shard_map"), "shards"),
     **dict.fromkeys(MPI_OPS, "received"),
     **dict.fromkeys(("all_reduce", "mpi_allreduce", "mpi_reduce", "mpi_reduce_scatter", "mpi_scan"), "combined"),
@@ -49,7 +50,6 @@ _ROLES = {
     "sort": "ordered",
     "dimension": "size",
     "wrap_key": "key",
-    "call": "result",
     "eye": "identity",
     "stop_gradient": "fixed",
     "logistic": "sigmoid",
@@ -65,6 +65,8 @@ def role_name(op: Op[Any]) -> str:
     """A neutral name for what `op` computes, for a value that the user did not name."""
     if op.name in ("and", "or", "xor") and op.output.dtype.kind == "bool":
         return "mask"
+    if op.name == "call":
+        return re.split(r"[./]", op.attrs.function)[0].strip("_") + "_out"
     if op.name == "library":
         function: str = op.attrs.path.rpartition(".")[2]
         return _LIBRARY_ROLES.get(function, function)

@@ -131,6 +131,19 @@ def _scan(op: Op[a.Scan]) -> bool:
     return _maps(op.regions[0], step_types(op.inputs), step_types(op.outputs))
 
 
+def _repeat(op: Op[a.Repeat]) -> bool:
+    (body,), count = op.regions, op.attrs.carries
+    carries = _types(op.inputs[:count])
+    pairs = [
+        (inner.type, value.type)
+        for side, values in ((body.params, op.inputs), (body.results, op.outputs))
+        for inner, items in zip(side[count:], op.attrs.lists(values), strict=True)
+        for value in items
+    ]
+    items_fit = all(inner.dtype is given.dtype if op.attrs.any_shape else inner == given for inner, given in pairs)
+    return items_fit and all(_types(values[:count]) == carries for values in (body.params, body.results, op.outputs))
+
+
 def _shard_map(op: Op[a.ShardMap]) -> bool:
     def shard(value: Value, spec: a.Spec) -> Type:
         shape = list(value.shape)
@@ -158,6 +171,7 @@ _TYPE_RULES: dict[str, Callable[[Op[Any]], bool]] = {
     "while": _while,
     "for": _for,
     "scan": _scan,
+    "repeat": _repeat,
     "parallel_for": lambda op: op.attrs.carries == 0 and _scan(op),
     "shard_map": _shard_map,
 }

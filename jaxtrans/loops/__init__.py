@@ -8,6 +8,7 @@ An index is a `jaxtrans.ir.Dim` whose factors are `Variable`s and the names in `
 """
 
 from jaxtrans.loops.compiler import lower, supports, symbolic_sizes
+from jaxtrans.loops.indices import axes_of
 from jaxtrans.loops.nodes import (
     INDEX,
     SCRATCH,
@@ -18,6 +19,7 @@ from jaxtrans.loops.nodes import (
     Block,
     Buffer,
     Call,
+    Choice,
     Comment,
     Copy,
     Declare,
@@ -52,6 +54,7 @@ __all__ = [
     "Block",
     "Buffer",
     "Call",
+    "Choice",
     "Comment",
     "Copy",
     "Declare",
@@ -74,6 +77,7 @@ __all__ = [
     "Variable",
     "While",
     "accumulations",
+    "axes_of",
     "can_fail",
     "lower",
     "reads",

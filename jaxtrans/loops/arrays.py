@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jaxtrans.ir import Dim, DType, Shape, dims
+from jaxtrans.ir import Dim, DType, Shape, Span, dims
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import Index, dot, pick, row_major
@@ -35,6 +35,7 @@ class Array(ABC):
     cost = 0
     depth = 0
     reads: frozenset[Buffer] = frozenset()
+    spans: tuple[Span, ...] = ()
 
     def __init__(self, writer: Writer, shape: Shape, dtype: DType) -> None:
         self.writer, self.shape, self.dtype = writer, shape, dtype
@@ -91,7 +92,9 @@ class Array(ABC):
     def write_to(self, target: Array) -> None:
         """Stores every element in `target`."""
         assert isinstance(target, Stored)
+        outer, self.writer.spans = self.writer.spans, self.spans or self.writer.spans
         each(self.writer, self.shape, lambda index: target.set(index, self.at(index)))
+        self.writer.spans = outer
 
     def stored(self, name: str) -> Stored:
         """A contiguous copy in a new buffer."""

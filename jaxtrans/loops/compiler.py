@@ -1,6 +1,5 @@
 """From a module to loop nests."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,8 +12,8 @@ from jaxtrans.legalize.threads import plan_threads
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
+from jaxtrans.loops.calls import with_procedures
 from jaxtrans.loops.costs import work
-from jaxtrans.loops.indices import typical
 from jaxtrans.loops.lowering import Context, Lowering
 from jaxtrans.loops.passes.cleanup import inline_values, remove_dead
 from jaxtrans.loops.passes.coalesce import coalesce
@@ -30,7 +29,6 @@ from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
 from jaxtrans.loops.writer import Writer
 from jaxtrans.simplify.hoist import hoist_invariants
-from jaxtrans.simplify.inline import inline_calls
 
 _PLAIN = Target()
 
@@ -66,7 +64,9 @@ def supports(op: Op[Any], target: Target = _PLAIN) -> bool:
 
 def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     """The loop nests for a module of supported ops."""
-    module = hoist_invariants(plan_threads(_inlined(module), lambda shard: shard.work >= machine.SHARD_WORK))
+    module = hoist_invariants(
+        plan_threads(with_procedures(module, target), lambda shard: shard.work >= machine.SHARD_WORK)
+    )
     context = Context(target, RULES, Writer(target))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)
@@ -84,23 +84,6 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
 def symbolic_sizes(module: Module) -> tuple[str, ...]:
     """The names of the symbolic sizes, in the order of `Program.sizes`."""
     return tuple(definition.name for definition in definitions([value.type for value in module.main.body.params]))
-
-
-def _inlined(module: Module) -> Module:
-    calls = Counter(module.callee(op) for op in module.walk() if op.name == "call")
-    sizes: dict[Function, int] = {}
-    kept: set[Function] = set()
-    for function in module.functions.values():
-        ops = list(function.body.walk())
-        callees = [module.callee(op) for op in ops if op.name == "call"]
-        sizes[function] = len(ops) + sum(sizes[callee] for callee in callees if callee not in kept)
-        values = (*function.body.params, *function.body.results)
-        is_large = any(typical(value.type.size) > machine.LARGE_ARRAY for value in values)
-        if calls[function] > 1 and sizes[function] >= (
-            machine.SHARED_ARRAY_FUNCTION_OPS if is_large else machine.SHARED_FUNCTION_OPS
-        ):
-            kept.add(function)
-    return inline_calls(module, lambda function: function not in kept)
 
 
 def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedure:

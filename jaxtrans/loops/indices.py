@@ -67,6 +67,25 @@ def is_below(left: Dim, right: Dim) -> bool | None:
     return True if _is_never_negative(known[0] - 1) else False if _is_never_negative(-known[1]) else None
 
 
+def axes_of(offset: Dim) -> list[tuple[Dim, Dim]]:
+    """`offset` as a sum of strides times indices, from the outermost axis on."""
+    steps, rest = linear_form(offset)
+    by_stride: dict[Dim, Dim] = {}
+    for variable, step in sorted(steps.items(), key=lambda entry: -abs(typical(entry[1]))):
+        sign = 1 if typical(step) > 0 else -1
+        by_stride[sign * step] = by_stride.get(sign * step, 0) + sign * dims.variable(variable)
+    axes: list[tuple[Dim, Dim]] = []
+    for stride, index in list(by_stride.items()):
+        del by_stride[stride]
+        inner = limits(dot(by_stride.values(), by_stride) + rest)
+        # The constant goes to the outer axis as far as the inner indices then stay within their own.
+        shift: Dim = inner[0] // stride if inner and isinstance(stride, int) and isinstance(inner[0], int) else 0
+        shift = rest if stride == 1 else shift
+        axes.append((stride, index + shift))
+        rest -= stride * shift
+    return axes + [(1, rest)] * (rest != 0)
+
+
 def typical(size: Dim) -> int:
     """`size`, or a guess at it."""
     if isinstance(size, int):

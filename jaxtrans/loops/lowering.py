@@ -93,11 +93,11 @@ class Lowering:
         if is_empty and not (op.regions or op.name == "call" or OPS[op.name].has_effect):
             self._arrays.update((value, self.nothing(value)) for value in op.outputs)
             return
-        self.writer.role = role_name(op)
+        self.writer.role, self.writer.spans = role_name(op), (op.span,) if op.span else ()
         self.name = next((value.name for value in op.outputs if value.name), self.writer.role)
         results = self.context.rules[op.name].lower(self, op, *map(self.array, op.inputs))
         for value, array in zip(op.outputs, [results] if isinstance(results, Array) else results, strict=True):
-            self._arrays[value] = self._settle(op, value, array)
+            self._arrays[value] = array if op.name == "repeat" else self._settle(op, value, array)
             if self._arrays[value].reads:
                 self._pending.append(value)
 
@@ -110,7 +110,7 @@ class Lowering:
             return self.evaluated(array, name) if is_part or not array.shape else array
         if not isinstance(array, Computed):
             return array
-        array.name = array.name or value.name
+        array.name, array.spans = array.name or value.name, array.spans or self.writer.spans
         if is_small(array.shape):
             if op_cost(op.name) < machine.FUNCTION_COST or typical(array.size) < machine.VECTOR_LANES // 2:
                 return self.evaluated(array, name)

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Dim, DType, Shape
+from jaxtrans.ir import Dim, DType, Shape, Span
 
 INDEX = DType("index", "int", np.dtype(np.int64))
 """The type of counters and offsets. Its arithmetic never overflows."""
@@ -99,6 +99,15 @@ class Pointer:
 
 
 @dataclass(frozen=True, slots=True)
+class Choice:
+    """An argument of `Call`: one of several arrays. Only a target that asks for `choices` gets one."""
+
+    index: Dim
+    options: tuple[Pointer, ...]
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
 class Let:
     """Defines a variable that never changes, for the rest of the block."""
 
@@ -182,6 +191,8 @@ class For:
     """A hint to run it in vector lanes."""
     threads: Dim | None = None
     """A hint to run it on threads, provided that this number is positive."""
+    spans: tuple[Span, ...] = ()
+    """The user's expressions that it stores."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -207,7 +218,7 @@ class Call:
     """Runs a procedure, or the routine of that name from the target's library."""
 
     callee: Procedure | str
-    arguments: tuple[Expression | Pointer, ...]
+    arguments: tuple[Expression | Pointer | Choice, ...]
     """For a procedure: its inputs and its outputs."""
     scratch: Buffer | None = None
     """The callee's workspace."""

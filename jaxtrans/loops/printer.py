@@ -62,6 +62,11 @@ class _Printer:
                     yield "  else:"
                 yield from (f"  {line}" for line in self.block(body))
 
+    def _argument(self, given: Operand | n.Choice) -> str:
+        if isinstance(given, n.Choice):
+            return f"({', '.join(map(self.text, given.options))})[{self.index(given.index)}]"
+        return self.text(given)
+
     def _line(self, s: n.Statement) -> str:
         match s:
             case n.Let(variable, value) | n.Declare(variable, value):
@@ -85,7 +90,7 @@ class _Printer:
                 return f"if {self.text(condition)}:"
             case n.Call(callee, arguments, scratch):
                 passed = [*arguments, *([n.Pointer(scratch)] if scratch else [])]
-                return f"{getattr(callee, 'name', callee)}({', '.join(map(self.text, passed))})"
+                return f"{getattr(callee, 'name', callee)}({', '.join(map(self._argument, passed))})"
             case n.Fail(status):
                 return f"fail {self.text(status)}"
             case n.Print(arguments):

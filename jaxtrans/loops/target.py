@@ -21,3 +21,5 @@ class Target:
     """Whether a product with a constant zero is zero, although that is wrong for NaN and infinity."""
     float64: bool = False
     """Whether long float32 sums may be kept in float64. If not, no type is used that the module does not have."""
+    choices: bool = False
+    """Whether a call may take a `Choice`. If not, a loop over a list of arrays first copies them into one."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.loops import nodes as n
@@ -63,9 +63,12 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
             return n.Pointer(source), n.Pointer(source, 0, True), n.Pointer(target, 0, True)
         case n.While() | n.If():
             return (statement.condition,)
-        case n.Call(scratch=Buffer() as scratch):
-            return *statement.arguments, n.Pointer(scratch, 0, True)
-        case n.Call() | n.Print():
+        case n.Call(_, arguments, scratch):
+            found: list[Operand] = []
+            for x in arguments:
+                found += [n.Position(x.index, n.INDEX), *x.options] if isinstance(x, n.Choice) else [x]
+            return *found, *([n.Pointer(scratch, 0, True)] if scratch else [])
+        case n.Print():
             return statement.arguments
         case n.Fail(status):
             return (status,)
@@ -218,7 +221,9 @@ class Rewriter:
                 return n.Fail(self.expression(s.status))
         return s
 
-    def _argument(self, argument: Operand) -> Operand:
+    def _argument(self, argument: Any) -> Any:
+        if isinstance(argument, n.Choice):
+            return n.Choice(self.index(argument.index), tuple(map(self._argument, argument.options)), argument.name)
         if isinstance(argument, n.Pointer):
             return n.Pointer(*self.address(argument.buffer, argument.offset), argument.is_written)
         return self.expression(argument)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Dim, DType, dims
+from jaxtrans.ir import Dim, DType, Span, dims
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import machine
@@ -41,6 +41,8 @@ class Writer:
         self._written = 0
         # What a variable's role is, unless it is given.
         self.role = "value"
+        # Of the op that is being lowered.
+        self.spans: tuple[Span, ...] = ()
 
     def variable(self, dtype: DType, role: str | None = None, name: str | None = None) -> Variable:
         """A new variable. Keys sort in the order of creation, so an offset names outer counters first."""
@@ -195,7 +197,7 @@ class Writer:
             for first, end in pieces:
                 self.loop(first, end, body, independent)
         else:
-            self.add(n.For(counter, start, stop, statements, independent=independent))
+            self.add(n.For(counter, start, stop, statements, independent=independent, spans=self.spans))
 
     def nest(self, shape: Sequence[Dim], body: Callable[[Index], object], independent: bool = True) -> None:
         """Loops over every index of `shape`."""

@@ -98,6 +98,14 @@ class _Liveness:
         self._pair(body.params[count:], op.inputs[count:])
         self._pair(op.outputs[count:], body.results[count:])
 
+    def _link_repeat(self, op: Op[Any]) -> None:
+        (body,), count = op.regions, op.attrs.carries
+        self._link_carries(op, op.inputs[:count], body.params[:count])
+        for param, items in zip(body.params[count:], op.attrs.lists(op.inputs)):
+            self._needs[param] += items
+        for result, items in zip(body.results[count:], op.attrs.lists(op.outputs)):
+            self._pair(items, [result] * len(items))
+
     def _link_map(self, op: Op[Any]) -> None:
         self._pair(op.regions[0].params, op.inputs)
         self._pair(op.outputs, op.regions[0].results)
@@ -116,6 +124,7 @@ _LINKS: dict[str, Callable[[_Liveness, Op[Any]], None]] = {
     "while": _Liveness._link_while,
     "for": _Liveness._link_for,
     "scan": _Liveness._link_scan,
+    "repeat": _Liveness._link_repeat,
     "parallel_for": _Liveness._link_scan,
     "shard_map": _Liveness._link_map,
     "call": _Liveness._link_call,
@@ -184,6 +193,15 @@ class _Sweep:
                 outputs = inputs[: attrs.carries] + self._mask(op.outputs[attrs.carries :])
                 attrs = replace(attrs, carries=sum(inputs[: attrs.carries]))
                 regions = [self._region(body, inputs, outputs)]
+            case "repeat", (body,):
+                params, count = self._mask(body.params), attrs.carries
+                results = params[:count] + [any(self._mask(items)) for items in attrs.lists(op.outputs)]
+                inputs, outputs = (
+                    mask[:count] + [keep for keep in mask[count:] for _ in range(attrs.length)]
+                    for mask in (params, results)
+                )
+                attrs = replace(attrs, carries=sum(params[:count]))
+                regions = [self._region(body, params, results)]
             case _:
                 regions = [self._region(region) for region in op.regions]
         return Op(op.name, _kept(op.inputs, inputs), _kept(op.outputs, outputs), attrs, tuple(regions), op.span)

@@ -1,10 +1,11 @@
 """Replaces calls by the bodies of their functions."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Builder, Function, Module, Op, Value
+from jaxtrans.ir import Builder, Function, Module, Op, Span, Value
 from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.simplifier import Simplifier
 
@@ -20,9 +21,11 @@ def inline_calls(
     if not chosen:
         return module
 
-    def rule(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
+    def rule(b: Builder, op: Op[Any], caller: Span | None = None) -> Sequence[Value] | None:
+        if caller and op.span:
+            b.span = op.span = replace(op.span, stack=caller.stack + op.span.stack)
         if op.name == "call" and op.attrs.function in chosen:
-            return b.inline(module.callee(op).body, op.inputs, rule)
+            return b.inline(module.callee(op).body, op.inputs, functools.partial(rule, caller=op.span))
         return None
 
     def expanded(function: Function) -> Function:

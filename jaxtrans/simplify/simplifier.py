@@ -46,7 +46,7 @@ class Simplifier(FactBuilder):
         if op.name in _NEVER_SHARED or OPS[op.name].has_effect:
             return self.keep(op)
         commutes = op.name in ("add", "mul") and op.output.dtype.kind != "complex"
-        operands = (frozenset if commutes else tuple)(map(_identity, op.inputs))
+        operands = (frozenset if commutes else tuple)(map(identity, op.inputs))
         key = (op.name, op.attrs, operands, *[output.type for output in op.outputs])
         if (outputs := self._available.get(key)) is None:
             simpler = self._simplified(op) if len(op.outputs) == 1 else None
@@ -63,7 +63,7 @@ class Simplifier(FactBuilder):
         if op.name != "broadcast" and output.dtype.kind != "key":
             if 0 in output.shape or output.dtype.kind == "float0":
                 return Constant(np.zeros((), output.dtype.numpy))
-            if all(isinstance(value, Constant) for value in op.inputs) and (folded := fold_constants(op)):
+            if _can_fold(op) and (folded := fold_constants(op)):
                 return compact(folded)
         if OPS[op.name].elementwise and output.shape and (sunk := algebra.sink_broadcasts(self, op)):
             return sunk
@@ -115,7 +115,14 @@ def compact(constant: Constant) -> Constant:
     return Constant(first) if array.tobytes() == first.tobytes() * array.size else constant
 
 
-def _identity(value: Value) -> Hashable:
+def _can_fold(op: Op[Any]) -> bool:
+    """A weight keeps its place in the user's tree, whichever way round it is used."""
+    is_view = op.name in ("reshape", "transpose")
+    return all(isinstance(value, Constant) and not (is_view and value.path) for value in op.inputs)
+
+
+def identity(value: Value) -> Hashable:
+    """Equal for one value, and for small constants that have the same bits."""
     if isinstance(value, Constant) and value.array.size <= _LARGEST_COMPARED_CONSTANT:
         return value.type, value.array.tobytes()
     return value

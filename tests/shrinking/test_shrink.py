@@ -87,7 +87,7 @@ def test_a_fault_of_the_compiler():
         for k in range(50):
             x = (x + k) ^ 5
         y = 2 * x
-        z = y.at[1:].set(y[:-1]).reshape(1, 300, -1)
+        z = jnp.sort(y.at[1:].set(y[:-1]).reshape(1, 300, -1))
         for k in range(50):
             z = (z - k) ^ 3
         return z
@@ -111,14 +111,14 @@ def test_ops_and_inner_jits_stay_if_the_failure_needs_them():
         return any("mul" in str(eqn.params["jaxpr"]) for eqn in calls)
 
     small = jaxtrans.shrink(lambda x: jnp.cos(inner(jnp.exp(x))), normal(3), fails=fails)
-    assert "jax.jit(inner)" in small.source and "cos" not in small.source and fails(small.function, *small.args)
+    assert "jax.jit(inner)" in small.source and "jnp.cos(x" not in small.source and fails(small.function, *small.args)
 
 
 def test_an_error_at_run_time():
     eqx = pytest.importorskip("equinox")
     f = buried(lambda x: eqx.error_if(x, x.max() > -9, "too large"), 10)
     small = jaxtrans.shrink(f, normal(3), fails=raises(f, normal(3)))
-    assert "tanh" not in small.source
+    assert "= jnp.tanh" not in small.source
     with pytest.raises(Exception, match="too large"):
         jax.block_until_ready(jax.jit(small.function)(*small.args))
 

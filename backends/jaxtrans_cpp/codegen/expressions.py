@@ -95,6 +95,10 @@ def _is_plain(dtype: DType) -> bool:
     return dtype.is_inexact or dtype is INDEX or dtype.name in ("uint32", "uint64")
 
 
+def _is_single(index: Dim) -> bool:
+    return isinstance(index, int) or len(index.terms) == 1
+
+
 class Expressions:
     """Prints expressions, given the names of variables, buffers and sizes."""
 
@@ -120,7 +124,22 @@ class Expressions:
         return call(f"jt::{_SIZE_FUNCTIONS[factor.function]}", self.index(factor.left), self.index(factor.right)).text
 
     def element(self, buffer: Buffer, offset: Dim) -> str:
-        return f"{self._names[buffer]}[{self.index(offset).text}]"
+        return f"{self._names[buffer]}[{self._by_axes(offset)}]"
+
+    def _by_axes(self, offset: Dim) -> str:
+        """`100 * (99 - j) + i + 1`, and not `i + 9901 - 100 * j`."""
+        axes = loops.axes_of(offset)
+        texts = [
+            self.index(index if stride == 1 else stride * index if _is_single(index) else index)
+            for stride, index in axes
+        ]
+        terms = [
+            code.text
+            if stride == 1 or _is_single(index)
+            else f"{self.index(stride).within(Level.ATOM)} * ({code.text})"
+            for (stride, index), code in zip(axes, texts)
+        ]
+        return " + ".join(terms).replace("+ -", "- ") or "0"
 
     def argument(self, value: Expression | loops.Pointer) -> str:
         if not isinstance(value, loops.Pointer):

@@ -104,4 +104,4 @@ def string(text: str) -> str:
 def comment(text: str) -> str:
     """Any text, made safe to stand in one line of a comment."""
     printable = "".join(char if char.isprintable() and char != "\\" else " " for char in text)
-    return re.sub(r"(?<=[*/?])(?=[*/?])", " ", printable).rstrip()
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", printable).rstrip()

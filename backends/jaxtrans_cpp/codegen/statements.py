@@ -1,7 +1,9 @@
 """The statements of one C++ function."""
 
+import linecache
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +22,7 @@ Names = dict[Any, str]
 
 _INDENT = "  "
 _WIDTH = 120
+_MOST_QUOTED_LINES = 3
 _COUNTERS = "ijklmn"
 _COMPOUND = {"add": "+", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _POLYNOMIALS = frozenset(
@@ -72,6 +75,8 @@ class Body:
         self._expressions = Expressions(names, self._accumulators)
         self._declared: set[Variable | Buffer] = set()
         self._depth = 1
+        self._is_in_nest = False
+        self._quoted: Container[tuple[str, int]] = ()
         self._on_failure = "return status"
         self.lines: list[str] = []
 
@@ -117,7 +122,7 @@ class Body:
                 self._allocate(s)
                 self._declared.add(s.buffer)
             elif isinstance(s, loops.Let | loops.Declare) and s.variable in part.exported:
-                self.line(f"{self._type(s.variable)} {self._name(s.variable)};")
+                self.line(f"{self._type(s.variable)} {self._name(s.variable)}{{}};")
                 self._declared.add(s.variable)
         fails = loops.can_fail(part.statements)
         opening = "if (const int status = [&]() JT_NOINLINE {" if fails else "[&]() JT_NOINLINE {"
@@ -236,7 +241,25 @@ class Body:
         self._depth -= 1
         self.line(f"}}, {', '.join(self._names[output] for output in outputs)});")
 
+    def _origin(self, loop: loops.For) -> None:
+        """Quotes the user's lines above a nest."""
+        lines = dict.fromkeys((span.file, span.line) for span in loop.spans if span.file)
+        for file, number in [line for line in lines if line not in self._quoted][:_MOST_QUOTED_LINES]:
+            text = f"// {os.path.basename(file)}:{number}: {linecache.getline(file, number).strip()}"
+            room = _WIDTH - len(_INDENT) * self._depth
+            self.lines.append(
+                _INDENT * self._depth + "//" + comment(text[2:] if len(text) <= room else f"{text[2 : room - 3]}...")
+            )
+        self._quoted = lines if lines else self._quoted
+
     def _for(self, loop: loops.For) -> None:
+        if not self._is_in_nest:
+            self._origin(loop)
+        outer, self._is_in_nest = self._is_in_nest, self._is_in_nest or loop.independent
+        self._counted_loop(loop)
+        self._is_in_nest = outer
+
+    def _counted_loop(self, loop: loops.For) -> None:
         if outputs := self._lone_outputs(loop):
             self._shared_loop(loop, outputs)
             return
@@ -286,8 +309,18 @@ class Body:
             with self._scope("} else {"):
                 self.block(s.otherwise)
 
+    def _argument(self, given: Expression | loops.Pointer | loops.Choice) -> str:
+        if not isinstance(given, loops.Choice):
+            return self._expressions.argument(given)
+        name, first = fresh(self._namer, given.name), given.options[0]
+        options = ", ".join(map(self._expressions.argument, given.options))
+        self.line(
+            f"{'const ' * (not first.is_written)}{type_name(first.buffer.dtype)}* const {name}[] = {{{options}}};"
+        )
+        return f"{name}[{self._index(given.index)}]"
+
     def _call(self, s: loops.Call) -> None:
-        arguments = [*map(self._expressions.argument, s.arguments), *([self._names[s.scratch]] if s.scratch else [])]
+        arguments = [*map(self._argument, s.arguments), *([self._names[s.scratch]] if s.scratch else [])]
         if isinstance(s.callee, str) and s.callee in MPI_OPS:
             self.line(f"{mpi.routine_call(s.callee, arguments, s.attrs)};")
             return

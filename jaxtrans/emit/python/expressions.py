@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, TypeAlias
 
-from jaxtrans.ir import Dim, dims
+from jaxtrans.ir import Dim, Shape, dims
 
 
 class Precedence(IntEnum):
@@ -52,6 +52,10 @@ class Expr:
     """If it is `x[i]`: the two parts."""
     keeping_dims: Expr | None = None
     """If it is a reduction: the same with `keepdims`, where the library has that."""
+    kept_shape: Shape = ()
+    """The shape that it then has."""
+    mean: tuple[Expr, int] | None = None
+    """If it is a sum: the mean, and the number of terms."""
 
     def __str__(self) -> str:
         return self.text

@@ -16,6 +16,7 @@ from jaxtrans.backend import Output
 from jaxtrans.emit.python.constants import weights_archive
 from jaxtrans.emit.python.entry import main_definition
 from jaxtrans.emit.python.printer import FunctionPrinter
+from jaxtrans.emit.python.pullback import with_backward_pass
 from jaxtrans.emit.python.scope import IMPORTS, FileScope
 from jaxtrans.emit.templates import render
 from jaxtrans.errors import BuildError
@@ -35,8 +36,9 @@ def names_in(code: str) -> set[str]:
 
 def emit_file(module: Module, printer: type[FunctionPrinter], options: Mapping[str, object]) -> Output:
     """The formatted file, and its weights."""
-    scope = FileScope(module, options)
-    definitions = [*_functions(scope, printer), main_definition(printer(scope, module.main), module)]
+    scope = FileScope(module.pullback or module, options)
+    main = with_backward_pass if module.pullback else main_definition
+    definitions = [*_functions(scope, printer), main(printer(scope, scope.module.main))]
     weights_file = f"{module.main.name}.npz" if scope.weights else None
     # Like a linker, this brings in whatever the finished code leaves undefined.
     used = names_in("\n".join([printer.requirement, *scope.globals, *definitions, "np Path" * bool(weights_file)]))
@@ -48,6 +50,7 @@ def emit_file(module: Module, printer: type[FunctionPrinter], options: Mapping[s
         imports=[group for group in imports if group],
         requirement=printer.requirement,
         weights_file=weights_file,
+        nesting=_helpers_in(*printer.helper_folders)["_nested"] if scope.trees.weights else "",
         constants=scope.globals,
         definitions=[*helpers, *definitions],
     )
@@ -62,7 +65,7 @@ def _functions(scope: FileScope, printer: type[FunctionPrinter]) -> list[str]:
     for key, function in functions.items():
         for named in (key, *function.derivative.functions) if function.derivative else ():
             names[named] = scope.global_name(functions[named].name)
-    definitions, known = [], dict[tuple[str, str], str]()
+    definitions, known = dict[str, str](), dict[tuple[str, str], str]()
     for key, function in functions.items():
         text = printer(scope, function).definition(names.get(key, _PLACEHOLDER))
         if key not in names and (function.name, text) in known:
@@ -70,8 +73,14 @@ def _functions(scope: FileScope, printer: type[FunctionPrinter]) -> list[str]:
             continue
         if key not in names:
             names[key] = known[function.name, text] = scope.global_name(function.name)
-        definitions.append(text.replace(_PLACEHOLDER, names[key], 1))
-    return definitions
+        definitions[key] = text.replace(_PLACEHOLDER, names[key], 1)
+    # A function's backward pass stands right after it.
+    order = {functions[key].name: place for place, key in enumerate(definitions)}
+    places = {key: float(place) for place, key in enumerate(definitions)}
+    for key in definitions:
+        if (name := functions[key].name).endswith("_backward") and functions[key].body in scope.trees.units:
+            places[key] = order.get(name.removesuffix("_backward"), places[key]) + 0.5
+    return [definitions[key] for key in sorted(definitions, key=places.__getitem__)]
 
 
 def _used_helpers(helpers: Mapping[str, str], used: set[str]) -> list[str]:

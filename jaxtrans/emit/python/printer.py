@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 from collections import Counter
@@ -13,8 +14,11 @@ from typing import Any, ClassVar, TypeAlias
 
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, named, sequence
+from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, method, named, sequence
+from jaxtrans.emit.python.holders import Bundle, Holder, mapped
+from jaxtrans.emit.python.packing import Packer
 from jaxtrans.emit.python.scope import FileScope
+from jaxtrans.emit.python.trees import Unit
 from jaxtrans.errors import UnsupportedError
 from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value, dims, sizes
 from jaxtrans.ir.roles import role_name
@@ -81,17 +85,24 @@ class FunctionPrinter:
         self._shared: set[Value] = set()
         self._op: Op[Any] | None = None
         self.size_names: dict[str, str] = {}
+        self.packer = Packer(file.trees.places, self.exprs, self.expr, lambda name: self.block.namer.is_taken(name))
+        unit = file.trees.units.get(function.body)
+        self._residuals = {unit.results[k] for k in unit.residuals} if unit else set()
+        self._promised: dict[Value, str] = {}
+        self._only_users: dict[Value, Op[Any]] = {}
         self._count_uses(function.body)
         if function is not file.module.main:
             # Their shapes give the sizes.
             self.uses.update(param for param in function.body.params if not param.type.is_static)
         self._uses_left = self.uses.copy()
+        self._has_forward_pass = not function.name.endswith("_backward")
 
     def _count_uses(self, region: Region) -> None:
         self._homes.update(dict.fromkeys(region.params, region))
         self._shared.update(region.captures)
         for op in region.ops:
             self.uses.update(op.inputs)
+            self._only_users.update(dict.fromkeys(op.inputs, op))
             self._homes.update(dict.fromkeys(op.outputs, region))
             for inner in op.regions:
                 self._count_uses(inner)
@@ -110,6 +121,14 @@ class FunctionPrinter:
     def takes_python_numbers(self, dtype: DType) -> bool:
         """Whether an array of `dtype` keeps it when it meets a Python number."""
         return True
+
+    def is_copied(self, owner: Op[Any] | Region, place: int) -> bool:
+        """Whether a loop's input or a region's result has to be a copy, since arrays are updated in place."""
+        return False
+
+    def weights_tree(self, stored: Expr) -> Expr:
+        """A tree of NumPy arrays, made fit for the target's ops."""
+        return stored
 
     def finish(self, block: Block) -> list[str]:
         """The statements of a block that is complete."""
@@ -133,6 +152,22 @@ class FunctionPrinter:
     def exprs_of(self, values: Iterable[Value]) -> list[Expr]:
         """`expr` of each."""
         return [self.expr(value) for value in values]
+
+    def results(self, region: Region, places: Iterable[int] | None = None) -> list[Expr]:
+        """A region's results, or some of them, copied where they must not share memory."""
+        exprs = {k: self.expr(region.results[k]) for k in (range(len(region.results)) if places is None else places)}
+        return [replace(method(x, "copy"), reads=x.reads) if self.is_copied(region, k) else x for k, x in exprs.items()]
+
+    def packed(self, tree: Any, exact: bool = True) -> str:
+        """Some results of the open block's region, in their containers."""
+        region = self.block.region
+        return self.packer.text(tree, exact, {y for k, y in enumerate(region.results) if self.is_copied(region, k)})
+
+    def returned_trees(self, unit: Unit) -> list[str]:
+        """What a function returns, or a step adds to its lists."""
+        return [
+            self.packed(mapped(unit.results.__getitem__, each.tree), not each.is_residual) for each in unit.returned
+        ]
 
     def operands(self, *values: Value) -> list[Expr]:
         """Values of one dtype that meet in an operation, in which one typed operand is enough."""
@@ -209,7 +244,7 @@ class FunctionPrinter:
         if mentions is None:
             mentions = self.reads(self._op.uses + self._op.outputs if self._op else ())
         block.last_mentions.update(dict.fromkeys(mentions, len(block.statements)))
-        if span and span.backward and not block.is_backward and block is self.outermost:
+        if span and span.backward and not block.is_backward and block is self.outermost and self._has_forward_pass:
             block.is_backward = True
             statement = f"\n# Backward pass\n{self._source_comment()}{statement}"
         elif self.file.source_comments:
@@ -227,7 +262,7 @@ class FunctionPrinter:
 
     def name(self, value: Value, hint: str | None = None) -> str:
         """Gives `value` a new variable."""
-        name = self.block.namer.fresh(value.name or hint)
+        name = self._promised.pop(value, None) or self.block.namer.fresh(value.name or hint)
         self.exprs[value] = named(name)
         self.block.variables[name] = value
         return name
@@ -243,6 +278,27 @@ class FunctionPrinter:
         """New variables for `values`, as the left side of an assignment."""
         return ", ".join(self.name(value, hint) if self.uses[value] else "_" for value in values)
 
+    def target(self, holders: Sequence[Holder], may_reuse: bool = False) -> str:
+        """The same for values in containers."""
+
+        def name(holder: Holder, part: Value | str) -> str:
+            if isinstance(part, str):
+                return self.block.namer.fresh(part)
+            if self.uses[part] and may_reuse and (free := self._free_variable(part)):
+                self.rebind(free, part)
+                return free
+            return self.targets([part], holder.name)
+
+        texts = [self.packer.target(holder, functools.partial(name, holder)) for holder in holders]
+        return texts[0][1:-1] if len(texts) == 1 and texts[0].startswith("(") else ", ".join(texts)
+
+    def unpack(self, holder: Holder, variable: str) -> None:
+        """Makes the values in a parameter readable."""
+        if self.packer.is_unpacked(holder, (), holder.tree):
+            self.write(f"{self.target([holder])} = {variable}")
+        else:
+            self.packer.bind(holder, variable)
+
     def flush(self) -> None:
         """Gives every pending value a statement, before something that they read may change."""
         for value in list(self.block.pending):
@@ -254,16 +310,22 @@ class FunctionPrinter:
         name = block.next_carries.get(value) or value.name or ""
         holder = (block.carries if value in block.next_carries else block.variables).get(name)
         # A nested function may read a captured variable later than its place in the text suggests.
-        if holder is None or self._uses_left[holder] or holder in self._shared or len(block.pending) > _MOST_SEARCHED:
+        if (
+            holder is None
+            or value in self._promised
+            or self._uses_left[holder]
+            or holder in self._shared
+            or len(block.pending) > _MOST_SEARCHED
+        ):
             return None
         return None if name in self.reads(block.pending) else name
 
-    def _store(self, value: Value, may_reuse: bool = False) -> None:
+    def _store(self, value: Value, may_reuse: bool = False, hint: str | None = None) -> None:
         op, expr = self.block.pending.pop(value), self.exprs[value]
         if name := self._free_variable(value) if may_reuse else None:
             self.rebind(name, value)
         else:
-            name = self.name(value, _part_name(expr) or role_name(op))
+            name = self.name(value, hint or _part_name(expr) or role_name(op))
         self.exprs[value] = named(name, is_weak=expr.is_weak, limits=expr.limits)
         self.write(f"{name} = {expr}", {name, *expr.reads})
 
@@ -277,10 +339,10 @@ class FunctionPrinter:
         finally:
             self.block, self._op = outer
 
-    def print_ops(self) -> None:
-        """Prints the ops of the open block's region."""
-        region, was_backward = self.block.region, False
-        for op in region.ops:
+    def print_ops(self, ops: Iterable[Op[Any]] | None = None) -> None:
+        """Prints the ops of the open block's region, or some of them."""
+        was_backward = False
+        for op in self.block.region.ops if ops is None else ops:
             if op.span and op.span.backward and not was_backward:
                 was_backward = True
                 self._store_forward_results()
@@ -298,6 +360,10 @@ class FunctionPrinter:
                 self.write(f"{self.name(value, role_name(value_op) if value.shape else 'value')} = {expr}", expr.reads)
 
     def _bind(self, op: Op[Any], expr: Expr) -> None:
+        holders = self.file.trees.received.get(op, ())
+        if len(op.outputs) > 1 and holders and any(self.uses[output] for output in op.outputs):
+            self.write(f"{self.target(holders, may_reuse=True)} = {expr}")
+            return
         if len(op.outputs) != 1 or not self.uses[op.outputs[0]]:
             is_used = any(self.uses[output] for output in op.outputs)
             self.write(f"{self.targets(op.outputs, role_name(op))} = {expr}" if is_used else expr.text)
@@ -310,20 +376,34 @@ class FunctionPrinter:
         may_have_effects = bool(op.regions) or op.name == "call"
         is_shared = self.uses[value] > 1 or value in self._shared
         is_long = len(expr.text) > _LONGEST_INLINED and self.block.region.results != op.outputs
-        if value.name or is_shared or is_long or (may_have_effects and self.file.has_effects):
-            self._store(value, may_reuse=True)
-
-    def returned(self, values: Sequence[Value]) -> str:
-        """What follows `return`: one value, or a tuple."""
-        return ", ".join(map(str, self.exprs_of(values))) or "()"
+        # In `y = f(x); y = g(y)`, one expression will do.
+        user = self._only_users.get(value)
+        is_renamed = user and not user.regions and [y.name for y in user.outputs] == [value.name]
+        is_returned = not user and self.block is self.outermost and self.function is not self.file.module.main
+        is_named = value.name and (value in self._residuals or not (is_renamed or is_returned))
+        if is_named or is_shared or is_long or (may_have_effects and self.file.has_effects):
+            self._store(value, may_reuse=True, hint=holders[0].name if holders else None)
 
     def definition(self, name: str) -> str:
         """The text of a function other than the main one."""
-        body = self.function.body
-        header = f"def {name}({', '.join(self.name(param, 'x') for param in body.params)}):"
+        body, unit = self.function.body, self.file.trees.units.get(self.function.body)
+        holders = unit.parameters if unit else [Holder("x", param) for param in body.params]
+        names = [
+            self.name(x.tree, "x") if isinstance(x.tree, Value) else self.block.namer.fresh(x.name) for x in holders
+        ]
+        for holder, variable in zip(holders, names):
+            if not isinstance(holder.tree, Value):
+                self.unpack(holder, variable)
+        # The backward pass unpacks the residuals in this order, and so comes by the same names.
+        for holder in unit.returned if unit else ():
+            own = (
+                [body.results[k] for k in holder.tree if isinstance(k, int)] if isinstance(holder.tree, Bundle) else []
+            )
+            self._promised |= {x: self.block.namer.fresh(x.name) for x in own if x not in self.exprs}
         self.print_ops()
-        self.write(f"return {self.returned(body.results)}")
-        return indented(header, self.finish(self.block))
+        results = self.returned_trees(unit) if unit else list(map(str, self.exprs_of(body.results)))
+        self.write(f"return {', '.join(results) or '()'}")
+        return indented(f"def {name}({', '.join(names)}):", self.finish(self.block))
 
     def main_decorators(self) -> list[str]:
         """The lines above the main function."""
@@ -332,7 +412,3 @@ class FunctionPrinter:
     def main_checks(self) -> list[str]:
         """The statements that start the main function."""
         return []
-
-    def main_results(self) -> list[Expr]:
-        """The main function's flat results."""
-        return self.exprs_of(self.function.body.results)

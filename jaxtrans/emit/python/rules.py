@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript, unary
+from jaxtrans.emit.python.loops import repeat
 from jaxtrans.emit.python.printer import FunctionPrinter as Printer
 from jaxtrans.emit.python.printer import Rule
-from jaxtrans.ir import Constant, Dim, Op, Shape, Value
+from jaxtrans.ir import Constant, Dim, Op, Shape, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import without_units
 
 _OPERATORS = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"},
+    **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 _ON_LIMITS: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
@@ -65,7 +66,17 @@ def reduction(p: Printer, op: Op[a.Axes], name: str) -> Expr:
     dtype = p.dtype(x.dtype) if x.dtype.is_integer and name in ("sum", "prod") else None
     keywords = {"axis": axis_argument(op.attrs.axes, len(x.shape)), "dtype": dtype, "initial": _initial(p, op)}
     keeping_dims = p.library(name, p.expr(x), **keywords, keepdims="True")
-    return replace(p.library(name, p.expr(x), **keywords), keeping_dims=keeping_dims)
+    total = replace(p.library(name, p.expr(x), **keywords), kept_shape=_kept_shape(op))
+    count = dims.product(x.shape[axis] for axis in op.attrs.axes)
+    if name != "sum" or x.dtype.name not in ("float32", "float64") or not isinstance(count, int):
+        return replace(total, keeping_dims=keeping_dims)
+    means = [p.library("mean", p.expr(x), **keywords, keepdims=flag) for flag in (None, "True")]
+    keeping_dims = replace(keeping_dims, mean=(means[1], count))
+    return replace(
+        total,
+        keeping_dims=keeping_dims,
+        mean=(replace(means[0], keeping_dims=means[1], kept_shape=total.kept_shape), count),
+    )
 
 
 def _initial(p: Printer, op: Op[a.Axes]) -> str | None:
@@ -100,8 +111,8 @@ def _reshape(p: Printer, op: Op[None]) -> Expr:
     (x,), shape = op.inputs, op.output.shape
     if without_units(x.shape) != without_units(shape):
         return method(p.expr(x), "ravel") if len(shape) == 1 else method(p.expr(x), "reshape", *map(p.dim, shape))
-    reduced, window, text = p.inlined(x, *_KEEPS_DIMS), p.inlined(x, "slice"), p.expr(x)
-    if reduced and text.keeping_dims and _kept_shape(reduced) == shape:
+    reduced, window, text = p.inlined(x, *_KEEPS_DIMS, "div"), p.inlined(x, "slice"), p.expr(x)
+    if reduced and text.keeping_dims and text.kept_shape == shape:
         return text.keeping_dims
     if window and text.subscripted:
         starts, (source, _) = [p.dim(start).text for start in window.attrs.starts], text.subscripted
@@ -161,8 +172,10 @@ def _broadcast(p: Printer, op: Op[None]) -> Expr:
 def _join(p: Printer, op: Op[a.Axis]) -> Expr:
     parts = op.inputs
     if op.name == "stack" and not parts[0].shape and parts[0].dtype.kind != "key":
-        return p.library("array", f"[{', '.join(p.weak(part).text for part in parts)}]", p.dtype(op.output.dtype))
-    return p.library(op.name, f"[{', '.join(map(str, p.exprs_of(parts)))}]", axis=op.attrs.axis or None)
+        is_listed = p.file.trees.places.has(parts[len(parts) // 2]) and len(parts) > 2
+        items = p.packer.listed(parts) if is_listed else f"[{', '.join(p.weak(part).text for part in parts)}]"
+        return p.library("array", items, p.dtype(op.output.dtype))
+    return p.library(op.name, p.packer.listed(parts), axis=op.attrs.axis or None)
 
 
 def plain_pad(p: Printer, op: Op[a.Pad]) -> Expr | None:
@@ -184,11 +197,11 @@ def pad_config(p: Printer, pad: a.Pad) -> str:
 
 def matrix_product(p: Printer, op: Op[a.Dot]) -> Expr | None:
     """The product with `@`, if at most its operands' last two axes have to be swapped."""
-    (lhs, rhs), dims = op.inputs, op.attrs
-    left, right, batch = len(lhs.shape), len(rhs.shape), tuple(range(len(dims.lhs_batch)))
-    if len(dims.lhs_contracting) != 1 or dims.lhs_batch != batch or dims.rhs_batch != batch:
+    (lhs, rhs), spec = op.inputs, op.attrs
+    left, right, batch = len(lhs.shape), len(rhs.shape), tuple(range(len(spec.lhs_batch)))
+    if len(spec.lhs_contracting) != 1 or spec.lhs_batch != batch or spec.rhs_batch != batch:
         return None
-    (inner_left,), (inner_right,) = dims.lhs_contracting, dims.rhs_contracting
+    (inner_left,), (inner_right,) = spec.lhs_contracting, spec.rhs_contracting
     fits = left == right == len(batch) + 2 if batch else right <= 2 and (left <= 2 or inner_left == left - 1)
     if not fits:
         return None
@@ -204,11 +217,11 @@ def matrix_product(p: Printer, op: Op[a.Dot]) -> Expr | None:
 
 def einsum_formula(op: Op[a.Dot]) -> str:
     """The product as a quoted formula for `einsum`."""
-    (lhs, rhs), dims, letters = op.inputs, op.attrs, iter(string.ascii_letters[8:] + string.ascii_letters[:8])
+    (lhs, rhs), spec, letters = op.inputs, op.attrs, iter(string.ascii_letters[8:] + string.ascii_letters[:8])
     left = [next(letters) for _ in lhs.shape]
-    shared = dict(zip(dims.rhs_contracting + dims.rhs_batch, dims.lhs_contracting + dims.lhs_batch))
+    shared = dict(zip(spec.rhs_contracting + spec.rhs_batch, spec.lhs_contracting + spec.lhs_batch))
     right = [left[shared[axis]] if axis in shared else next(letters) for axis in range(len(rhs.shape))]
-    result = [left[axis] for axis in dims.lhs_batch] + [x for x in left + right if (x in left) != (x in right)]
+    result = [left[axis] for axis in spec.lhs_batch] + [x for x in left + right if (x in left) != (x in right)]
     return f'"{"".join(left)},{"".join(right)}->{"".join(result)}"'
 
 
@@ -243,7 +256,21 @@ def message(p: Printer, op: Op[a.Messages]) -> str:
 
 
 def _call(p: Printer, op: Op[a.Call]) -> Expr:
-    return call(p.file.function_names[op.attrs.function], *p.exprs_of(op.inputs))
+    unit = p.file.trees.units.get(p.file.module.callee(op).body)
+    return call(
+        p.file.function_names[op.attrs.function], *map(p.packer.text, unit.arguments(op.inputs) if unit else op.inputs)
+    )
+
+
+def _divide(p: Printer, op: Op[None]) -> Expr | None:
+    """A sum by the number of its terms is a mean."""
+    x, count = op.inputs
+    shaped = p.inlined(x, "reshape")
+    total = p.exprs.get(x, Expr("")).mean if shaped or p.inlined(x, "reduce_sum") else None
+    if total and isinstance(count, Constant) and not count.shape and count.array == total[1]:
+        p.weak(x)
+        return total[0]
+    return infix("/")(p, op)
 
 
 def power(base: Expr, exponent: int) -> Expr:
@@ -274,4 +301,6 @@ RULES: dict[str, Rule] = {
     "eye": lambda p, op: p.library("eye", *map(p.dim, dict.fromkeys(op.output.shape)), dtype=p.dtype(op.output.dtype)),
     "dimension": lambda p, op: p.dim(op.attrs.size),
     "call": _call,
+    "repeat": repeat,
+    "div": _divide,
 }

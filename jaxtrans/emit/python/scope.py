@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_literal, is_native
 from jaxtrans.emit.python.expressions import Expr, method
+from jaxtrans.emit.python.holders import leaves
+from jaxtrans.emit.python.trees import Trees
 from jaxtrans.ir import OPS, Constant, Module
 
 # By the name that each binds, in groups: the standard library, then others.
@@ -33,7 +35,8 @@ IMPORTS: tuple[Mapping[str, str], ...] = (
         "MPI": "from mpi4py import MPI",
     },
 )
-_USED_BUILTINS = "abs bool complex dict float int len map max min print range reversed slice tuple zip"
+_USED_BUILTINS = """abs bool callable complex dict enumerate float int isinstance iter len list map max min next print
+range reversed slice sorted str tuple type zip"""
 _RESERVED = {
     *keyword.kwlist,
     *_USED_BUILTINS.split(),
@@ -57,7 +60,13 @@ class FileScope:
         self.globals: list[str] = []
         self._constants: dict[Constant, Expr] = {}
         self.weights: dict[Constant, str] = {}
-        self._weight_namer = Namer(["file", "allow_pickle"], ascii_only=True)
+        self.trees = Trees(module, self._has_weights_file)
+        self._weight_namer = Namer(
+            ["file", "allow_pickle", *(tree.name for tree in self.trees.weights)], ascii_only=True
+        )
+        for path, constant in (leaf for tree in self.trees.weights for leaf in leaves(tree.tree, (tree.name,))):
+            self.weights[constant] = "/".join(map(str, path))
+            self._constants[constant] = Expr("WEIGHTS" + "".join(f"[{key!r}]" for key in path))
 
     def constant(self, namer: Namer, constant: Constant) -> Expr:
         """A NumPy array that is made on import: from a literal or, if it is large, from the weights file."""

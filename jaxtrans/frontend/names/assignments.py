@@ -13,6 +13,7 @@ from jax.extend.core import Var, jaxprs_in_params
 
 from jaxtrans.frontend.names.stacks import Frame, Owner
 from jaxtrans.frontend.names.syntax import Target, flatten
+from jaxtrans.ir.nodes import CallSite
 
 _OUTPUTS_IN_ORDER = frozenset(["jit", "cond", "while", "scan", "split", "top_k", "unstack", "sort"])
 _PRODUCTS = frozenset(["mul", "dot_general"])
@@ -28,6 +29,8 @@ class Site(NamedTuple):
     backward: bool
     tangents: int
     """How many of those were in forward mode."""
+    calls: tuple[CallSite, ...] = ()
+    """From the function that its jaxpr was traced from."""
 
 
 @dataclass(slots=True)
@@ -96,7 +99,7 @@ def _assigning_frames(site: Site) -> list[tuple[Frame, bool]]:
 def _expression_groups(sites: Sequence[Site]) -> list[_Group]:
     """The groups of innermost frames, in both passes."""
     groups: list[_Group] = []
-    for index, (_, frame, derivatives, backward, _) in enumerate(sites):
+    for index, (_, frame, derivatives, backward, *_) in enumerate(sites):
         if frame is None or derivatives != 1:
             continue
         if not groups or (groups[-1].frame, groups[-1].backward, groups[-1].stop) != (frame, backward, index):

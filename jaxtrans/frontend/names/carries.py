@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxtrans.frontend.names.programs import leaf_name
 from jaxtrans.ir import Constant, Module, Op, Region, Span, Type, Value, leaf_paths
+from jaxtrans.ir.roles import role_name
 
 _Primals = list[tuple[str | None, Type]]
 
@@ -17,6 +18,7 @@ def name_loop_values(module: Module) -> None:
     """Needs the loops as JAX made them, before dead carries are removed."""
     rows: dict[Value, str] = {}
     forward: dict[Span, _Primals] = {}
+    residuals = {x for op in module.walk() if op.name == "scan" and op.span and op.span.backward for x in op.inputs}
     for op in module.walk():
         if op.name not in _LOOPS:
             continue
@@ -31,7 +33,7 @@ def name_loop_values(module: Module) -> None:
             # One helper may make several different loops.
             forward[op.span] = primals if forward.get(op.span, primals) == primals else []
         if op.name == "scan":
-            _name_rows(op, rows)
+            _name_rows(op, rows, residuals)
 
 
 def _carries(op: Op[Any]) -> Sequence[Value]:
@@ -65,11 +67,14 @@ def _is_sum(body: Region, param: Value, result: Value) -> bool:
     return all(op.name in ("add", "sub") for op in users) and reached.intersection(body.results) == {result}
 
 
-def _name_rows(op: Op[Any], rows: dict[Value, str]) -> None:
+def _name_rows(op: Op[Any], rows: dict[Value, str], residuals: set[Value]) -> None:
     (body,), count = op.regions, op.attrs.carries
+    producers = {output: inner for inner in body.ops for output in inner.outputs}
     for stack, row in zip(op.inputs[count:], body.params[count:]):
         row.name = row.name or rows.get(stack)
     for stack, row in zip(op.outputs[count:], body.results[count:]):
+        if stack in residuals and row in producers:
+            row.name = row.name or role_name(producers[row])
         if row.name and not isinstance(row, Constant):
             rows[stack] = row.name
             stack.name = stack.name or f"{row.name}_rows"

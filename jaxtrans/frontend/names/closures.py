@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from types import CodeType
@@ -16,11 +17,15 @@ from numpy.typing import NDArray
 from jaxtrans.frontend.names.programs import closure_of, leaf_name
 from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.pytrees import children_of
+from jaxtrans.ir import Constant
 
 _Path = tuple[object, ...]
 
 _MOST_OBJECTS = 20_000
 _GLANCE = 4
+# What counts as a tree of weights: `layers[0]["w"]` does.
+_LEAST_NESTING = 3
+_WEIGHT_DTYPES = ("float16", "float32", "float64")
 
 
 class ClosedOver:
@@ -29,13 +34,19 @@ class ClosedOver:
     def __init__(self, function: object) -> None:
         self._function = function
 
-    def name_of(self, array: NDArray[Any]) -> str | None:
+    def label(self, constant: Constant) -> None:
         """JAX converts and copies constants, so they are known by their elements, unless several arrays share those."""
-        names = {name for name, candidate in self._by_shape[array.shape] if _are_same(candidate, array)}
-        return names.pop() if len(names) == 1 else None
+        paths = {
+            path for path, candidate in self._by_shape[constant.array.shape] if _are_same(candidate, constant.array)
+        }
+        if len(names := {leaf_name(str(path[0]), path[1:]) for path in paths}) == 1:
+            constant.name = names.pop()
+        if len(paths) == 1 and len(path := paths.pop()) >= _LEAST_NESTING and constant.dtype.name in _WEIGHT_DTYPES:
+            words = ["_".join(re.findall(r"\w+", str(key), re.ASCII)) or "key" for key in path]
+            constant.path = tuple(int(word) if word.isdecimal() else word for word in words)
 
     @functools.cached_property
-    def _by_shape(self) -> dict[tuple[int, ...], list[tuple[str, Any]]]:
+    def _by_shape(self) -> dict[tuple[int, ...], list[tuple[_Path, Any]]]:
         found = defaultdict(list)
         pending: deque[tuple[_Path, Any]] = deque([((), self._function)])
         seen: dict[int, object] = {}
@@ -52,7 +63,7 @@ class ClosedOver:
                     pending.extend(parts)
                     room -= len(parts)
                 elif path:
-                    found[value.shape].append((leaf_name(str(path[0]), path[1:]), value))
+                    found[value.shape].append((path, value))
         return found
 
 

@@ -1,16 +1,18 @@
 """Where equations come from in the user's source, and what the user calls their values."""
 
 import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.extend.core import Var, jaxprs_in_params
 
 from jaxtrans.frontend.names.assignments import Site, name_values
+from jaxtrans.frontend.names.routines import span_at
 from jaxtrans.frontend.names.stacks import Frame, Owner, Stacks, owner_of
 from jaxtrans.frontend.version import is_pmap
-from jaxtrans.ir import Span
+from jaxtrans.ir.nodes import CallSite, Span
 
 
 @dataclass(frozen=True)
@@ -35,17 +37,23 @@ class Sources:
         self._sites: dict[int, Site] = {}
         self._forward_frames: set[Frame] = set()
 
-    def span(self, eqn: Any) -> Span | None:
-        """The innermost expression of the user's behind `eqn`, or else of a library's."""
+    def span(self, eqn: Any, callers: tuple[CallSite, ...] = ()) -> Span | None:
+        """The innermost expression of the user's behind `eqn`, or else of a library's. `callers` led to its jaxpr."""
         site = self._sites.get(id(eqn)) or self._site(eqn, _Context())
-        return self._span(site.frame, site.backward) if site.frame else None
+        return self._span(site.frame, site.backward, callers + site.calls) if site.frame else None
 
     def names(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Var, str]:
         """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
         _, context = self._contexts.get(id(jaxpr.eqns), (None, _Context()))
         sites = [self._site(eqn, context) for eqn in jaxpr.eqns]
+        # The frames that all equations share are the callers', and may be those of an earlier call.
+        stacks = {site.frame.stack for site in sites if site.frame}
+        shared = sum(1 for _ in itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks)))
+        own = {
+            stack[-1]: () if context.anonymous else tuple(frame.site for frame in stack[shared:]) for stack in stacks
+        }
         for site in sites:
-            self._sites[id(site.eqn)] = site
+            self._sites[id(site.eqn)] = site._replace(calls=own[site.frame] + site.calls) if site.frame else site
             for inner in jaxprs_in_params(site.eqn.params):
                 is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
                 anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
@@ -67,8 +75,9 @@ class Sources:
                 backward |= entry.name == "transpose"
             elif entry.name == "rematted_computation":
                 backward = False
-        frame, tangents = self._stacks.innermost(eqn)
-        return Site(eqn, frame, derivatives, backward, context.tangents + tangents)
+        frame, tangents, called = self._stacks.innermost(eqn)
+        calls = (called,) if called and not context.anonymous else ()
+        return Site(eqn, frame, derivatives, backward, context.tangents + tangents, calls)
 
     def _parameter_names(self, jaxpr: Any) -> list[str | None]:
         spellings, definition = jaxpr.debug_info.arg_names, _definition(jaxpr)
@@ -84,11 +93,9 @@ def _definition(jaxpr: Any) -> tuple[str, int] | None:
     return None if filename and owner_of(filename) is Owner.MACHINERY else (filename or "", line or 0)
 
 
-def _span(innermost: Frame, backward: bool) -> Span | None:
+def _span(innermost: Frame, backward: bool, stack: tuple[CallSite, ...]) -> Span | None:
     for owner in (Owner.USER, Owner.LIBRARY):
         for frame in reversed(innermost.stack):
             if frame.owner is owner:
-                (line, end_line, column, end_column), code = frame.position, frame.code
-                line = line or code.co_firstlineno
-                return Span(code.co_filename, line, column, end_line, end_column, code.co_name, backward)
+                return replace(span_at(frame.code, frame.position), backward=backward, stack=stack)
     return None

@@ -13,9 +13,12 @@ from typing import Any
 
 import jax
 
+from jaxtrans.frontend.names.routines import CallSites
 from jaxtrans.frontend.names.syntax import Position, SourceFile, Target
+from jaxtrans.ir.nodes import CallSite
 
 _PACKAGE = str(Path(__file__).parents[2])
+_PUBLIC_FOLDERS = frozenset(["numpy", "nn", "scipy", "random"])
 # `linearize` computes its tangents apart from their values, so they are as hard to tell as those of two `jvp`s.
 _TANGENTS = {"jvp": 1, "linearize": 2}
 
@@ -58,6 +61,7 @@ class Frame:
     """The tuple that the instruction fills, if it unpacks."""
     takes_gradient: bool
     """Whether it calls a function made by `jax.grad` or `jax.value_and_grad`."""
+    site: CallSite
     stack: tuple[Frame, ...] = ()
     """The callers from the outermost on, then the frame itself."""
     callees: dict[tuple[int, int], Frame] = field(default_factory=dict)
@@ -71,21 +75,28 @@ class Stacks:
         self._codes: dict[int, tuple[CodeType, Owner]] = {}
         self._positions: dict[int, list[Position]] = {}
         self._outermost: dict[tuple[int, int], Frame] = {}
-        self._seen: dict[tuple[int, ...], tuple[Frame | None, int]] = {}
+        self._seen: dict[tuple[int, ...], tuple[Frame | None, int, CallSite | None]] = {}
+        self._sites = CallSites()
 
-    def innermost(self, eqn: Any) -> tuple[Frame | None, int]:
-        """The last frame of the stack that made `eqn`, and how many forward-mode derivatives are on the stack."""
+    def innermost(self, eqn: Any) -> tuple[Frame | None, int, CallSite | None]:
+        """The last frame of the stack that made `eqn`, how many forward-mode derivatives are on the stack, and the
+        public function of JAX that the frame calls."""
         traceback = eqn.source_info.traceback
         if traceback is None:
-            return None, 0
+            return None, 0, None
         codes, offsets = traceback.raw_frames()
         key = (*map(id, codes), *offsets)
         if key not in self._seen:
             self._seen[key] = self._read(codes, offsets)
-        return self._seen[key]
+        frame, tangents, called = self._seen[key]
+        if not called and eqn.primitive.name in ("jit", "custom_jvp_call"):
+            callee = (eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]).debug_info
+            if owner_of(callee.func_filename or "") is Owner.MACHINERY:
+                called = self._sites.in_jax(callee.func_name, 0)
+        return frame, tangents, called
 
-    def _read(self, codes: list[CodeType], offsets: list[int]) -> tuple[Frame | None, int]:
-        frame, tangents = None, 0
+    def _read(self, codes: list[CodeType], offsets: list[int]) -> tuple[Frame | None, int, CallSite | None]:
+        frame, tangents, called = None, 0, None
         for code, offset in zip(reversed(codes), reversed(offsets)):
             if id(code) not in self._codes:
                 self._codes[id(code)] = code, owner_of(code.co_filename)
@@ -94,17 +105,27 @@ class Stacks:
                 siblings: dict[tuple[int, int], Frame] = frame.callees if frame else self._outermost
                 if (id(code), offset) not in siblings:
                     siblings[id(code), offset] = self._frame(code, offset, owner, frame)
-                frame = siblings[id(code), offset]
+                frame, called = siblings[id(code), offset], None
             elif frame and code.co_name == "value_and_grad_f":
                 frame.takes_gradient = True
             elif code.co_name in _TANGENTS and os.path.basename(code.co_filename) == "api.py":
                 tangents += _TANGENTS[code.co_name]
-        return frame, tangents
+            elif not called and not _PUBLIC_FOLDERS.isdisjoint(code.co_filename.rsplit(os.sep, 3)[1:3]):
+                called = self._sites.in_jax(code.co_name, offset)
+        return frame, tangents, called
 
     def _frame(self, code: CodeType, offset: int, owner: Owner, caller: Frame | None) -> Frame:
         if id(code) not in self._positions:
             self._positions[id(code)] = list(code.co_positions())
         position, file = self._positions[id(code)][max(offset, 0) // 2], self.file(code.co_filename)
-        frame = Frame(code, owner, position, file.assigned.get(position), file.unpacked.get(position), False)
+        site = self._sites.at(
+            code,
+            offset,
+            position,
+            file.assigned.get(position),
+            owner is Owner.USER,
+            bool(caller and caller.owner is Owner.USER),
+        )
+        frame = Frame(code, owner, position, file.assigned.get(position), file.unpacked.get(position), False, site)
         frame.stack = (*(caller.stack if caller else ()), frame)
         return frame

@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import literal
 from jaxtrans.loops.indices import variables_of
@@ -136,11 +138,22 @@ def _without_negation(value: n.Apply) -> n.Apply:
         left, right = value.operands
         if isinstance(right, n.Apply) and right.op == "neg":
             return n.Apply("sub" if value.op == "add" else "add", (left, *right.operands), value.dtype)
-        if isinstance(right, n.Literal) and value.op == "add" and value.dtype.kind == "float" and right.value < 0:
-            return n.Apply("sub", (left, literal(-right.value, value.dtype)), value.dtype)
+        if positive := _without_sign(right):
+            return n.Apply("sub" if value.op == "add" else "add", (left, positive), value.dtype)
         if isinstance(left, n.Apply) and left.op == "neg" and value.op == "add" and not isinstance(right, n.Literal):
             return n.Apply("sub", (right, *left.operands), value.dtype)
     return value
+
+
+def _without_sign(value: Expression) -> Expression | None:
+    """The opposite of a negative float, or of a product or a quotient that starts with one or with a negation."""
+    if isinstance(value, n.Literal):
+        return literal(-value.value, value.dtype) if value.dtype.kind == "float" and np.signbit(value.value) else None
+    if not isinstance(value, n.Apply) or value.dtype.kind != "float":
+        return None
+    if value.op in ("mul", "div") and (first := _without_sign(value.operands[0])):
+        return n.Apply(value.op, (first, value.operands[1]), value.dtype)
+    return value.operands[0] if value.op == "neg" else None
 
 
 def inline_values(block: Block) -> Block:

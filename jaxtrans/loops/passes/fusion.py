@@ -115,7 +115,7 @@ def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: 
     if not any(isinstance(resource, Buffer) for resource in shared) or not _is_profitable(first, second):
         return None
     body = Substitution({second.counter: dims.variable(first.counter)}).block(second.body)
-    merged = replace(first, body=first.body + body)
+    merged = replace(first, body=first.body + body, spans=tuple(dict.fromkeys(first.spans + second.spans)))
     offsets, inner = _offsets(merged), first_effects.writes | second_effects.writes
     conflicts = first_effects.conflicts(second_effects)
     is_safe = all(isinstance(c, Buffer) and _row(offsets[c], first.counter, inner) for c in conflicts)

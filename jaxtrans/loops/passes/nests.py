@@ -39,7 +39,7 @@ def collapse(block: Block, writer: Writer, only_small: bool = False) -> Block:
         start, stop = outer.start * inner.stop, outer.stop * inner.stop
         counter = writer.counter(start, stop)
         body = Substitution({outer.counter: 0, inner.counter: dims.variable(counter)}).block(inner.body)
-        return n.For(counter, start, stop, body, independent=True)
+        return n.For(counter, start, stop, body, independent=True, spans=outer.spans)
 
     return tuple(map(visit, block))
 

@@ -170,7 +170,9 @@ def _by_rows(loop: n.For, width: int, writer: Writer) -> n.For:
     start, stop = loop.start // width, loop.stop // width
     row, column = writer.counter(start, stop), writer.counter(0, width)
     body = Substitution({loop.counter: width * dims.variable(row) + dims.variable(column)}).block(loop.body)
-    return n.For(row, start, stop, (n.For(column, 0, width, body, independent=True),), independent=True)
+    return n.For(
+        row, start, stop, (n.For(column, 0, width, body, independent=True),), independent=True, spans=loop.spans
+    )
 
 
 def store_by_columns(block: Block, outputs: Iterable[Buffer], writer: Writer) -> Block:

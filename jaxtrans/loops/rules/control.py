@@ -1,6 +1,7 @@
 """Branches, loops, calls and effects."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from jaxtrans.ir import Op, Region, Value, attrs, dims
@@ -16,10 +17,9 @@ def _name(*values: Value) -> str | None:
     return next((value.name for value in values if value.name), None)
 
 
-def _start(lowering: Lowering, op: Op[Any], body: Region) -> list[Array]:
+def _start(lowering: Lowering, op: Op[Any], inputs: Sequence[Value], params: Sequence[Value]) -> list[Array]:
     """The storage of a loop's carries, holding their first values: a variable for a scalar, else a buffer."""
-    count, slots = len(op.outputs), []
-    inputs, params = op.inputs[len(op.inputs) - count :], body.params[len(body.params) - count :]
+    slots = []
     for value in inputs:
         lowering.release(lowering.array(value))
     for value, param, output in zip(inputs, params, op.outputs):
@@ -66,17 +66,17 @@ def _for(lowering: Lowering, op: Op[attrs.For], start: Array, stop: Array, *_: A
     writer, (body,) = lowering.writer, op.regions
     # Unlike an index, a bound that lies far out must keep its value.
     first, end = (writer.index(x.at(()), x.dtype.limits if x.dtype.bits == 64 else None) for x in (start, stop))
-    slots = _start(lowering, op, body)
+    slots = _start(lowering, op, op.inputs[2:], body.params[1:])
     counter = writer.counter(first, end, body.params[0].name)
     count = Uniform(writer, (), position(dims.variable(counter), start.dtype))
     statements = writer.block(lambda: _advance(lowering, slots, lowering.inner(body, [count, *slots])))
-    writer.add(n.For(counter, first, end, statements, op.attrs.reverse))
+    writer.add(n.For(counter, first, end, statements, op.attrs.reverse, spans=(op.span,) if op.span else ()))
     return slots
 
 
 def _while(lowering: Lowering, op: Op[None], *_: Array) -> list[Array]:
     writer, (test, body) = lowering.writer, op.regions
-    slots = _start(lowering, op, body)
+    slots = _start(lowering, op, op.inputs, body.params)
     with writer.scope() as prelude:
         condition = lowering.inner(test, slots)[0].at(())
     statements = writer.block(lambda: _advance(lowering, slots, lowering.inner(body, slots)))
@@ -118,10 +118,57 @@ def _call(lowering: Lowering, op: Op[attrs.Call], *arrays: Array) -> list[Array]
     writer, callee = lowering.writer, lowering.context.procedures[op.attrs.function]
     arguments = [_argument(array) for array in arrays]
     outputs = [Stored.allocate(writer, v.name or b.name, v.shape, v.dtype) for v, b in zip(op.outputs, callee.outputs)]
-    scratch = writer.allocate("scratch", n.SCRATCH, callee.workspace_bytes) if callee.workspace_bytes != 0 else None
-    arguments += [output.pointer((), True) for output in outputs]
-    writer.add(n.Call(callee, tuple(arguments), scratch, callee.work, OUTSIDE in Effects.of(callee.body).writes))
+    _add_call(lowering, callee, [*arguments, *(output.pointer((), True) for output in outputs)])
     return list(outputs)
+
+
+def _add_call(lowering: Lowering, callee: n.Procedure, arguments: Sequence[Any]) -> None:
+    writer = lowering.writer
+    scratch = writer.allocate("scratch", n.SCRATCH, callee.workspace_bytes) if callee.workspace_bytes != 0 else None
+    writer.add(n.Call(callee, tuple(arguments), scratch, callee.work, OUTSIDE in Effects.of(callee.body).writes))
+
+
+def _repeat(lowering: Lowering, op: Op[attrs.Repeat], *_: Array) -> list[Array]:
+    """Its region is one call, which reads and writes each step's arrays where they lie."""
+    writer, (body,), count, length = lowering.writer, op.regions, op.attrs.carries, op.attrs.length
+    (work,) = body.ops
+    callee = lowering.context.procedures[work.attrs.function]
+    slots = _start(lowering, op, op.inputs[:count], body.params[:count])
+    lists = [[lowering.array(x) for x in items] for items in op.attrs.lists(op.inputs)]
+    lists = [[x.contiguous("item") if x.shape else x for x in items] for items in lists]
+    passed = {x: _argument(lowering.array(x)) for x in work.inputs if x not in body.params}
+    made: list[list[Stored]] = []
+    for items, y in zip(op.attrs.lists(op.outputs), body.results[count:]):
+        if any(None in lowering.usage.users[item] for item in items):
+            made.append([Stored.allocate(writer, item.name or "item", y.shape, y.dtype) for item in items])
+        else:
+            rows = writer.allocate(f"{y.name or 'saved'}_rows", y.dtype, length * y.type.size)
+            made.append([Stored(writer, y.shape, rows, None, k * y.type.size) for k in range(length)])
+    counter = writer.counter(0, length)
+    step = dims.variable(counter)
+
+    def item(items: Sequence[Array], name: str | None, is_written: bool) -> n.Expression | n.Pointer | n.Choice:
+        pointers = [x.pointer((), is_written) for x in items if isinstance(x, Stored) and (x.shape or is_written)]
+        if not pointers:
+            return from_elements(writer, (length,), [x.at(()) for x in items], name or "steps").at((step,))
+        first, stride = pointers[0], pointers[1].offset - pointers[0].offset
+        is_even = all(each == replace(first, offset=first.offset + k * stride) for k, each in enumerate(pointers))
+        return (
+            replace(first, offset=first.offset + step * stride)
+            if is_even
+            else n.Choice(step, tuple(pointers), name or "items")
+        )
+
+    def run_step() -> None:
+        given: dict[Value, Any] = passed | dict(zip(body.params, map(_argument, slots)))
+        given |= {x: item(items, x.name, False) for x, items in zip(body.params[count:], lists)}
+        ends = [Stored.allocate(writer, f"next_{y.name or 'state'}", y.shape, y.dtype) for y in body.results[:count]]
+        written = [item(items, y.name, True) for y, items in zip(body.results[count:], made)]
+        _add_call(lowering, callee, [*(given[x] for x in work.inputs), *(y.pointer((), True) for y in ends), *written])
+        _advance(lowering, slots, ends)
+
+    writer.add(n.For(counter, 0, length, writer.block(run_step), op.attrs.reverse, spans=writer.spans))
+    return [*slots, *(item for items in made for item in items)]
 
 
 def _check(lowering: Lowering, op: Op[attrs.Messages], failed: Array, index: Array) -> list[Array]:
@@ -144,6 +191,7 @@ def _print(lowering: Lowering, op: Op[attrs.Print], *arrays: Array) -> list[Arra
 
 RULES = {
     "for": Rule(_for),
+    "repeat": Rule(_repeat, lambda op, _: not op.attrs.any_shape),
     "while": Rule(_while),
     "cond": Rule(_cond),
     "call": Rule(_call),

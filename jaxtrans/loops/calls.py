@@ -1,0 +1,58 @@
+"""Decides which functions of a module become procedures."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxtrans.ir import Builder, Function, Module, Op, Region, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.legalize.repeats import stack_lists
+from jaxtrans.loops import machine
+from jaxtrans.loops.indices import typical
+from jaxtrans.loops.target import Target
+from jaxtrans.simplify.inline import inline_calls
+
+# A list is copied into one array only if it has at most this many pieces, as when a first step is peeled.
+_MOST_STACKED_PIECES = 2
+
+
+def with_procedures(module: Module, target: Target) -> Module:
+    """`module` in which each `repeat` is a `for`, or else has one call as its region. Most other calls are gone."""
+    module = stack_lists(
+        module, float64=target.float64, keeps=lambda pieces: target.choices and pieces > _MOST_STACKED_PIECES
+    )
+    if any(op.name == "repeat" for op in module.walk()):
+        module = _with_steps_as_calls(module)
+    calls = Counter(module.callee(op) for op in module.walk() if op.name == "call")
+    kept = {module.callee(op.regions[0].ops[0]) for op in module.walk() if op.name == "repeat"}
+    sizes: dict[Function, int] = {}
+    for function in module.functions.values():
+        ops = list(function.body.walk())
+        callees = [module.callee(op) for op in ops if op.name == "call"]
+        sizes[function] = len(ops) + sum(sizes[callee] for callee in callees if callee not in kept)
+        values = (*function.body.params, *function.body.results)
+        is_large = any(typical(value.type.size) > machine.LARGE_ARRAY for value in values)
+        least = machine.SHARED_ARRAY_FUNCTION_OPS if is_large else machine.SHARED_FUNCTION_OPS
+        if calls[function] > 1 and sizes[function] >= least:
+            kept.add(function)
+    return inline_calls(module, lambda function: function not in kept)
+
+
+def _with_steps_as_calls(module: Module) -> Module:
+    functions: dict[str, Function] = {}
+
+    def rule(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
+        if op.name != "repeat":
+            return None
+        (body,), key = op.regions, f"step/{len(functions)}"
+        callees = [module.callee(inner).name for inner in body.ops if inner.name == "call"]
+        name = callees[0] if len(callees) == 1 else "step_backward" if op.attrs.reverse else "step"
+        functions[key] = Function(name, Builder().copy(Region((*body.params, *body.captures), body.ops, body.results)))
+        outputs = tuple(Value(result.type, result.name) for result in body.results)
+        call = Op("call", (*body.params, *body.captures), outputs, a.Call(key), (), op.span)
+        return b.add(replace(op, regions=(Region(body.params, (call,), outputs),)))
+
+    for key, function in module.functions.items():
+        functions[key] = replace(function, body=Builder().copy(function.body, rule))
+    return replace(module, main=replace(module.main, body=Builder().copy(module.main.body, rule)), functions=functions)

@@ -1,0 +1,211 @@
+"""Turns invocations into calls, with one function for all that have the same pattern."""
+
+import dataclasses
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxtrans.ir import Constant, Function, Module, Op, Region, Value, dims, sizes
+from jaxtrans.ir import attrs as a
+from jaxtrans.ir.equality import fingerprint
+from jaxtrans.ir.nodes import Routine
+from jaxtrans.ir.roles import role_name
+from jaxtrans.passes.structure.invocations import Invocation, invocations
+from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, last_uses
+from jaxtrans.simplify.inline import inline_calls
+from jaxtrans.simplify.simplifier import identity
+
+# All in ops that do more than move elements.
+_SMALLEST_FUNCTION = 2
+_SMALLEST_HELPER = 4
+"""For a function of JAX's, such as `softmax`, whose name says more than its ops."""
+_LEAST_SPARED = 4
+_SMALLEST_ALONE = 12
+"""For a function that has a single call."""
+_SMALLEST_DIVIDED = 40
+"""For a function to be divided into such functions, none of which has more than three quarters of it."""
+
+_Input = tuple[Value, Sequence[Value]]
+"""A parameter, and the argument of each call."""
+
+
+class Outliner:
+    def __init__(self, patterns: Patterns) -> None:
+        self._patterns = patterns
+        self._known: dict[Hashable, str] = {}
+        self._producers: dict[Value, Op[Any]] = {}
+        self._suffixes = itertools.count()
+
+    def repeated(self, region: Region) -> Region:
+        """With calls for the routines that run several times, and for those of JAX."""
+        patterns = self._patterns
+        ops, root = invocations(region.ops, may_reorder=not patterns.has_effects)
+        counts = Counter((each.routine, each.backward) for each in root.walk())
+
+        def is_wanted(each: Invocation) -> bool:
+            size, count = patterns.size(ops[each.start : each.stop]), counts[each.routine, each.backward]
+            if patterns.wishes.least_ops:
+                return (count - 1) * size >= patterns.wishes.least_ops and size >= _SMALLEST_ALONE
+            if each.routine.owner == "jax":
+                is_part = each.stop - each.start < len(ops) and not counts[each.routine, True]
+                return size >= _SMALLEST_HELPER and (is_part or count > 1)
+            return count > 1 and size >= _SMALLEST_FUNCTION
+
+        return self._outlined(replace(region, ops=tuple(ops)), list(filter(is_wanted, root.walk())))
+
+    def large(self, region: Region) -> Region:
+        """With calls for the large parts of a long function."""
+        patterns = self._patterns
+        if patterns.wishes.least_ops or patterns.size(region.ops) < _SMALLEST_DIVIDED:
+            return region
+        ops, root = invocations(region.ops, may_reorder=False)
+
+        def parts(parent: Invocation, whole: dict[bool, int]) -> Iterator[Invocation]:
+            for each in parent.children:
+                size = patterns.size(ops[each.start : each.stop])
+                is_part = _SMALLEST_ALONE <= size <= 0.75 * whole[each.backward] >= 0.75 * _SMALLEST_DIVIDED
+                yield from parts(each, whole | {each.backward: size} if is_part else whole)
+                yield from [each] * is_part
+
+        passes = {side: patterns.size(op for op in ops if _is_backward(op) == side) for side in (False, True)}
+        return self._outlined(region, list(parts(root, passes)))
+
+    def _outlined(self, region: Region, chosen: list[Invocation]) -> Region:
+        """Each of `chosen` comes after those inside it. Equal patterns hold equally many levels of calls."""
+        slots: list[Op[Any] | None] = list(region.ops)
+        last, heights = last_uses(region), [0] * len(slots)
+        self._producers.update((value, op) for op in region.ops for value in op.outputs)
+        levels = defaultdict[int, list[Invocation]](list)
+        for each in chosen:
+            heights[each.start] = 1 + max(heights[each.start : each.stop])
+            levels[heights[each.start]].append(each)
+        for height in sorted(levels):
+            classes = defaultdict[Hashable, list[tuple[Invocation, list[Op[Any]], Pattern]]](list)
+            for each in levels[height]:
+                ops = list(filter(None, slots[each.start : each.stop]))
+                if not any(op.name == "repeat" and op.attrs.any_shape for op in ops):
+                    pattern = self._patterns.read(ops)
+                    classes[each.routine, each.backward, pattern.key].append((each, ops, pattern))
+            for members in classes.values():
+                for (each, *_), call in zip(members, self._calls(members, last)):
+                    slots[each.start : each.stop] = [call, *[None] * (each.stop - each.start - 1)]
+        return replace(region, ops=tuple(filter(None, slots)))
+
+    def _calls(
+        self, members: Sequence[tuple[Invocation, list[Op[Any]], Pattern]], last: dict[Value, int]
+    ) -> list[Op[Any]]:
+        """One for each member, or none if there can be no such function."""
+        # The first call's values may be named after what came before.
+        model, ops, pattern = members[min(1, len(members) - 1)]
+        params: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
+        operands = []
+        for column in zip(*(each.operands for _, _, each in members)):
+            key = tuple(map(identity, column))
+            if not (isinstance(column[0], Constant) and len(set(key)) == 1 and not column[0].path):
+                params.setdefault(key, (Value(column[0].type), column))
+            operands.append(params[key][0] if key in params else column[0])
+        inputs = self._named(list(params.values()), model)
+        self._patterns.share_names([own for _, _, own in members])
+        used = {k for each, _, own in members for k, x in enumerate(own.defined) if last.get(x, -1) >= each.stop}
+        places = sorted(used)
+        body = self._patterns.body(ops, operands, [param for param, _ in inputs], [pattern.defined[k] for k in places])
+        if not places or not self._can_know_sizes(body):
+            return []
+        name = self._define(Function(f"{model.routine.name}{'_backward' * model.backward}", body), model.routine)
+        calls = [
+            Op(
+                "call",
+                tuple(column[n] for _, column in inputs),
+                tuple(own.defined[k] for k in places),
+                a.Call(name),
+                (),
+                each.span,
+            )
+            for n, (each, _, own) in enumerate(members)
+        ]
+        return calls if self._patterns.wishes.supports(calls[0]) else []
+
+    def _named(self, inputs: list[_Input], invocation: Invocation) -> list[_Input]:
+        """The parameters in the routine's own order, and under its own names where it is clear which is which."""
+        routine, free, strangers = invocation.routine, list(invocation.routine.parameters), []
+        for param, column in inputs:
+            roles = [role_name(op) for x in column[:1] if (op := self._producers.get(x))]
+            own = next((name for name in (*(x.name for x in column), *roles) if name in free), None)
+            param.name = own or common_name(column) or (roles[0] if roles == ["mask"] else None)
+            if own:
+                free.remove(own)
+            elif column[0] not in self._patterns.leaves and not getattr(column[0], "path", ()):
+                strangers.append(param)
+        # A function of the user's takes its weights first.
+        has_tree = len(inputs) - len(strangers) > len(routine.parameters) - len(free) and routine.owner == "user"
+        unnamed = [param for param in strangers if param.name != "mask"]
+        if not invocation.backward and len(unnamed) == 1 and free[has_tree:]:
+            unnamed[0].name = (
+                free[has_tree] if routine.owner != "user" or len(free) == 1 + has_tree else unnamed[0].name
+            )
+        for param, column in inputs if invocation.backward else ():
+            if param.name is None and (op := self._producers.get(column[0])):
+                param.name = "d_out" if _is_backward(op) else role_name(op)
+        order = {name: place for place, name in enumerate(routine.parameters)}
+        if invocation.backward:  # The weights, then the residuals, and the cotangents last.
+            return sorted(
+                inputs, key=lambda entry: 1 + _is_backward(op) if (op := self._producers.get(entry[1][0])) else 0
+            )
+        return sorted(inputs, key=lambda entry: order.get(entry[0].name or "", len(order)))
+
+    def _define(self, function: Function, routine: Routine) -> str:
+        known = function.name, fingerprint(function.body, {}, {})
+        if known not in self._known:
+            key = self._known[known] = f"{function.name}/{routine.owner}/{next(self._suffixes)}"
+            self._patterns.functions[key] = function
+            self._patterns.made.add(key)
+        return self._known[known]
+
+    def _can_know_sizes(self, body: Region) -> bool:
+        types = [param.type for param in body.params]
+        needed = {
+            name for op in body.walk() for name in _sizes_in((op.attrs, *(x.shape for x in op.inputs + op.outputs)))
+        }
+        known = (
+            {rule.name for rule in sizes.definitions(types, partial=True)} if self._patterns.wishes.is_current else ()
+        )
+        return needed.issubset(known)
+
+
+def _sizes_in(thing: object) -> Iterator[str]:
+    if isinstance(thing, dims.Symbolic):
+        yield from dims.variables(thing)
+    elif dataclasses.is_dataclass(thing):
+        yield from _sizes_in(tuple(getattr(thing, field.name) for field in dataclasses.fields(thing)))
+    elif isinstance(thing, tuple):
+        yield from (name for part in thing for name in _sizes_in(part))
+
+
+def _is_backward(op: Op[Any] | None) -> bool:
+    return bool(op and op.span and op.span.backward)
+
+
+def without_small_functions(module: Module, patterns: Patterns) -> Module:
+    """Inlines the recovered functions that neither shorten the program nor make it clearer, now that it has loops."""
+
+    def family(function: Function) -> Hashable:
+        """Functions that differ in their shapes alone are mostly printed as one."""
+        return function.name, len(function.body.params), *(op.name for op in function.body.ops)
+
+    calls = Counter(family(module.callee(op)) for op in module.walk() if op.name == "call")
+    small, firsts = set(), dict[Hashable, Function]()
+    for key in filter(patterns.made.__contains__, module.functions):
+        function = module.functions[key]
+        size, count = patterns.size(function.body.ops, deep=True), calls[family(function)]
+        if (count - 1) * size < _LEAST_SPARED and size < (_SMALLEST_HELPER if "/jax/" in key else _SMALLEST_ALONE):
+            small.add(function)
+            continue
+        for first, own in zip(*map(_values, (firsts.setdefault(family(function), function), function))):
+            own.name = first.name
+    return inline_calls(module, small.__contains__)
+
+
+def _values(function: Function) -> list[Value]:
+    return [*function.body.params, *(value for op in function.body.ops for value in op.outputs)]

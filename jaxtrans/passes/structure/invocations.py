@@ -1,0 +1,149 @@
+"""Tells which run of a Python function each op belongs to.
+
+A stack has no identity, so two calls from one line look alike. A new one has begun where the position in the callee
+moves back, and none of its own loops explains that. The backward pass runs through the positions the other way.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from jaxtrans.ir import Op, Span, Value
+from jaxtrans.ir.nodes import CallSite, Routine
+
+
+@dataclass(eq=False)
+class Invocation:
+    """One run of a routine, or the backward pass of one."""
+
+    routine: Routine
+    callers: tuple[CallSite, ...]
+    backward: bool
+    start: int = 0
+    stop: int = 0
+    """It has the ops from `start` up to here."""
+    children: list[Invocation] = field(default_factory=list)
+
+    @property
+    def span(self) -> Span | None:
+        """That of the call."""
+        span = next((site.span for site in reversed(self.callers) if site.span), None)
+        return replace(span or Span("", 0), backward=self.backward, stack=self.callers)
+
+    def walk(self) -> Iterator[Invocation]:
+        """Those inside it, each after its own."""
+        for child in self.children:
+            yield from child.walk()
+            yield child
+
+
+_Path = tuple[Invocation, ...]
+
+
+def invocations(ops: Sequence[Op[Any]], may_reorder: bool) -> tuple[list[Op[Any]], Invocation]:
+    """The ops, perhaps in another order, and a root that holds the invocations of named routines."""
+    paths = _paths(ops)
+    if may_reorder:
+        ops, paths = _with_shared_ops_outside(ops, paths)
+    root = Invocation(Routine(None), (), False, 0, len(ops))
+    for place, path in enumerate(paths):
+        parent = root
+        for each in (each for each in path if each.routine.name):
+            if not each.stop:
+                each.start = place
+                parent.children.append(each)
+            each.stop, parent = place + 1, each
+    _merge_wrappers(root)
+    return list(ops), root
+
+
+def _merge_wrappers(parent: Invocation) -> None:
+    """Of the invocations that have the very same ops, the one with the most telling name stays."""
+    for place, child in enumerate(parent.children):
+        while len(child.children) == 1 and (child.children[0].start, child.children[0].stop) == (
+            child.start,
+            child.stop,
+        ):
+            (inner,) = child.children
+            is_better = inner.routine.owner != "jax" and (child.routine.owner, inner.routine.owner) != (
+                "user",
+                "library",
+            )
+            child = replace(inner, callers=child.callers, routine=(inner if is_better else child).routine)
+        parent.children[place] = child
+        _merge_wrappers(child)
+
+
+def _paths(ops: Sequence[Op[Any]]) -> list[_Path]:
+    paths: list[_Path] = []
+    path: _Path = ()
+    before = Span("", 0)
+    for op in ops:
+        span = op.span or before
+        if span is not before:
+            kept = _continued(before, span) if span.backward == before.backward else 0
+            new = (
+                Invocation(site.routine, span.stack[:k], span.backward)
+                for k, site in enumerate(span.stack)
+                if k >= kept
+            )
+            path, before = (*path[:kept], *new), span
+        paths.append(path)
+    return paths
+
+
+def _continued(before: Span, now: Span) -> int:
+    """How many of the invocations on the stack go on."""
+    for depth, (old, new) in enumerate(zip(before.stack, now.stack)):
+        if old is not new:
+            advances = (new.offset > old.offset) != now.backward or (new.loop is not None and new.loop == old.loop)
+            return depth + (old.routine is new.routine and advances)
+    return min(len(before.stack), len(now.stack))
+
+
+def _role(op: Op[Any]) -> Hashable:
+    return op.name, op.span and (op.span.stack[-2:], op.span.backward)
+
+
+def _with_shared_ops_outside(ops: Sequence[Op[Any]], paths: list[_Path]) -> tuple[list[Op[Any]], list[_Path]]:
+    """What every call computes alike is left only in the first, as a common subexpression. It moves in front of it."""
+    counts, users = Counter(map(_role, ops)), defaultdict[Value, list[int]](list)
+    for place, op in enumerate(ops):
+        for value in op.uses:
+            users[value].append(place)
+    depths = list(map(len, paths))
+    for place, op in reversed(list(enumerate(ops))):
+        path, own = paths[place], [user for value in op.outputs for user in users[value]]
+        firsts: dict[Hashable, int] = {}
+        for user in own if path else ():
+            other = paths[user]
+            if depths[user] < min(len(other), len(path)) and other[depths[user]] is path[depths[user]]:
+                depths[place] = min(depths[place], depths[user])
+            first = firsts.setdefault(_role(ops[user]), user)
+            if first != user and counts[_role(op)] < counts[_role(ops[user])]:
+                trio = itertools.takewhile(
+                    lambda t: len({each.routine for each in t}) == 1, zip(path, paths[first], other)
+                )
+                depths[place] = min([depths[place], *(k for k, (_, x, y) in enumerate(trio) if x is not y)])
+    starts: dict[Invocation, int] = {}
+    for place, path in reversed(list(enumerate(paths))):
+        starts.update(dict.fromkeys(path, place))
+
+    def position(place: int) -> tuple[int, int, int]:
+        is_moved = depths[place] < len(paths[place])
+        return starts[paths[place][depths[place]]] if is_moved else place, depths[place], place
+
+    def moved(place: int) -> Op[Any]:
+        op, depth = ops[place], depths[place]
+        return (
+            replace(op, span=replace(op.span, stack=op.span.stack[:depth]))
+            if op.span and depth < len(paths[place])
+            else op
+        )
+
+    order = sorted(range(len(ops)), key=position)
+    return list(map(moved, order)), [paths[place][: depths[place]] for place in order]

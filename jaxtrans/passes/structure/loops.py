@@ -1,0 +1,286 @@
+"""Finds steps that repeat, and rolls them into `repeat` ops.
+
+An operand is the same in all steps, or comes from an earlier step and is carried, or else is an item of a list.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from jaxtrans.ir import OPS, Constant, Op, Region, Type, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, last_uses
+from jaxtrans.simplify.simplifier import identity
+
+_FEWEST_STEPS = 3
+_LEAST_SPARED_OPS = 8
+_LONGEST_LAG = 4
+"""Steps. A value from further back is not carried."""
+_PERIODS_TRIED = 12
+_DEEPEST_NESTING = 3
+
+_Steps = list[list[Op[Any]]]
+
+
+class Roller:
+    def __init__(self, patterns: Patterns) -> None:
+        self._patterns = patterns
+
+    def over_leaves(self, region: Region) -> Region:
+        """Rolls what `jax.tree.map` did to leaves of different shapes."""
+        probe = Op("repeat", (), (), a.Repeat(_FEWEST_STEPS, 0, any_shape=True))
+        wishes = self._patterns.wishes
+        return (
+            _Search(self._patterns, region, True).rolled() if wishes.is_current and wishes.supports(probe) else region
+        )
+
+    def over_steps(self, region: Region) -> Region:
+        """Rolls steps of equal types, the inner loops first."""
+        for _ in range(_DEEPEST_NESTING):
+            count, region = len(region.ops), _Search(self._patterns, _with_rows_at_their_users(region), False).rolled()
+            if len(region.ops) == count:
+                break
+        return region
+
+
+def _with_rows_at_their_users(region: Region) -> Region:
+    """Iterating over an array takes all its rows at once. Each moves into the step that uses it."""
+    first_users = {value: op for op in reversed(region.ops) for value in op.uses}
+    waiting = defaultdict[Op[Any], list[Op[Any]]](list)
+    for (span, is_view), run in itertools.groupby(region.ops, lambda op: (op.span, op.name in ("slice", "reshape"))):
+        views = list(run)
+        if is_view and span and sum(op.name == "slice" for op in views) > _FEWEST_STEPS:
+            for op in (op for op in views if op.output in first_users):
+                waiting[first_users[op.output]].append(op)
+    moved = {op for ops in waiting.values() for op in ops}
+
+    def with_rows(op: Op[Any]) -> Iterator[Op[Any]]:
+        for row in waiting.get(op, ()):
+            yield from with_rows(row)
+        yield op
+
+    return replace(region, ops=tuple(each for op in region.ops if op not in moved for each in with_rows(op)))
+
+
+class _Search:
+    def __init__(self, patterns: Patterns, region: Region, any_shape: bool) -> None:
+        self._patterns, self._region, self._any_shape = patterns, region, any_shape
+        self._ops, self._last = list(region.ops), last_uses(region)
+        numbers: dict[Hashable, int] = {}
+        self._tokens = [numbers.setdefault(self._token(op), len(numbers)) for op in self._ops]
+        self._final: dict[Value, Value] = {}
+        """The last item of a list, and the carry that ends as the same."""
+
+    def _token(self, op: Op[Any]) -> Hashable:
+        is_whole_reduction = op.name.startswith("reduce_") and isinstance(op.attrs, a.Axes) and not op.output.shape
+        if self._any_shape and not (
+            (OPS[op.name].elementwise or is_whole_reduction) and self._patterns.wishes.supports(op)
+        ):
+            return op
+        return self._patterns.form(op, self._any_shape), op.span, op.span and op.span.stack
+
+    def rolled(self) -> Region:
+        ops, tokens, done = self._ops, self._tokens, list[Op[Any]]()
+        following, latest = [len(ops)] * (len(ops) + 1), dict[int, int]()
+        for place in reversed(range(len(ops))):
+            following[place], latest[tokens[place]] = latest.get(tokens[place], len(ops)), place
+        # By period: the place up to which it has been tried in vain.
+        place, taken, tried = 0, 0, dict[int, int]()
+        while place < len(ops):
+            other = place
+            for _ in range(_PERIODS_TRIED):
+                period = (other := following[other]) - place
+                if place + _FEWEST_STEPS * period > len(ops):
+                    break
+                if tried.get(period, 0) > place or tokens[place : other + period] != tokens[other : other + 2 * period]:
+                    continue
+                end = next((k for k in range(other, len(ops)) if tokens[k] != tokens[k - period]), len(ops))
+                if found := self._loop(taken, place, end, period):
+                    before, loop, stop = found
+                    done += [*before, *loop]
+                    taken, place = stop, stop - 1
+                    break
+                tried[period] = end
+            place += 1
+        done += ops[taken:]
+        return replace(self._region, ops=tuple(map(self._with_final_carries, done))) if taken else self._region
+
+    def _with_final_carries(self, op: Op[Any]) -> Op[Any]:
+        is_forward = not (op.span and op.span.backward)
+        if (
+            is_forward
+            and op.name not in ("repeat", "stack", "concatenate")
+            and not self._final.keys().isdisjoint(op.inputs)
+        ):
+            return replace(op, inputs=tuple(self._final.get(x, x) for x in op.inputs))
+        return op
+
+    def _loop(self, free: int, start: int, end: int, period: int) -> tuple[list[Op[Any]], list[Op[Any]], int] | None:
+        """The ops from `free` up to a loop within `start` and `end`, those of the loop, and where it ends."""
+        ops, patterns = self._ops, self._patterns
+
+        def position(place: int) -> list[int]:
+            span = ops[place].span
+            return [-site.offset if span.backward else site.offset for site in span.stack] if span else []
+
+        # The tokens repeat from wherever an odd first step ends. A true step starts at the top of the loop's body.
+        top = min(
+            range(start, start + period),
+            key=lambda place: (position(place) >= position(place + period - 1), position(place)),
+        )
+        for first in dict.fromkeys([top if (end - start) % period else start, start]):
+            steps = [ops[k : k + period] for k in range(first, end - period + 1, period)]
+            before, earlier = self._step_before(free, first, period)
+            steps = [earlier] * bool(earlier) + steps
+            reads = [patterns.read(step, self._any_shape) for step in steps]
+            alike = max(
+                (
+                    list(run)
+                    for _, run in itertools.groupby(range(len(steps)), [read.key for read in reads].__getitem__)
+                ),
+                key=len,
+            )
+            size = max(patterns.size(steps[0], deep=True), 1)
+            if patterns.wishes.least_ops and _is_map(reads):
+                return None
+            for low in alike[:2]:
+                count, stop = alike[-1] + 1 - low, first + (alike[-1] + 1 - bool(earlier)) * period
+                if count < _FEWEST_STEPS or (count - 1) * size < max(_LEAST_SPARED_OPS, patterns.wishes.least_ops):
+                    break
+                if loop := self._repeat(steps[low : low + count], reads[low : low + count], stop):
+                    return [*before, *itertools.chain(*steps[:low])], loop, stop
+        return None
+
+    def _step_before(self, free: int, start: int, period: int) -> tuple[list[Op[Any]], list[Op[Any]]]:
+        """The first step also computes what all steps share. Gives the ops from `free` without that step, and it."""
+        matched: list[int] = []
+        for place in range(start - 1, max(free, start - 4 * period) - 1, -1):
+            if len(matched) < period and self._tokens[place] == self._tokens[start + period - 1 - len(matched)]:
+                matched.append(place)
+        step = [self._ops[place] for place in reversed(matched)]
+        others = [op for op in self._ops[free:start] if op not in step] if len(step) == period else []
+        defined = {value for op in step for value in op.outputs}
+        if len(step) < period or self._patterns.has_effects or any(not defined.isdisjoint(op.uses) for op in others):
+            return self._ops[free:start], []
+        return others, step
+
+    def _repeat(self, steps: _Steps, reads: Sequence[Pattern], stop: int) -> list[Op[Any]] | None:
+        model = max(range(1, len(steps)), key=lambda k: _size(reads[k])) if self._any_shape else 1
+        loop = _Loop(reads, model, bool(steps[0][0].span and steps[0][0].span.backward))
+        operands = [loop.operand(column) for column in zip(*(read.operands for read in reads))]
+        if None in operands or (self._any_shape and not loop.suits_any_shape()):
+            return None
+        for place, column in enumerate(zip(*(read.defined for read in reads))):
+            loop.deliver(place, column, [self._last.get(value, -1) >= stop for value in column])
+        self._patterns.share_names(reads)
+        carries, lists = list(loop.carries.values()), list(loop.lists.values())
+        params = [*(carry.param for carry in carries), *(param for param, _ in lists)]
+        results = [*(carry.next for carry in carries), *(column[model] for column in loop.made)]
+        body = self._patterns.body(steps[model], filter(None, operands), params, results)
+        inputs = (*(carry.first for carry in carries), *(x for _, column in lists for x in loop.in_order(column)))
+        outputs = (*(carry.last for carry in carries), *(x for column in loop.made for x in loop.in_order(column)))
+        attrs = a.Repeat(len(steps), len(carries), loop.reverse, self._any_shape)
+        self._final |= loop.final
+        return [*loop.setup, Op("repeat", inputs, outputs, attrs, (body,), _shared_span(steps[0]))]
+
+
+def _is_map(reads: Sequence[Pattern]) -> bool:
+    """Whether the steps treat separate arrays element by element. In flat code, such loops fuse with the next."""
+    earlier, (*_, before, last) = {x for read in reads[:-1] for x in read.defined}, reads
+    arrays = [x for x, old in zip(last.operands, before.operands) if x.shape and x is not old]
+    return (
+        bool(arrays)
+        and earlier.isdisjoint(last.operands)
+        and {x.shape for x in last.defined} <= {x.shape for x in arrays}
+    )
+
+
+def _size(read: Pattern) -> int:
+    return max(size if isinstance(size := x.type.size, int) else 1 << 60 for x in read.operands + read.defined)
+
+
+def _shared_span(ops: Sequence[Op[Any]]) -> Any:
+    """Within the routine that has the loop."""
+    spans = [op.span for op in ops if op.span]
+    depth = sum(
+        1 for _ in itertools.takewhile(lambda sites: len(set(sites)) == 1, zip(*(span.stack for span in spans)))
+    )
+    sites = spans[0].stack[: depth + 1] if spans else ()
+    looping = max((k + 1 for k, site in enumerate(sites) if site.loop is not None), default=depth)
+    return replace(spans[0], stack=sites[:looping]) if spans else None
+
+
+class _Carry:
+    def __init__(self, first: Value, next_value: Value, name: str | None) -> None:
+        self.first, self.next = first, next_value
+        self.param, self.last = Value(first.type, name), Value(first.type, name)
+
+
+class _Loop:
+    """The carries and the lists of one loop. A column has a value for each step, in the order in which they run."""
+
+    def __init__(self, reads: Sequence[Pattern], model: int, reverse: bool) -> None:
+        self._reads, self._model, self.reverse = reads, model, reverse
+        self._origins = {x: (step, place) for step, read in enumerate(reads) for place, x in enumerate(read.defined)}
+        self._invariants: list[Value] = []
+        self.carries: dict[Hashable, _Carry] = {}
+        self.lists: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
+        self.made: list[Sequence[Value]] = []
+        self.final: dict[Value, Value] = {}
+        self.setup: list[Op[Any]] = []
+
+    def in_order(self, column: Sequence[Value]) -> Sequence[Value]:
+        return column[::-1] if self.reverse else column
+
+    def operand(self, column: Sequence[Value]) -> Value | None:
+        """What stands for it in the body; None if the loop cannot provide it."""
+        key, inside = tuple(map(identity, column)), [self._origins.get(value) for value in column]
+        if not any(inside):
+            if len(set(key)) == 1:
+                self._invariants.append(column[0])
+                return column[0]
+            name = common_name(column)
+            return self.lists.setdefault(key, (Value(column[self._model].type, name), column))[0]
+        lag, place = inside.count(None), inside[-1][1] if inside[-1] else -1
+        if not 0 < lag <= _LONGEST_LAG or inside[lag:] != [(step, place) for step in range(len(column) - lag)]:
+            return None
+        source = self._reads[self._model].defined[place]
+        for count in range(1, lag + 1):
+            first, name = column[lag - count], source.name if count == 1 else None
+            carry = _Carry(first, source, name or (None if isinstance(first, Constant) else first.name))
+            source = self.carries.setdefault((place, key[lag - count : lag]), carry).param
+        return source
+
+    def deliver(self, place: int, column: Sequence[Value], are_used: Sequence[bool]) -> None:
+        """Makes the values of a column that are used after the loop its outputs."""
+        source = column[self._model]
+        carry = next((carry for carry in self.carries.values() if carry.next is source), None)
+        has_zeros = source.dtype.kind not in ("key", "float0") and all(x.type == source.type for x in column)
+        if any(are_used[:-1]) or (are_used[-1] and not (carry or has_zeros)):
+            self.made.append(column)
+            self.final |= {column[-1]: carry.last} if carry else {}
+        elif are_used[-1]:
+            if carry is None:
+                zero, first = Constant(0, source.dtype), Value(source.type)
+                self.setup += [Op("broadcast", (zero,), (first,), None)] * bool(source.shape)
+                carry = self.carries[place] = _Carry(first if source.shape else zero, source, source.name)
+            carry.last = column[-1]
+
+    def suits_any_shape(self) -> bool:
+        """Whether each step has scalars where the model has, and one shape elsewhere; and not all the same shape."""
+        model = self._reads[self._model]
+        are_arrays = [bool(x.shape) for x in model.operands + model.defined]
+        shapes = [
+            {(is_array, x.shape) for is_array, x in zip(are_arrays, read.operands + read.defined)} - {(False, ())}
+            for read in self._reads
+        ]
+        fixed: list[Type] = [
+            *(x.type for x in self._invariants),
+            *(carry.first.type for carry in self.carries.values()),
+        ]
+        is_regular = all(len(own) == 1 and next(iter(own))[0] for own in shapes) and not any(x.shape for x in fixed)
+        return is_regular and any(own != shapes[0] for own in shapes)
