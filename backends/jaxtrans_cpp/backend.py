@@ -29,7 +29,12 @@ class CppBackend(Backend):
     suffix = ".cpp"
     language = "cpp"
     flat_ops = 300
-    default_options: ClassVar[Mapping[str, object]] = {"drop_zeros": False, "threads": True, "stack_bytes": 1 << 16}
+    default_options: ClassVar[Mapping[str, object]] = {
+        "drop_zeros": False,
+        "threads": True,
+        "stack_bytes": 1 << 16,
+        "casadi": False,
+    }
 
     def __init__(self, options: Mapping[str, object] | None = None) -> None:
         super().__init__(options)
@@ -38,7 +43,8 @@ class CppBackend(Backend):
             if type(value) is not type(self.default_options[key]) or value < 0:  # type: ignore[operator]
                 wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
-        self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, **settings)
+        tuning = {key: value for key, value in settings.items() if key != "casadi"}
+        self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, **tuning)
         self._source = functools.cache(self._write)
 
     def supports(self, op: Op[Any]) -> bool:
@@ -52,7 +58,7 @@ class CppBackend(Backend):
             isinstance(s, loops.While) for p in (program.main, *program.procedures) for s in loops.walk(p.body)
         )
         is_short = isinstance(program.main.work, int) and program.main.work <= _LONGEST_CALL_WITH_GIL
-        return write(module, program), is_short and not is_unbounded
+        return write(module, program, bool(self.options["casadi"])), is_short and not is_unbounded
 
     def emit(self, module: Module) -> Output:
         source, _ = self._source(module)

@@ -46,7 +46,10 @@ def record(program: Transformed) -> Example | None:
             return None
         given, limit, results = chosen
         comparisons = [Comparison("", result, result, Tolerance()) for result in results]
-        allowances = [each.allowance(each.want, allows_repairs=bool(program.rewrites)) for each in comparisons]
+        allowances = [
+            each.allowance(each.want, allows_repairs=bool(program.rewrites) or program.is_sparse)
+            for each in comparisons
+        ]
         for moved in runner.disturbed_runs(given.arrays, 2 * limit):
             spreads = (each.allowance(result, allows_repairs=False) for each, result in zip(comparisons, moved))
             allowances = list(map(np.maximum, allowances, spreads))

@@ -159,7 +159,7 @@ def _subject(options: Namespace) -> tuple[Subject, str | None]:
     examples = choose_examples(function, name, module, options.arg, reader)
     subject = by_position(function, name, examples)
     if options.derivative:
-        subject = differentiated(subject, options.derivative, options.wrt)
+        subject = differentiated(subject, options.derivative, options.wrt, options.sparse)
     if options.vmap is not None:
         subject = batched(subject, _batch_size(options.vmap, reader))
     return subject, examples.origin

@@ -30,6 +30,8 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("name a function, as in `jaxtrans model.py:f`")
     if options.wrt and not options.derivative:
         parser.error("--wrt needs --grad, --value-and-grad, --jacobian or --hessian")
+    if options.sparse and options.derivative not in ("jacobian", "hessian"):
+        parser.error("--sparse needs --jacobian or --hessian")
     mode = next((flag for flag in ("show", "verify", "find_nan") if getattr(options, flag)), None)
     if mode and (options.output or options.bench):
         parser.error(f"--{mode.replace('_', '-')} cannot be combined with {'-o' if options.output else '--bench'}")
@@ -78,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         derivatives.add_argument(f"--{flag}", dest="derivative", action="store_const", const=constant, help=meaning)
     add = group.add_argument
     add("--wrt", action="append", default=[], metavar="ARG", help="differentiate by this name or position (default: 0)")
+    add("--sparse", action="store_true", help="with --jacobian or --hessian: only the entries that can be nonzero")
     add("--vmap", metavar="SIZE", help="then add a leading axis to every argument; SIZE is a number or a name")
     add("--stabilize", action="store_true", help="mend masked NaNs, and expressions that overflow or cancel")
     add("--flat", action="store_true", help="do not recover the functions and the Python loops of the source")

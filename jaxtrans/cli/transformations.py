@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import jaxtrans
 from jaxtrans.cli.examples import Examples
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import version
@@ -43,13 +44,15 @@ def by_position(function: Callable[..., Any], name: str, examples: Examples) -> 
     )
 
 
-def differentiated(subject: Subject, derivative: str, wrt: Sequence[str]) -> Subject:
+def differentiated(subject: Subject, derivative: str, wrt: Sequence[str], is_sparse: bool) -> Subject:
     """`derivative` names a function of JAX. With several `wrt`, the result is a tuple."""
     positions = tuple(_position(word.strip(), subject.parameters) for text in wrt or ["0"] for word in text.split(","))
     if len(set(positions)) < len(positions):
         raise TranspileError("--wrt names an argument twice")
-    differentiate: Callable[..., Any] = getattr(jax, derivative)
-    function = differentiate(subject.function, positions if len(positions) > 1 else positions[0])
+    if is_sparse:
+        function = getattr(jaxtrans.sparse, derivative)(subject.function, *subject.args, argnums=positions)
+    else:
+        function = getattr(jax, derivative)(subject.function, positions if len(positions) > 1 else positions[0])
     return replace(subject, function=function, name=f"{derivative}_{subject.name}")
 
 

@@ -45,6 +45,11 @@ class Transformed:
     """For the option `custom_vjp`: the function with its backward pass."""
 
     @property
+    def is_sparse(self) -> bool:
+        """Whether it holds a sparse derivative, whose entries may be finite where a zero times inf is not."""
+        return any(op.span and op.span.is_sparse for op in self.module.walk())
+
+    @property
     def argument_types(self) -> list[Type]:
         return [value.type for value in self.module.main.body.params]
 
@@ -126,6 +131,7 @@ def transform(
         closed_over=trace.closed_over,
         builder=MaskKeeper if stabilize else Simplifier,
     )
+    module = replace(module, pattern=None if passes else getattr(trace.function, "__jaxtrans_pattern__", None))
     sizes.definitions([value.type for value in module.main.body.params])
     for user_pass in passes:
         module = _apply(user_pass, module)
@@ -149,7 +155,8 @@ def emit(program: Transformed, backend: Backend) -> Emitted:
 
 
 def _lowered(program: Transformed, backend: Backend) -> Module:
-    if not program.structure:
+    # A compiler has to see all of a sparse derivative to leave out its zeros.
+    if not program.structure or (backend.flat_ops and program.is_sparse):
         return legalize(program.module, backend)
     is_current = backend.interface_version >= 2
     # Once work is inside a function, it can no longer leave the loop around the call.

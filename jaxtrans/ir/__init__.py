@@ -3,7 +3,19 @@
 from jaxtrans.ir import attrs, dims
 from jaxtrans.ir.builder import Builder, rewrite
 from jaxtrans.ir.dims import Dim
-from jaxtrans.ir.nodes import Checkpoint, Constant, CustomJvp, CustomVjp, Function, Module, Op, Region, Span, Value
+from jaxtrans.ir.nodes import (
+    Checkpoint,
+    Constant,
+    CustomJvp,
+    CustomVjp,
+    Function,
+    Module,
+    Op,
+    Pattern,
+    Region,
+    Span,
+    Value,
+)
 from jaxtrans.ir.ops import OPS
 from jaxtrans.ir.printer import show
 from jaxtrans.ir.signature import Parameter, Signature, Tree, leaf_paths, map_tree
@@ -23,6 +35,7 @@ __all__ = [
     "Module",
     "Op",
     "Parameter",
+    "Pattern",
     "Region",
     "Shape",
     "Signature",

@@ -340,6 +340,19 @@ class Repeat:
         return [values[start : start + self.length] for start in range(self.carries, len(values), self.length)]
 
 
+@dataclass(frozen=True, slots=True)
+class Lanes:
+    """`lanes(*arrays)` runs its region, from scalars to scalars, once for each lane.
+
+    A place is the number of an input or an output, and the flat position of the first lane in it and the step to the
+    next. The places of the results cover the outputs.
+    """
+
+    count: int
+    reads: tuple[tuple[int, int, int], ...]
+    writes: tuple[tuple[int, int, int], ...]
+
+
 Mesh: TypeAlias = tuple[tuple[str, int], ...]
 """The name and the size of each axis of a grid of devices."""
 

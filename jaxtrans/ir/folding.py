@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxtrans.ir.moves import moved
 from jaxtrans.ir.nodes import Constant, Op
 
 _Array: TypeAlias = NDArray[Any]
@@ -40,12 +41,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 
 
-def fold_constants(op: Op[Any]) -> Constant | None:
+def fold_constants(op: Op[Any], limit: int = _LARGEST_FOLDED) -> Constant | None:
     """The constant that `op`, all of whose inputs are constants, gives; None if it is better computed at run time."""
     if len(op.outputs) != 1 or op.output.dtype.kind == "key" or not op.output.type.is_static:
         return None
     arrays = [value.array for value in op.inputs if isinstance(value, Constant)]
-    limit = _LARGEST_FOLDED
     if not any(value.dtype.is_inexact for value in (*op.inputs, op.output)):
         limit = max(limit, sum(array.size for array in arrays))
     if op.output.type.size not in range(limit + 1):
@@ -104,12 +104,7 @@ _RULES: dict[str, Callable[..., Any]] = {
     "max": _extreme(np.maximum),
     "min": _extreme(np.minimum),
     "integer_pow": lambda op, x: x * x if op.attrs.exponent == 2 and not _any_complex(op) else None,
-    "reshape": lambda op, x: x.reshape(op.output.shape),
-    "transpose": lambda op, x: x.transpose(op.attrs.axes),
-    "rev": lambda op, x: np.flip(x, op.attrs.axes),
-    "slice": lambda op, x: x[tuple(map(slice, op.attrs.starts, op.attrs.stops, op.attrs.strides))],
-    "concatenate": lambda op, *parts: np.concatenate(parts, op.attrs.axis),
-    "stack": lambda op, *parts: np.stack(parts, op.attrs.axis),
+    **dict.fromkeys("reshape transpose rev slice concatenate stack".split(), lambda op, *arrays: moved(op, arrays, 0)),
     "take": _take,
     "reduce_max": lambda op, x: np.max(x, op.attrs.axes) if x.all() and x.size and not _any_complex(op) else None,
     "reduce_min": lambda op, x: np.min(x, op.attrs.axes) if x.all() and x.size and not _any_complex(op) else None,

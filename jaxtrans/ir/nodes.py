@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -56,6 +56,8 @@ class Span:
     """Whether the op belongs to the backward pass of that expression."""
     stack: tuple[CallSite, ...] = field(default=(), compare=False, repr=False)
     """The calls that led to the op, from the outermost within its function."""
+    is_sparse: bool = field(default=False, compare=False, repr=False)
+    """Whether the op is part of a sparse derivative, where a product with a known zero is zero."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
@@ -195,6 +197,19 @@ class Function:
     """How JAX differentiates it, if not by its body. Only a backend with `traces_jax` sees one."""
 
 
+class Pattern(NamedTuple):
+    """Where the entries of a sparse matrix lie, sorted by column and then by row."""
+
+    rows: NDArray[Any]
+    columns: NDArray[Any]
+    shape: tuple[int, int]
+
+    @property
+    def column_starts(self) -> NDArray[Any]:
+        """As in the CSC format."""
+        return np.searchsorted(self.columns, np.arange(self.shape[1] + 1)).astype(np.int32)
+
+
 @dataclass(frozen=True, eq=False)
 class Module:
     """A whole program. `main`'s parameters and results are the leaves of `signature`."""
@@ -207,6 +222,8 @@ class Module:
     """Lines for the documentation of the emitted function."""
     ranks: Ranks | None = None
     """Set if this is the program of an MPI rank."""
+    pattern: Pattern | None = None
+    """Set if the result holds the entries of a sparse matrix."""
     pullback: Module | None = None
     """For the option `custom_vjp`: the program with the result's cotangent as its last parameter, which returns the
     result and the cotangents of the other parameters."""

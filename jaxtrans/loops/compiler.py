@@ -28,6 +28,7 @@ from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
 from jaxtrans.loops.writer import Writer
+from jaxtrans.loops.zeros import without_known_zeros
 from jaxtrans.simplify.hoist import hoist_invariants
 
 _PLAIN = Target()
@@ -67,6 +68,7 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= machine.SHARD_WORK)
     )
+    module = without_known_zeros(module, target.drop_zeros)
     context = Context(target, RULES, Writer(target))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)

@@ -61,6 +61,9 @@ MOST_LAZY_PARTS = 4
 MOST_SPLIT_STATEMENTS = 2500
 """Statements that splitting one loop may give, as each piece copies its body."""
 
+MOST_TERMS = 40_000
+"""Scalar ops that taking arrays apart may give, to leave out known zeros. The C++ compiler needs a second for 2,000."""
+
 # Loop transformations
 
 SHORT_LOOP = 4

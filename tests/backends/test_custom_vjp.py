@@ -38,7 +38,7 @@ def test_a_stabilized_backward_pass_is_used_under_jit_and_vmap(rows):
     assert_close(jax.jit(gradient(program))(PARAMS, x), gradient(mended)(PARAMS, x))
     batch = normal(2, 5, 3)
     assert_close(*(jax.vmap(jax.grad(f, 1), (None, 0))(PARAMS, batch) for f in (program, mended)))
-    assert "repaired" in program.check(PARAMS, x).message
+    assert program.check(PARAMS, x).repairs
 
 
 def test_an_edit_of_the_backward_pass_is_run_and_verified(tmp_path):

@@ -53,6 +53,12 @@ class Interface:
     """Whether it is just `float function(float x, ...)`."""
     ranks: Ranks | None
     """If set, an `MPI_Comm` follows the workspace."""
+    suffix: str = ""
+    """Added to the function's own name, if CasADi's interface has taken that."""
+
+    @property
+    def symbol(self) -> str:
+        return self.function + self.suffix
 
     @property
     def headers(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxtrans import loops
 from jaxtrans.backend import Output
@@ -13,13 +13,14 @@ from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.ir.ranks import Ranks
 from jaxtrans.loops import Buffer, Procedure, Variable
 from jaxtrans_cpp.building import mpi
-from jaxtrans_cpp.codegen import constants, runtime
+from jaxtrans_cpp.codegen import constants, runtime, solvers
 from jaxtrans_cpp.codegen.expressions import Expressions
 from jaxtrans_cpp.codegen.interface import Interface, Parameter, describe
 from jaxtrans_cpp.codegen.spelling import comment, fresh, global_name, new_namer, string, type_name
 from jaxtrans_cpp.codegen.statements import Body, Names, wrapped
 
-_COMPANIONS = ("entry", "message", "workspace_bytes", "weights_bytes", "on_rank")
+_COMPANIONS = "entry message workspace_bytes weights_bytes on_rank".split()
+_MOST_WRITTEN_ENTRIES = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,19 @@ def _function(head: str, parameters: list[str], lines: list[str], unused: Contai
 
 
 class _Writer:
-    def __init__(self, module: Module, program: loops.Program) -> None:
+    def __init__(self, module: Module, program: loops.Program, for_casadi: bool) -> None:
         self._program = program
-        self.weights, self._weight_offsets = constants.pack_weights(program.constants)
+        # A solver's interface has no place for weights, and the tables of a sparse derivative are part of its code.
+        has_file = not for_casadi and not (module.pattern and len(module.pattern.rows) <= _MOST_WRITTEN_ENTRIES)
+        self.weights, self._weight_offsets = constants.pack_weights(program.constants, has_file)
         self._globals = new_namer()
         function = self._globals.reserve(global_name(module.main.name))
         for companion in _COMPANIONS:
             self._globals.reserve(f"{function}_{companion}")
         # The parameters have the first choice of names, so nothing at file level may take theirs.
         self.interface = describe(module, program, bool(self.weights), self._globals)
+        if for_casadi:
+            self.interface = replace(self.interface, suffix="_arrays")
         self._names: Names = dict(zip(program.sizes, self.interface.sizes))
         self._passed_on: dict[Procedure, list[str]] = {}
         self.tables = [
@@ -157,7 +162,7 @@ class _Writer:
             body.block(main.body, result=loops.Load(main.outputs[0], 0))
 
     def _head(self) -> str:
-        return f"{self.interface.results[0].element if self.interface.is_plain else 'int'} {self.interface.function}"
+        return f"{self.interface.results[0].element if self.interface.is_plain else 'int'} {self.interface.symbol}"
 
     def parameters(self, result_qualifier: str = "") -> list[str]:
         interface = self.interface
@@ -186,9 +191,9 @@ class _Writer:
         handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + bool(self.weights)}]))"
         rest += ["workspace", handle] if interface.ranks else ["workspace"]
         if interface.is_plain:
-            lines = [f"*{results[0]} = ::{interface.function}({', '.join(arguments)});", "return 0;"]
+            lines = [f"*{results[0]} = ::{interface.symbol}({', '.join(arguments)});", "return 0;"]
         else:
-            lines = [f"return ::{interface.function}({', '.join([*arguments, *results, *rest])});"]
+            lines = [f"return ::{interface.symbol}({', '.join([*arguments, *results, *rest])});"]
         lines.insert(0, "const jt::DefaultFloatMode mode;")
         parameters = ["const void* const* inputs", "void* const* outputs", "const int64_t* sizes", "void* workspace"]
         needs = {
@@ -217,13 +222,13 @@ def _is_global(thing: object) -> bool:
     return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.data is not None)
 
 
-def write(module: Module, program: loops.Program) -> Source:
+def write(module: Module, program: loops.Program, for_casadi: bool = False) -> Source:
     """The files of `program`, which is `module` lowered."""
-    writer = _Writer(module, program)
+    writer = _Writer(module, program, for_casadi)
     interface, name = writer.interface, module.main.name
     helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
     functions = {"main": writer.main(), "entry": writer.entry(), "workspace_bytes": writer.workspace_bytes()}
-    includes = runtime.includes(program, bool(module.ranks))
+    includes = runtime.includes(program, bool(module.ranks)) + ["jaxtrans/casadi.h"] * for_casadi
     parameters = interface.arguments + interface.results
     width = max((len(p.name) for p in parameters), default=0)
     header = render(
@@ -238,10 +243,13 @@ def write(module: Module, program: loops.Program) -> Source:
         ],
         weights_bytes=len(writer.weights),
         stack_bytes=program.main.stack_bytes,
+        pattern=solvers.pattern_arrays(interface.function, module.pattern) if module.pattern else "",
+        for_casadi=for_casadi,
     )
     messages = [string(message) for message in program.messages]
     messages += [string(module.ranks.requirement)] if module.ranks else []
     context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
+    context["casadi"] = solvers.casadi_interface(module, interface, program) if for_casadi else ""
     source = render(
         "jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, weights_bytes=len(writer.weights), **context
     )

@@ -151,7 +151,7 @@ def _entries(display: Display, counters: Sequence[str]) -> Iterator[str]:
     for _, group in itertools.groupby(display.entries, outline):
         run = list(group)
         if (
-            len(run) >= _SHORTEST_RUN * (1 + (display.kind is tuple))
+            len(run) >= _SHORTEST_RUN * (1 + (display.kind is tuple and run[0][1] == run[-1][1]))
             and counters
             and (whole := _comprehension(display.kind, run, counters))
         ):

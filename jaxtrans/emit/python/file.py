@@ -37,6 +37,8 @@ def names_in(code: str) -> set[str]:
 def emit_file(module: Module, printer: type[FunctionPrinter], options: Mapping[str, object]) -> Output:
     """The formatted file, and its weights."""
     scope = FileScope(module.pullback or module, options)
+    if module.pattern:
+        scope.define_pattern(module.pattern)
     main = with_backward_pass if module.pullback else main_definition
     definitions = [*_functions(scope, printer), main(printer(scope, scope.module.main))]
     weights_file = f"{module.main.name}.npz" if scope.weights else None

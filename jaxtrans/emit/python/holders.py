@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -69,6 +70,19 @@ def mapped(function: Callable[[Any], Any], tree: Any, prune: bool = False) -> An
     return Bundle(new.values(), tree.name) if isinstance(tree, Bundle) else type(tree)(new.values())
 
 
+def containers(tree: Any) -> Iterator[Any]:
+    """All in the tree, each after those within it."""
+    for _, part in (parts := children(tree)) or ():
+        yield from containers(part)
+    yield from [tree] * bool(parts)
+
+
+def numbered(tree: Any) -> Any:
+    """With each leaf's position in its place."""
+    positions = itertools.count()
+    return mapped(lambda _: next(positions), tree)
+
+
 def part_at(tree: Any, path: Path) -> Any:
     for key in path:
         tree = tree[key]
@@ -118,8 +132,7 @@ class Places:
             return None
         length = next((k for k, (a, b) in enumerate(zip(first.path, last.path)) if a != b), 0)
         tree = part_at(first.holder.tree, first.path[:length])
-        positions = iter(range(len(values)))
-        return mapped(lambda _: next(positions), tree) if [leaf for _, leaf in leaves(tree)] == list(values) else None
+        return numbered(tree) if [leaf for _, leaf in leaves(tree)] == list(values) else None
 
     def locate(self, tree: Any, exact: bool) -> Place | None:
         """A container that has this tree; unless `exact`, perhaps with more in it."""

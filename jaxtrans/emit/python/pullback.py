@@ -17,14 +17,14 @@ def with_backward_pass(p: FunctionPrinter) -> str:
     names = [p.block.namer.fresh(holder.name) for holder in trees.parameters]
     first, second = (p.file.global_name(f"{name}_{side}") for side in ("forward", "backward"))
     measured = [body.params[rule.leaf] for rule in sizes.definitions([param.type for param in body.params])]
-    needed = [*measured, *(x for op in backward for x in op.uses), *(x for _, x in leaves(cotangents))]
+    inner = (each for op in backward for region in op.regions for each in region.walk())
+    needed = [*measured, *(x for op in (*backward, *inner) for x in op.uses), *(x for _, x in leaves(cotangents))]
     p.uses.update(measured)
     documentation = receive_arguments(p, names[:-1], result)
     p.print_ops(forward)
     p.flush()
-    for value in (value for value in needed if value in p.exprs and isinstance(value, Constant)):
-        if not (p.exprs[value].reads and value.path):
-            p.exprs.pop(value)
+    for constant in [x for x, expr in p.exprs.items() if isinstance(x, Constant) and not expr.reads]:
+        del p.exprs[constant]
     kept = sorted(p.reads(needed).difference(p.size_names.values()))
     p.write(f"return {p.packed(result)}, {sequence(kept)}")
     forward_pass, residuals = p.finish(p.block), p.block.namer.fresh("residuals")

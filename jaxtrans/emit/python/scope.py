@@ -9,7 +9,8 @@ from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_literal, is_na
 from jaxtrans.emit.python.expressions import Expr, method
 from jaxtrans.emit.python.holders import leaves
 from jaxtrans.emit.python.trees import Trees
-from jaxtrans.ir import OPS, Constant, Module
+from jaxtrans.ir import OPS, Constant, Module, Pattern
+from jaxtrans.ir.types import I32
 
 # By the name that each binds, in groups: the standard library, then others.
 IMPORTS: tuple[Mapping[str, str], ...] = (
@@ -54,7 +55,7 @@ class FileScope:
         self.source_comments = bool(options["source_comments"])
         self._has_weights_file = bool(options["weights_file"])
         self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
-        self.namer = Namer([*_RESERVED, module.main.name])
+        self.namer = Namer([*_RESERVED, module.main.name, *["ROWS", "COLUMNS", "SHAPE"] * bool(module.pattern)])
         self.function_names: dict[str, str] = {}
         # Statements that run once, on import.
         self.globals: list[str] = []
@@ -67,6 +68,17 @@ class FileScope:
         for path, constant in (leaf for tree in self.trees.weights for leaf in leaves(tree.tree, (tree.name,))):
             self.weights[constant] = "/".join(map(str, path))
             self._constants[constant] = Expr("WEIGHTS" + "".join(f"[{key!r}]" for key in path))
+
+    def define_pattern(self, pattern: Pattern) -> None:
+        """As `scipy.sparse.coo_array((entries, (ROWS, COLUMNS)), SHAPE)` takes it."""
+        for name, indices in (("ROWS", pattern.rows), ("COLUMNS", pattern.columns)):
+            if len(indices) > LARGEST_LITERAL and self._has_weights_file:
+                self.globals.append(f"{name} = {self.constant(self.namer, Constant(indices, name=name.lower()))}")
+            else:
+                self.globals.append(
+                    f"{name} = {array_literal(indices, I32, 'np.int32') if len(indices) else 'np.zeros(0, np.int32)'}"
+                )
+        self.globals.append(f"SHAPE = {tuple(map(int, pattern.shape))}")
 
     def constant(self, namer: Namer, constant: Constant) -> Expr:
         """A NumPy array that is made on import: from a literal or, if it is large, from the weights file."""

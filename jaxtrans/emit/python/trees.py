@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from jaxtrans.emit.python.holders import Bundle, Holder, Place, Places, leaves, mapped, part_at
+from jaxtrans.emit.python.holders import Bundle, Holder, Place, Places, containers, leaves, mapped, numbered, part_at
 from jaxtrans.ir import Constant, Function, Module, Op, Region, Value, map_tree
 from jaxtrans.ir.roles import role_name
 
@@ -58,6 +58,11 @@ class Trees:
         self.result = map_tree(body.results.__getitem__, module.signature.result)
         self.places.add(*self.parameters, *self.weights)
         self._goals.add(Holder("result", self.result))
+        self._trees_by_shapes = {
+            tuple(x.shape for _, x in leaves(tree)): numbered(tree)
+            for holder in self.parameters
+            for tree in containers(holder.tree)
+        }
         order = self._find_units()
         for unit in order:
             self._choose_results(unit)
@@ -108,6 +113,8 @@ class Trees:
         steps = [(op, [items[k] for items in given], [items[k] for items in made]) for k in range(op.attrs.length)]
         unit = self.units[body] = Unit("step", body.params[count:], body.results[count:], list(steps))
         wholes = [*map(self.places.whole_tree, given), *map(self._goals.whole_tree, made)]
+        # Gradients have no tree yet, but the shapes of the weights that they belong to.
+        wholes += [self._trees_by_shapes.get(tuple(x.shape for x in items)) for items in given if items[0].shape]
         like = next((tree for tree in wholes if tree is not None), None)
         # A plain list reads better as a loop with an index.
         is_list = isinstance(like, list) and all(isinstance(leaf, int) for leaf in like) and not op.attrs.any_shape

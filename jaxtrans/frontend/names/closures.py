@@ -36,9 +36,7 @@ class ClosedOver:
 
     def label(self, constant: Constant) -> None:
         """JAX converts and copies constants, so they are known by their elements, unless several arrays share those."""
-        paths = {
-            path for path, candidate in self._by_shape[constant.array.shape] if _are_same(candidate, constant.array)
-        }
+        paths = {path for path, candidate in self._by_size[constant.array.size] if _are_same(candidate, constant.array)}
         if len(names := {leaf_name(str(path[0]), path[1:]) for path in paths}) == 1:
             constant.name = names.pop()
         if len(paths) == 1 and len(path := paths.pop()) >= _LEAST_NESTING and constant.dtype.name in _WEIGHT_DTYPES:
@@ -46,7 +44,7 @@ class ClosedOver:
             constant.path = tuple(int(word) if word.isdecimal() else word for word in words)
 
     @functools.cached_property
-    def _by_shape(self) -> dict[tuple[int, ...], list[tuple[_Path, Any]]]:
+    def _by_size(self) -> dict[int, list[tuple[_Path, Any]]]:
         found = defaultdict(list)
         pending: deque[tuple[_Path, Any]] = deque([((), self._function)])
         seen: dict[int, object] = {}
@@ -63,7 +61,7 @@ class ClosedOver:
                     pending.extend(parts)
                     room -= len(parts)
                 elif path:
-                    found[value.shape].append((path, value))
+                    found[value.size].append((path, value))
         return found
 
 

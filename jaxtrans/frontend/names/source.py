@@ -14,6 +14,8 @@ from jaxtrans.frontend.names.stacks import Frame, Owner, Stacks, owner_of
 from jaxtrans.frontend.version import is_pmap
 from jaxtrans.ir.nodes import CallSite, Span
 
+SPARSE_SCOPE = "jaxtrans.sparse"
+
 
 @dataclass(frozen=True)
 class _Context:
@@ -24,6 +26,7 @@ class _Context:
     tangents: int = 0
     anonymous: bool = False
     """It is part of a function of JAX's own, whose cached equations may carry the stack of some earlier call."""
+    is_sparse: bool = False
 
 
 class Sources:
@@ -40,7 +43,7 @@ class Sources:
     def span(self, eqn: Any, callers: tuple[CallSite, ...] = ()) -> Span | None:
         """The innermost expression of the user's behind `eqn`, or else of a library's. `callers` led to its jaxpr."""
         site = self._sites.get(id(eqn)) or self._site(eqn, _Context())
-        return self._span(site.frame, site.backward, callers + site.calls) if site.frame else None
+        return self._span(site.frame, site.backward, callers + site.calls, site.is_sparse) if site.frame else None
 
     def names(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Var, str]:
         """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
@@ -57,7 +60,7 @@ class Sources:
             for inner in jaxprs_in_params(site.eqn.params):
                 is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
                 anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
-                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous)
+                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous, site.is_sparse)
                 self._contexts[id(inner.eqns)] = inner.eqns, inherited
         if context.anonymous:
             return {}
@@ -68,16 +71,17 @@ class Sources:
         return name_values(sites, jaxpr.outvars, known, context.derivatives > 0, self._forward_frames)
 
     def _site(self, eqn: Any, context: _Context) -> Site:
-        derivatives, backward = context.derivatives, context.backward
+        derivatives, backward, is_sparse = context.derivatives, context.backward, context.is_sparse
         for entry in eqn.source_info.name_stack.stack:
             if type(entry).__name__ == "Transform":
                 derivatives += entry.name == "jvp"
                 backward |= entry.name == "transpose"
             elif entry.name == "rematted_computation":
                 backward = False
+            is_sparse |= entry.name == SPARSE_SCOPE
         frame, tangents, called = self._stacks.innermost(eqn)
         calls = (called,) if called and not context.anonymous else ()
-        return Site(eqn, frame, derivatives, backward, context.tangents + tangents, calls)
+        return Site(eqn, frame, derivatives, backward, context.tangents + tangents, calls, is_sparse)
 
     def _parameter_names(self, jaxpr: Any) -> list[str | None]:
         spellings, definition = jaxpr.debug_info.arg_names, _definition(jaxpr)
@@ -93,9 +97,9 @@ def _definition(jaxpr: Any) -> tuple[str, int] | None:
     return None if filename and owner_of(filename) is Owner.MACHINERY else (filename or "", line or 0)
 
 
-def _span(innermost: Frame, backward: bool, stack: tuple[CallSite, ...]) -> Span | None:
+def _span(innermost: Frame, backward: bool, stack: tuple[CallSite, ...], is_sparse: bool) -> Span | None:
     for owner in (Owner.USER, Owner.LIBRARY):
         for frame in reversed(innermost.stack):
             if frame.owner is owner:
-                return replace(span_at(frame.code, frame.position), backward=backward, stack=stack)
+                return replace(span_at(frame.code, frame.position), backward=backward, stack=stack, is_sparse=is_sparse)
     return None

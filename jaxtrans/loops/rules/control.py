@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Op, Region, Value, attrs, dims
+from jaxtrans.ir import Dim, Op, Region, Value, attrs, dims
 from jaxtrans.ir.types import BOOL, I32
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, from_elements, is_small
@@ -171,6 +171,22 @@ def _repeat(lowering: Lowering, op: Op[attrs.Repeat], *_: Array) -> list[Array]:
     return [*slots, *(item for items in made for item in items)]
 
 
+def _lanes(lowering: Lowering, op: Op[attrs.Lanes], *arrays: Array) -> list[Array]:
+    writer, inputs = lowering.writer, [array.contiguous("lanes") for array in arrays]
+    outputs = [Stored.allocate(writer, y.name or "lanes", y.shape, y.dtype) for y in op.outputs]
+
+    def run_lane(lane: Dim) -> None:
+        given = [
+            writer.load(inputs[k].buffer, inputs[k].offset + first + step * lane) for k, first, step in op.attrs.reads
+        ]
+        results = lowering.inner(op.regions[0], [Uniform(writer, (), x) for x in given])
+        for (k, first, step), result in zip(op.attrs.writes, results):
+            writer.add(n.Store(outputs[k].buffer, first + step * lane, result.at(())))
+
+    writer.loop(0, op.attrs.count, run_lane)
+    return list(outputs)
+
+
 def _check(lowering: Lowering, op: Op[attrs.Messages], failed: Array, index: Array) -> list[Array]:
     writer, messages, own = lowering.writer, lowering.context.messages, list(op.attrs.messages)
     first = next((k for k in range(len(messages)) if messages[k : k + len(own)] == own), len(messages))
@@ -192,6 +208,7 @@ def _print(lowering: Lowering, op: Op[attrs.Print], *arrays: Array) -> list[Arra
 RULES = {
     "for": Rule(_for),
     "repeat": Rule(_repeat, lambda op, _: not op.attrs.any_shape),
+    "lanes": Rule(_lanes),
     "while": Rule(_while),
     "cond": Rule(_cond),
     "call": Rule(_call),

@@ -69,10 +69,11 @@ def _merge_wrappers(parent: Invocation) -> None:
             child.stop,
         ):
             (inner,) = child.children
-            is_better = inner.routine.owner != "jax" and (child.routine.owner, inner.routine.owner) != (
+            is_wrapper = parent.routine.name is None or (child.routine.owner, inner.routine.owner) != (
                 "user",
                 "library",
             )
+            is_better = is_wrapper and inner.routine.owner != "jax"
             child = replace(inner, callers=child.callers, routine=(inner if is_better else child).routine)
         parent.children[place] = child
         _merge_wrappers(child)

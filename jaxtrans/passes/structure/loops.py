@@ -6,7 +6,7 @@ An operand is the same in all steps, or comes from an earlier step and is carrie
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -181,6 +181,7 @@ class _Search:
         params = [*(carry.param for carry in carries), *(param for param, _ in lists)]
         results = [*(carry.next for carry in carries), *(column[model] for column in loop.made)]
         body = self._patterns.body(steps[model], filter(None, operands), params, results)
+        body = _with_sums_in_place(body, carries, loop.setup)
         inputs = (*(carry.first for carry in carries), *(x for _, column in lists for x in loop.in_order(column)))
         outputs = (*(carry.last for carry in carries), *(x for column in loop.made for x in loop.in_order(column)))
         attrs = a.Repeat(len(steps), len(carries), loop.reverse, self._any_shape)
@@ -197,6 +198,39 @@ def _is_map(reads: Sequence[Pattern]) -> bool:
         and earlier.isdisjoint(last.operands)
         and {x.shape for x in last.defined} <= {x.shape for x in arrays}
     )
+
+
+def _with_sums_in_place(body: Region, carries: Sequence[_Carry], setup: list[Op[Any]]) -> Region:
+    """`total + pad(part)` becomes `total[place] += part`. Adding the zeros would only turn -0.0 into 0.0, so that is
+    done once, in `setup`."""
+    makers = {output: op for op in body.ops for output in op.outputs}
+    uses = Counter([*(value for op in body.ops for value in op.uses), *body.results])
+    changes: dict[Op[Any], Op[Any] | None] = {}
+    for carry, result in zip(carries, body.results):
+        total = makers.get(result)
+        if not (total and total.name == "add" and carry.param in total.inputs and uses[carry.param] == 1):
+            continue
+        update = makers.get(total.inputs[total.inputs[0] is carry.param])
+        if not (update and update.name in ("put", "update_slice") and update.attrs.combine == "set"):
+            continue
+        zeros, is_once = makers.get(update.inputs[0]), update.name == "update_slice" or update.attrs.unique
+        fill = zeros.inputs[0] if zeros and zeros.name == "broadcast" else None
+        if (
+            isinstance(fill, Constant)
+            and not any(fill.array.tobytes())
+            and is_once
+            and uses[update.output] == 1
+            and update.output.type == result.type
+        ):
+            attrs, first = replace(update.attrs, combine="add"), Value(result.type)
+            changes |= {
+                update: None,
+                total: replace(update, inputs=(carry.param, *update.inputs[1:]), outputs=(result,), attrs=attrs),
+            }
+            changes |= {zeros: None} if zeros and uses[zeros.output] == 1 else {}
+            setup.append(Op("add", (carry.first, fill), (first,), None, (), total.span))
+            carry.first = first
+    return replace(body, ops=tuple(filter(None, (changes.get(op, op) for op in body.ops))))
 
 
 def _size(read: Pattern) -> int:

@@ -1,0 +1,213 @@
+"""Writes the terms that are needed as ops again: scalar ones in a row, and the others in loops over the lanes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxtrans.ir import Builder, Constant, DType, Op, Type, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.ir.moves import Array
+from jaxtrans.ir.types import I32
+from jaxtrans.loops import machine
+from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.zeros.terms import Term, element, position_of, term_of
+from jaxtrans.loops.zeros.tracking import Tracker, is_whole
+
+# A loop with less work for each value that it reads or writes is not worth copying those into columns first.
+_LEAST_WORK_PER_COLUMN = 4
+# Four float64s fill a vector, but scalar code has more ports and needs no masks.
+_LANE_GAIN = 2.5
+
+
+class Emitter:
+    def __init__(self, tracker: Tracker) -> None:
+        self._tracker, self._terms, self._b = tracker, tracker.terms.all, Builder()
+        self._scalars: dict[int, Value] = {}
+        self._stored: dict[int, tuple[Value, int, int]] = {}
+        """Of a term with lanes: a flat array, the position of the first lane, and the step to the next."""
+        self._followed = {op.output for op in tracker.region.ops if len(op.outputs) == 1} - {
+            y for op in tracker.kept for y in op.outputs
+        }
+        self.cost = 0.0
+        """In the units of the tracker's `dense_cost`."""
+        self.region = self._b.region(tracker.region.params, self._build)
+
+    def _build(self, *_: Value) -> list[Value]:
+        for op in self._tracker.kept:
+            self._b.span, given = op.span, self._values(op.uses)
+            regions = tuple(self._b.copy(region, captured=given) for region in op.regions)
+            self._b.add(replace(op, inputs=tuple(given[x] for x in op.inputs), regions=regions))
+        given = self._values(self._tracker.region.results)
+        return [given[y] for y in self._tracker.region.results]
+
+    def _values(self, wanted: Sequence[Value]) -> dict[Value, Value]:
+        """Each as a whole array. One loop computes what they all need."""
+        tracker = self._tracker
+        arrays = {x: tracker.elements[x] for x in wanted if x in self._followed and x not in tracker.constants}
+        self._store(list(arrays.values()))
+        found = {x: self._assembled(elements, x.dtype) for x, elements in arrays.items()}
+        for old, new in found.items():
+            new.name = new.name or old.name
+        return {x: found.get(x) or tracker.constant(x) or x for x in wanted}
+
+    def _in_order(self, roots: Iterable[int], is_wanted: Any) -> list[int]:
+        """The wanted terms that the roots need, each right after its operands, which keeps few of them alive."""
+        done: dict[int, None] = {}
+        pending = [(root, False) for root in reversed(list(roots))]
+        while pending:
+            number, is_ready = pending.pop()
+            if is_ready:
+                done[number] = None
+            elif number not in done and is_wanted(number):
+                pending += [(number, True), *((operand, False) for operand in reversed(self._terms[number].operands))]
+        return list(done)
+
+    def _emit(self, term: Term, operands: Sequence[Value]) -> Value:
+        self._b.span = term.span
+        value = self._b.op(term.name, operands, Type((), term.dtype), term.detail)
+        value.name = term.source.output.name if term.source and term.source.name == term.name else None
+        return value
+
+    def _scalar(self, root: int) -> Value:
+        for number in self._in_order([root], lambda number: number not in self._scalars):
+            term = self._terms[number]
+            if term.kind == "load":
+                self._store([term.detail])
+                array, first, step = self._place(int(term_of(term.detail[0])))
+                position = first + step * int(position_of(term.detail[0]))
+                self._scalars[number] = self._b.reshape(self._b.slice_axis(array, 0, position, position + 1), ())
+            else:
+                self._scalars[number] = (
+                    term.detail
+                    if term.kind == "literal"
+                    else self._emit(term, [self._scalars[x] for x in term.operands])
+                )
+            self.cost += op_cost(term.name) * (term.kind != "literal")
+        return self._scalars[root]
+
+    def _place(self, number: int) -> tuple[Value, int, int]:
+        term = self._terms[number]
+        if number not in self._stored:
+            self._stored[number] = self._b.reshape(term.detail, (term.detail.type.size,)), 0, 1
+        return self._stored[number]
+
+    def _store(self, arrays: Sequence[Array]) -> None:
+        """Runs a loop for the terms with lanes in these arrays."""
+        terms, lanes = self._terms, self._tracker.lanes or 1
+        numbers = dict.fromkeys(number for x in arrays for number in _in_first_order(term_of(x)))
+        roots = [number for number in numbers if terms[number].has_lanes and number not in self._stored]
+        if not roots:
+            return
+        # With a few scalars in lanes too, one array has all the elements.
+        scalars = [number for number in numbers if not terms[number].has_lanes and terms[number].kind != "array"]
+        roots += scalars if machine.SHORT_LOOP * len(scalars) <= len(roots) else []
+        order = self._in_order(roots, lambda number: terms[number].has_lanes and number not in self._stored)
+        inside = [number for number in order if terms[number].kind == "op"]
+        operands = dict.fromkeys([*roots, *(x for number in inside for x in terms[number].operands)])
+        self._store([terms[number].detail for number in order if terms[number].kind == "load"])
+        for number in operands:
+            if not terms[number].has_lanes:
+                self._scalar(number)
+        given = sorted({number for number in operands if terms[number].has_lanes}.difference(inside))
+        work = sum(op_cost(terms[number].name) for number in inside)
+        by_columns = work >= _LEAST_WORK_PER_COLUMN * (len(given) + len(roots))
+        count = lanes + -lanes % machine.VECTOR_LANES if by_columns else lanes
+        self.cost += count * (work / _LANE_GAIN + (len(given) + len(roots)) / 2)
+        reads = self._reads(given, count, by_columns)
+        params = {number: Value(Type((), terms[number].dtype)) for number in given}
+
+        def body(*_: Value) -> list[Value]:
+            values = dict(params)
+            for number in inside:
+                values[number] = self._emit(
+                    terms[number], [values.get(x) or self._scalars[x] for x in terms[number].operands]
+                )
+            return [values.get(root) or self._scalars[root] for root in roots]
+
+        groups = _by_dtype(roots, terms)
+        outputs = [Value(Type((count * len(group),), dtype)) for dtype, group in groups.items()]
+        places = {
+            root: (k, row * count, 1) if by_columns else (k, row, len(group))
+            for k, group in enumerate(groups.values())
+            for row, root in enumerate(group)
+        }
+        inputs = list(dict.fromkeys(array for array, _, _ in reads))
+        sources = tuple((inputs.index(array), first, step) for array, first, step in reads)
+        attrs = a.Lanes(count, sources, tuple(places[root] for root in roots))
+        self._b.add(
+            Op(
+                "lanes",
+                tuple(inputs),
+                tuple(outputs),
+                attrs,
+                (self._b.region(params.values(), body),),
+                terms[roots[0]].span,
+            )
+        )
+        self._stored |= {root: (outputs[k], first, step) for root, (k, first, step) in places.items()}
+
+    def _reads(self, numbers: Sequence[int], count: int, by_columns: bool) -> list[tuple[Value, int, int]]:
+        """Where a loop finds these terms. Lanes beyond the last repeat it."""
+        lanes, found, copied = np.minimum(np.arange(count), (self._tracker.lanes or 1) - 1), {}, {}
+        for number in numbers:
+            term = self._terms[number]
+            elements = (
+                term.detail[lanes] if term.kind == "load" and number not in self._stored else element(number, lanes)
+            )
+            source, steps = int(term_of(elements[0])), np.diff(elements)
+            is_stored = self._terms[source].kind == "array" or source in self._stored
+            if not by_columns and is_stored and (steps == steps[0]).all() and term_of(elements[-1]) == source:
+                array, first, step = self._place(source)
+                found[number] = array, first + step * int(position_of(elements[0])), step * int(steps[0])
+            else:
+                copied[number] = elements
+        for dtype, group in _by_dtype(copied, self._terms).items():
+            columns = self._assembled(np.concatenate([copied[number] for number in group]), dtype)
+            found |= {number: (columns, row * count, 1) for row, number in enumerate(group)}
+        return [found[number] for number in numbers]
+
+    def _assembled(self, elements: Array, dtype: DType) -> Value:
+        """An array of elements whose terms with lanes are all stored."""
+        b, flat = self._b, elements.ravel()
+        numbers, inverse = np.unique(term_of(flat), return_inverse=True)
+        terms = [self._terms[number] for number in numbers]
+        if all(term.kind == "literal" for term in terms):
+            return Constant(np.array([term.detail.array for term in terms])[inverse].reshape(elements.shape), dtype)
+        if len(terms) == 1 and terms[0].kind == "array" and is_whole(flat) and flat.size == terms[0].detail.type.size:
+            return b.reshape(terms[0].detail, elements.shape)
+        is_scalar = [term.kind != "array" and not term.has_lanes for term in terms]
+        is_scalar = (
+            is_scalar if all(is_scalar) else [flag and n not in self._stored for flag, n in zip(is_scalar, numbers)]
+        )
+        if all(is_scalar) and flat.size <= 4 * len(terms) + machine.MOST_SCALARS:
+            self.cost += flat.size
+            return b.reshape(
+                b.concatenate([b.reshape(self._scalar(int(n)), (1,)) for n in term_of(flat)], 0), elements.shape
+            )
+        places = [
+            (b.reshape(self._scalar(int(n)), (1,)), 0, 0) if scalar else self._place(int(n))
+            for n, scalar in zip(numbers, is_scalar)
+        ]
+        parts = list(dict.fromkeys(array for array, _, _ in places))
+        starts = dict(zip(parts, np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()))
+        firsts, steps = np.array([(starts[array] + first, step) for array, first, step in places]).T
+        positions = firsts[inverse] + steps[inverse] * position_of(flat)
+        source = parts[0] if len(parts) == 1 else b.concatenate(parts, 0)
+        if source.shape == flat.shape and (positions == np.arange(flat.size)).all():
+            return b.reshape(source, elements.shape)
+        self.cost += flat.size / 2
+        return b.reshape(b.take(source, [Constant(positions, I32)], a.Take(0, "inside")), elements.shape)
+
+
+def _in_first_order(numbers: Array) -> list[int]:
+    unique, firsts = np.unique(numbers, return_index=True)
+    return list(unique[np.argsort(firsts)].tolist())
+
+
+def _by_dtype(numbers: Iterable[int], terms: Sequence[Term]) -> dict[DType, list[int]]:
+    groups: dict[DType, list[int]] = {}
+    for number in numbers:
+        groups.setdefault(terms[number].dtype, []).append(number)
+    return groups

@@ -1,0 +1,184 @@
+"""Follows a region's arrays element by element."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxtrans.ir import OPS, Constant, DType, Op, Region, Value
+from jaxtrans.ir.folding import fold_constants
+from jaxtrans.ir.moves import INDEXED, MOVES, Array, moved, places, static_shape
+from jaxtrans.loops import machine
+from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.zeros.terms import Term, Terms, element, position_of, term_of
+
+_LARGEST_ARRAY = 1 << 21
+_MOST_SCALARS_OF_AN_OP = 4096
+_MOST_LITERALS = 512
+
+
+class Tracker:
+    """An op that it cannot follow is `kept`, and its outputs are arrays in memory."""
+
+    def __init__(self, region: Region, lanes: int | None, drop_zeros: bool) -> None:
+        self.region, self.lanes, self.terms = region, lanes, Terms()
+        self.kept: list[Op[Any]] = []
+        self.elements: dict[Value, Array] = {}
+        self.constants: dict[Value, Constant] = {}
+        self.dense_cost = 0.0
+        """Of the ops that it has followed, as they were."""
+        for op in region.ops:
+            self.terms.source, self.terms.drops_zeros = op, drop_zeros or bool(op.span and op.span.is_sparse)
+            is_small = all(math.prod(static_shape(x)) in range(1, _LARGEST_ARRAY) for x in op.inputs + op.outputs)
+            if not is_small or len(op.outputs) != 1 or op.regions:
+                self.kept.append(op)
+            elif constant := self._folded(op):
+                self.constants[op.output] = constant
+            elif (result := self._followed(op)) is None:
+                self.kept.append(op)
+            else:
+                self.elements[op.output] = result
+
+    def constant(self, value: Value) -> Constant | None:
+        return value if isinstance(value, Constant) else self.constants.get(value)
+
+    def _folded(self, op: Op[Any]) -> Constant | None:
+        known = [constant for x in op.inputs if (constant := self.constant(x))]
+        if len(known) < len(op.inputs):
+            return None
+        if op.name == "iota":
+            return Constant(np.arange(static_shape(op.output)[0]), op.output.dtype)
+        if op.name in ("broadcast", "pad"):
+            return Constant(moved(op, [x.array for x in known], 0))
+        return fold_constants(Op(op.name, tuple(known), op.outputs, op.attrs), _LARGEST_ARRAY) if known else None
+
+    def of(self, value: Value) -> Array:
+        if value not in self.elements:
+            shape, constant = static_shape(value), self.constant(value)
+            if constant is not None:
+                bits, inverse = np.unique(
+                    np.ascontiguousarray(constant.array).view(f"V{constant.array.itemsize}"), return_inverse=True
+                )
+            if constant is not None and len(bits) <= _MOST_LITERALS:
+                literals = [self.terms.literal(np.asarray(x), value.dtype) for x in bits.view(value.dtype.numpy)]
+                self.elements[value] = np.asarray(element(np.array(literals)[inverse])).reshape(shape)
+            else:
+                array = self.terms.add(id(value), Term("array", value.dtype, detail=constant or value))
+                self.elements[value] = np.asarray(element(array, np.arange(math.prod(shape)).reshape(shape)))
+        return self.elements[value]
+
+    def _followed(self, op: Op[Any]) -> Array | None:
+        dtype, shape = op.output.dtype, static_shape(op.output)
+        if op.name in MOVES:
+            return self._moved(op)
+        if OPS[op.name].elementwise:
+            return self._mapped(op.name, dtype, [np.broadcast_to(self.of(x), shape) for x in op.inputs], op.attrs)
+        if op.name == "reduce_sum" and dtype.kind == "float":
+            return self._summed(self.of(op.inputs[0]), op.attrs.axes, dtype)
+        if op.name != "dot" or dtype.kind != "float":
+            return None
+        spec, count = op.attrs, len(op.attrs.lhs_batch)
+        sides = zip(op.inputs, (spec.lhs_batch, spec.rhs_batch), (spec.lhs_contracting, spec.rhs_contracting))
+        left, right = (
+            self.of(x).transpose([*batch, *(k for k in range(len(x.shape)) if k not in batch + inner), *inner])
+            for x, batch, inner in sides
+        )
+        middle = left.ndim - len(spec.lhs_contracting)
+        if math.prod(shape + left.shape[middle:]) >= _LARGEST_ARRAY:
+            return None
+        factors = (
+            np.expand_dims(left, tuple(range(middle, len(shape)))),
+            np.expand_dims(right, tuple(range(count, middle))),
+        )
+        products = self._mapped("mul", dtype, np.broadcast_arrays(*factors))
+        return None if products is None else self._summed(products, range(len(shape), products.ndim), dtype)
+
+    def _moved(self, op: Op[Any]) -> Array | None:
+        count, dtype = INDEXED.get(op.name, len(op.inputs)), op.output.dtype
+        indices = [constant.array for x in op.inputs[count:] if (constant := self.constant(x))]
+        combine = getattr(op.attrs, "combine", "set")
+        if len(indices) < len(op.inputs) - count or (combine != "set" and dtype.kind != "float"):
+            return None
+        data = [self.of(x) for x in op.inputs[:count]]
+        if combine == "set":
+            self.dense_cost += (
+                math.prod(static_shape(op.output))
+                * (op.name in ("pad", "concatenate", "take", "put"))
+                / machine.SHORT_LOOP
+            )
+            return moved(op, [*data, *indices], element(self.terms.number(getattr(op.attrs, "fill", None) or 0, dtype)))
+        targets = places(op, indices)
+        if targets.min() < 0 or len(np.unique(targets)) < targets.size:
+            return None
+        combined = self._mapped(combine, dtype, np.broadcast_arrays(data[0].ravel()[targets], data[1]))
+        return None if combined is None else moved(op, [data[0], combined, *indices], 0)
+
+    def _summed(self, terms: Array, axes: Sequence[int], dtype: DType) -> Array | None:
+        shape = [size for axis, size in enumerate(terms.shape) if axis not in axes]
+        total, *rest = np.moveaxis(terms, tuple(axes), range(len(axes))).reshape(-1, *shape)
+        if len(rest) >= machine.MOST_UNROLLED_TERMS or (self._lane_axis([terms]) in axes):
+            return None
+        for term in rest:
+            if (total := self._mapped("add", dtype, [np.asarray(total), np.asarray(term)])) is None:
+                return None
+        return np.asarray(total)
+
+    def _lane_axis(self, operands: Sequence[Array]) -> int | None:
+        """One along which something already runs through its positions; else the last of the right length."""
+        axes = [axis for axis, size in enumerate(operands[0].shape) if size == self.lanes]
+        for axis in axes if len(axes) > 1 else ():
+            for x in operands:
+                first, second = (np.take(x, k, axis) for k in (0, 1))
+                if any(
+                    self.terms.all[term].kind != "literal"
+                    for term in np.unique(term_of(first[(term_of(first) == term_of(second)) & (first != second)]))
+                ):
+                    return axis
+        return axes[-1] if axes else None
+
+    def _mapped(self, name: str, dtype: DType, operands: Sequence[Array], attrs: Any = None) -> Array | None:
+        axis, size, shape = self._lane_axis(operands), operands[0].size, operands[0].shape
+        if axis is None and self.lanes and shape and shape[-1] % self.lanes == 0:
+            # The lanes have been flattened together with another axis, behind it if neighbours are one term.
+            is_inner = any(
+                term_of(x.flat[0]) == term_of(x.flat[1]) and self.terms.all[term_of(x.flat[0])].has_lanes
+                for x in operands
+            )
+            unfolded = (*shape[:-1], -1, self.lanes) if is_inner else (*shape[:-1], self.lanes, -1)
+            result = self._mapped(name, dtype, [x.reshape(unfolded) for x in operands], attrs)
+            return None if result is None else result.reshape(shape)
+        lines = [
+            x.reshape(-1, 1) if axis is None else np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in operands
+        ]
+        if len(lines[0]) > (_MOST_LITERALS if axis is None and self.lanes else _MOST_SCALARS_OF_AN_OP):
+            return None
+        self.dense_cost += op_cost(name) * (size / 2 + 1)
+        results = np.array([self.terms.op(name, dtype, given, attrs) for given in zip(*map(self._line_terms, lines))])
+        if axis is None:
+            return np.asarray(element(results)).reshape(operands[0].shape)
+        has_lanes = np.array([self.terms.all[result].has_lanes for result in results])
+        elements = element(results[:, None], has_lanes[:, None] * np.arange(lines[0].shape[1]))
+        return np.asarray(np.moveaxis(elements.reshape(np.moveaxis(operands[0], axis, -1).shape), -1, axis))
+
+    def _line_terms(self, lines: Array) -> list[int]:
+        """For each row of elements, the term that has them in its lanes."""
+        is_uniform = (lines == lines[:, :1]).all(1).tolist()
+        is_aligned = (lines == element(term_of(lines[:, :1]), np.arange(lines.shape[1]))).all(1).tolist()
+        found = term_of(lines[:, 0]).tolist()
+        for row, number in enumerate(found):
+            term = self.terms.all[number]
+            if term.kind == "array" or not (
+                is_aligned[row] and not is_uniform[row] if term.has_lanes else is_uniform[row]
+            ):
+                loaded = lines[row, :1] if is_uniform[row] else lines[row].copy()
+                found[row] = self.terms.add(
+                    loaded.tobytes(), Term("load", term.dtype, not is_uniform[row], detail=loaded)
+                )
+        return list(found)
+
+
+def is_whole(elements: Array) -> bool:
+    """Whether these are the first elements of one term, in order."""
+    flat = elements.ravel()
+    return bool(position_of(flat[0]) == 0 and (flat == flat[0] + np.arange(flat.size)).all())

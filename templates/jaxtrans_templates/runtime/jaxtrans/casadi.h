@@ -1,0 +1,43 @@
+// CasADi passes doubles, matrices by columns, and null for zeros or for a result that it does not want.
+#ifndef JAXTRANS_CASADI_H
+#define JAXTRANS_CASADI_H
+
+#include "jaxtrans/config.h"
+
+namespace jt {
+
+// Whether CasADi's array is already what the function takes.
+template <class T>
+JT_INLINE bool is_native(const double* array, Index rows, Index columns) {
+  return __is_same(T, double) && array && (rows == 1 || columns == 1);
+}
+
+template <class T>
+inline const void* from_casadi(const double* array, Index rows, Index columns, double* room) {
+  if (is_native<T>(array, rows, columns)) return array;
+  for (Index i = 0; i < rows; ++i) {
+    for (Index j = 0; j < columns; ++j) {
+      const T value = array ? T(array[j * rows + i]) : T(0);
+      __builtin_memcpy(reinterpret_cast<char*>(room) + size_t(i * columns + j) * sizeof(T), &value, sizeof(T));
+    }
+  }
+  return room;
+}
+
+template <class T>
+JT_INLINE void* room_for(double* result, Index rows, Index columns, double* room) {
+  return is_native<T>(result, rows, columns) ? result : room;
+}
+
+template <class T>
+inline void to_casadi(const void* array, Index rows, Index columns, double* result) {
+  for (Index i = 0; result && result != array && i < rows; ++i) {
+    for (Index j = 0; j < columns; ++j) result[j * rows + i] = double(static_cast<const T*>(array)[i * columns + j]);
+  }
+}
+
+JT_INLINE void* aligned_to_16(double* room) { return room + reinterpret_cast<size_t>(room) / sizeof(double) % 2; }
+
+}  // namespace jt
+
+#endif  // JAXTRANS_CASADI_H
