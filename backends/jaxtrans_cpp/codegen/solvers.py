@@ -32,7 +32,8 @@ def casadi_interface(module: Module, interface: Interface, program: loops.Progra
         raise UnsupportedError("CasADi's interface needs fixed sizes, and has no place for an MPI communicator")
     for parameter in (parameter for parameter in parameters if parameter.element == "void"):
         raise UnsupportedError(f"{parameter.path} is {parameter.type}, which CasADi's interface cannot hold")
-    ports, room = [], 0
+    ports: list[dict[str, Any]] = []
+    room = 0
     for parameter in parameters:
         is_matrix = len(parameter.type.shape) == 2
         height, width = parameter.type.shape if is_matrix else (parameter.type.size, 1)

@@ -70,12 +70,12 @@ def _recording(example: Example) -> bytes:
 def _call(interface: Interface) -> list[str]:
     function, arguments = f"::{interface.function}", list(map(_passed, interface.arguments))
     if interface.is_plain:
-        return [f"*{interface.results[0].name}.data = {function}({', '.join(arguments)});"]
+        return [f"*{interface.results[0].name}.data = ::{interface.symbol}({', '.join(arguments)});"]
     arguments += [*map(_passed, interface.results), *interface.sizes]
     arguments += [f"{function}_weights()"] * bool(interface.weights_file)
     return [
         f"const jt::Array<char> workspace({function}_workspace_bytes({', '.join(interface.sizes)}));",
-        f"const int status = {function}({', '.join([*arguments, 'workspace.data'])});",
+        f"const int status = ::{interface.symbol}({', '.join([*arguments, 'workspace.data'])});",
         "if (status != 0) {",
         f'  ::printf("failed: %s\\n", {function}_message(status));',
         "  return 1;",

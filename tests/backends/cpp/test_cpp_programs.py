@@ -8,6 +8,8 @@ from jax import lax
 from support.agreement import assert_close, normal
 from support.cpp import cpp, run_sanitized
 
+import jaxtrans
+
 EXTREMES = np.int32([0, 1, -1, 7, 32, -(2**31), 2**31 - 1, -9, 100])
 SPECIAL = np.float32([0, -0.0, 1.5, -2, np.inf, -np.inf, np.nan, 3e9, 1e-3])
 
@@ -141,7 +143,7 @@ def test_a_huge_function_is_split():
             history.append(x[k % 7])
         return x, jnp.stack(history)
 
-    program = cpp(f, normal(7))
+    program = jaxtrans.transpile(f, normal(7), target="cpp", structure=False)
     assert "JT_NOINLINE" in program.source
     assert_close(program(normal(7)), f(normal(7)), 1e-4)
 
