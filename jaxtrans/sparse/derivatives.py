@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.extend.core import subjaxprs
 
 from jaxtrans.backend import Backend, Output
 from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.frontend import version
 from jaxtrans.frontend.names.source import SPARSE_SCOPE
 from jaxtrans.frontend.tracing import Trace, trace
 from jaxtrans.frontend.translate import translate
@@ -82,11 +84,17 @@ class SparseDerivative:
             parts = [problem.compressed(arrays, each.is_forward, each.colours) for each in self._products]
             for each, start in zip(self._products, itertools.accumulate((part.size for part in parts), initial=0)):
                 places = np.where(each.places < 0, places, each.places + start)
-            whole = jnp.concatenate([*parts, jnp.zeros(int(not parts or (places < 0).any()), problem.dtype)])
-            entries = whole[(places % max(len(whole), 1)).astype(np.int32)]
-            (chosen,) = np.nonzero(self._constants)
-            added = self._constants[chosen].astype(problem.dtype)
-            return entries.at[chosen.astype(np.int32)].add(added, unique_indices=True) if len(chosen) else entries
+            is_fixed = places < 0
+            fixed, places[is_fixed] = np.unique(self._constants[is_fixed], return_inverse=True)
+            whole = jnp.concatenate([jnp.zeros(0, problem.dtype), *parts])
+            if self._constants[~is_fixed].any():
+                # Added before the entries are picked, the constants are the same in all lanes.
+                added = np.zeros(len(whole), problem.dtype)
+                added[places[~is_fixed]] = self._constants[~is_fixed]
+                whole += added
+            return jnp.concatenate([whole, fixed.astype(problem.dtype)])[
+                (places + is_fixed * len(whole)).astype(np.int32)
+            ]
 
     def __repr__(self) -> str:
         passes = " and ".join(f"{each.count} {'forward' if each.is_forward else 'reverse'}" for each in self._products)
@@ -149,6 +157,14 @@ def hessian(f: Any, /, *examples: Any, argnums: int | Sequence[int] = 0, lower: 
     seeded, read = np.where(ranks[columns] <= ranks[rows], [columns, rows], [rows, columns])
     product = _Product(problem.product(True) is not None, own, own[seeded] * shape[0] + read)
     return SparseDerivative(problem, "hessian", Pattern(rows, columns, shape), [product])
+
+
+def _has_reverse_rule_only(jaxpr: Any) -> bool:
+    """Forward mode through a `custom_vjp` can be traced, but not run."""
+    inner = version.opened(jaxpr)
+    return any(eqn.primitive.name == "custom_lin" for eqn in inner.eqns) or any(
+        map(_has_reverse_rule_only, subjaxprs(inner))
+    )
 
 
 def _sorted(matrix: Any) -> Pattern:
@@ -232,13 +248,14 @@ class _Problem:
         count = len(self._avals)
         try:
             with self.traced.settings.applied():
-                return trace(
+                traced = trace(
                     lambda *x: self._linear(x[:count], is_forward)(*x[count:]),
                     [*self._avals, *self._seed_types(is_forward)],
                 )
         except TranspileError as error:
             self._error = error
             return None
+        return None if _has_reverse_rule_only(traced.jaxpr) else traced
 
     def pattern(self) -> Any:
         """That of the derivative's own program, so that it holds for custom rules too."""

@@ -17,16 +17,16 @@ def blocks(page, language):
 
 
 def test_the_readmes_examples(tmp_path):
-    model, script = blocks(ROOT / "README.md", "python")
+    model, script, mending = blocks(ROOT / "README.md", "python")
     (tmp_path / "model.py").write_text(model)
     command, _, shown = blocks(ROOT / "README.md", "console")[0].partition("\n")
     printed = subprocess.check_output([sys.executable, "-m", *shlex.split(command)[1:]], cwd=tmp_path, text=True)
     assert printed.endswith(shown)
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-c", script + mending], cwd=tmp_path, check=True)
     assert (tmp_path / "slope" / "CMakeLists.txt").exists()
 
 
-@pytest.mark.parametrize("name", ["api", "compat", "passes"])
+@pytest.mark.parametrize("name", ["api", "compat", "passes", "sparse"])
 def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = blocks(ROOT / "docs" / f"{name}.md", "python")[0]
@@ -34,12 +34,26 @@ def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
     exec(script, {})
 
 
-def test_the_edit_in_the_walk_through_is_a_repair(tmp_path):
-    model, edited = blocks(ROOT / "docs" / "mending-a-gradient.md", "python")
+def test_the_walk_through(tmp_path):
+    page = ROOT / "docs" / "mending-a-gradient.md"
+    model, training = blocks(page, "python")
     (tmp_path / "model.py").write_text(model)
-    (tmp_path / "grad.py").write_text(f"import numpy as np\n\n\n{edited}")
-    command = [sys.executable, "-m", "jaxtrans", "model.py", "--grad", "--target", "numpy", "--verify", "grad.py"]
-    assert "repaired" in subprocess.check_output(command, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
+
+    def run(transcript):
+        command, _, shown = transcript.partition("\n")
+        done = subprocess.run([sys.executable, "-m", *shlex.split(command)[1:]], cwd=tmp_path, capture_output=True)
+        said = done.stderr.decode().replace(f"{tmp_path}/", "")
+        assert shown in said
+        return done.returncode, said
+
+    find, stabilize, emit, verify, shrink = blocks(page, "console")
+    assert [run(transcript)[0] for transcript in (find, stabilize, emit, shrink)] == [1, 0, 0, 0]
+    subprocess.run([sys.executable, "-c", training], cwd=tmp_path, check=True)
+    assert "return jnp.sqrt(x)" in (tmp_path / "bug.py").read_text()
+    source, faulty = (tmp_path / "grad.py").read_text(), r"np.where\(mask, product, 0.0\) \* \(\s*0.5 / root\s*\)"
+    (tmp_path / "grad.py").write_text(re.sub(faulty, "np.where(mask, product * (0.5 / root), 0.0)", source))
+    code, said = run(verify)
+    assert code == 0 and "repaired" in said
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -214,6 +214,8 @@ class Body:
             return f"JT_PARALLEL_{'SIMD' if is_simd else 'FOR'}_IF({self._index(loop.threads)} > 0)"
         if loop.threads is not None:
             return "JT_PARALLEL_SIMD" if is_simd else "JT_PARALLEL_FOR"
+        if loop.independent and not loop.simd and all(isinstance(s, loops.Let | loops.Store) for s in loop.body):
+            return "JT_SCALAR"
         if not is_simd or not ops:
             return "JT_SIMD" if is_simd else None
         groups: dict[str, list[str]] = {}

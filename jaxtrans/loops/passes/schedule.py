@@ -10,10 +10,10 @@ from jaxtrans.ir import Dim
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
-from jaxtrans.loops.indices import typical
+from jaxtrans.loops.indices import typical, variables_of
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
-from jaxtrans.loops.traverse import accumulations, map_bodies, walk
+from jaxtrans.loops.traverse import accumulations, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
 
@@ -27,7 +27,8 @@ def schedule(block: Block, writer: Writer, private_bytes: int, may_thread: bool)
             return map_bodies(statement, lambda body: schedule(body, writer, private_bytes, may_thread))
         threads = _surplus_work(statement, private_bytes) if may_thread else None
         body = schedule(statement.body, writer, private_bytes, may_thread and threads is None)
-        return replace(statement, body=body, simd=is_straight(body) and not _is_short_sum(statement), threads=threads)
+        simd = is_straight(body) and not _is_short_sum(statement) and not _only_gathers(statement)
+        return replace(statement, body=body, simd=simd, threads=threads)
 
     return tuple(map(visit, block))
 
@@ -38,6 +39,15 @@ def _is_short_sum(loop: n.For) -> bool:
         typical(trips(loop)) < 2 * machine.VECTOR_LANES
         and typical(work(loop.body)) < machine.FUNCTION_COST
         and bool(accumulations(loop))
+    )
+
+
+def _only_gathers(loop: n.For) -> bool:
+    """Single loads move elements by a table faster than vectors do."""
+    indices = {s.variable for s in loop.body if isinstance(s, n.Let) and s.variable.dtype is n.INDEX}
+    found = parts(x for s in loop.body for x in operands(s))
+    return any(isinstance(x, n.Load) and not indices.isdisjoint(variables_of(x.offset)) for x in found) and all(
+        x.op == "convert" for x in found if isinstance(x, n.Apply)
     )
 
 

@@ -27,6 +27,8 @@ class Emitter:
         self._scalars: dict[int, Value] = {}
         self._stored: dict[int, tuple[Value, int, int]] = {}
         """Of a term with lanes: a flat array, the position of the first lane, and the step to the next."""
+        self._padded: set[int] = set()
+        """The stored terms that are columns of whole vectors."""
         self._followed = {op.output for op in tracker.region.ops if len(op.outputs) == 1} - {
             y for op in tracker.kept for y in op.outputs
         }
@@ -102,19 +104,54 @@ class Emitter:
             return
         # With a few scalars in lanes too, one array has all the elements.
         scalars = [number for number in numbers if not terms[number].has_lanes and terms[number].kind != "array"]
-        roots += scalars if machine.SHORT_LOOP * len(scalars) <= len(roots) else []
-        order = self._in_order(roots, lambda number: terms[number].has_lanes and number not in self._stored)
-        inside = [number for number in order if terms[number].kind == "op"]
-        operands = dict.fromkeys([*roots, *(x for number in inside for x in terms[number].operands)])
+        roots += scalars if len(scalars) <= len(roots) else []
+        order = self._pending(roots)
         self._store([terms[number].detail for number in order if terms[number].kind == "load"])
-        for number in operands:
+        inside = [number for number in order if terms[number].kind == "op"]
+        work = sum(op_cost(terms[number].name) for number in inside)
+        columns = len(self._given(roots, inside)) + len(roots)
+        by_columns = work >= _LEAST_WORK_PER_COLUMN * columns
+        count = lanes + -lanes % machine.VECTOR_LANES if by_columns else lanes
+        self.cost += count * (work / _LANE_GAIN + columns / 2)
+        while by_columns and self._store_first_angles(roots, count):
+            pass
+        self._loop(roots, count, by_columns)
+
+    def _pending(self, roots: Sequence[int]) -> list[int]:
+        return self._in_order(roots, lambda number: self._terms[number].has_lanes and number not in self._stored)
+
+    def _given(self, roots: Sequence[int], inside: Sequence[int]) -> list[int]:
+        """What a loop reads."""
+        operands = {*roots, *(x for number in inside for x in self._terms[number].operands)}
+        return sorted({number for number in operands if self._terms[number].has_lanes}.difference(inside))
+
+    def _store_first_angles(self, roots: Sequence[int], count: int) -> bool:
+        """Takes the sines and cosines that need no others as whole columns, which can branch on large angles."""
+        terms, order = self._terms, self._pending(roots)
+        late: dict[int, None] = {}
+        for number in order:
+            if terms[number].name in ("sin", "cos") or any(x in late for x in terms[number].operands):
+                late[number] = None
+        first = [number for number in late if not any(x in late for x in terms[number].operands)]
+        early = {number for number in order if number not in late}
+        needed = [x for x in dict.fromkeys([*(x for y in late for x in terms[y].operands), *roots]) if x in early]
+        if first and needed:
+            self._loop(needed, count, by_columns=True)
+        for number in first:
+            array, start, _ = self._reads(terms[number].operands, count, by_columns=True)[0]
+            self._b.span = terms[number].span
+            column = self._b.elementwise(terms[number].name, self._b.slice_axis(array, 0, start, start + count))
+            self._stored[number] = column, 0, 1
+            self._padded.add(number)
+        return bool(first)
+
+    def _loop(self, roots: Sequence[int], count: int, by_columns: bool) -> None:
+        terms = self._terms
+        inside = [number for number in self._pending(roots) if terms[number].kind == "op"]
+        for number in [*roots, *(x for y in inside for x in terms[y].operands)]:
             if not terms[number].has_lanes:
                 self._scalar(number)
-        given = sorted({number for number in operands if terms[number].has_lanes}.difference(inside))
-        work = sum(op_cost(terms[number].name) for number in inside)
-        by_columns = work >= _LEAST_WORK_PER_COLUMN * (len(given) + len(roots))
-        count = lanes + -lanes % machine.VECTOR_LANES if by_columns else lanes
-        self.cost += count * (work / _LANE_GAIN + (len(given) + len(roots)) / 2)
+        given = self._given(roots, inside)
         reads = self._reads(given, count, by_columns)
         params = {number: Value(Type((), terms[number].dtype)) for number in given}
 
@@ -147,6 +184,7 @@ class Emitter:
             )
         )
         self._stored |= {root: (outputs[k], first, step) for root, (k, first, step) in places.items()}
+        self._padded.update(roots if by_columns else ())
 
     def _reads(self, numbers: Sequence[int], count: int, by_columns: bool) -> list[tuple[Value, int, int]]:
         """Where a loop finds these terms. Lanes beyond the last repeat it."""
@@ -158,7 +196,9 @@ class Emitter:
             )
             source, steps = int(term_of(elements[0])), np.diff(elements)
             is_stored = self._terms[source].kind == "array" or source in self._stored
-            if not by_columns and is_stored and (steps == steps[0]).all() and term_of(elements[-1]) == source:
+            if number in self._padded:
+                found[number] = self._stored[number]
+            elif not by_columns and is_stored and (steps == steps[0]).all() and term_of(elements[-1]) == source:
                 array, first, step = self._place(source)
                 found[number] = array, first + step * int(position_of(elements[0])), step * int(steps[0])
             else:

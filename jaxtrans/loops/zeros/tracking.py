@@ -137,15 +137,20 @@ class Tracker:
                     return axis
         return axes[-1] if axes else None
 
+    def _lane_stride(self, operands: Sequence[Array], rest: int) -> int:
+        """In a last axis of `rest` times the lanes, into which they have been flattened."""
+        for x in operands:
+            for line in x.reshape(-1, x.shape[-1])[:_MOST_LITERALS]:
+                for first in np.flatnonzero(position_of(line) == 0)[:_MOST_LITERALS]:
+                    if self.terms.all[term_of(line[first])].has_lanes:
+                        stride = int(np.argmax(line[first:] == line[first] + 1))
+                        return stride if stride and rest % stride == 0 else rest
+        return rest
+
     def _mapped(self, name: str, dtype: DType, operands: Sequence[Array], attrs: Any = None) -> Array | None:
         axis, size, shape = self._lane_axis(operands), operands[0].size, operands[0].shape
         if axis is None and self.lanes and shape and shape[-1] % self.lanes == 0:
-            # The lanes have been flattened together with another axis, behind it if neighbours are one term.
-            is_inner = any(
-                term_of(x.flat[0]) == term_of(x.flat[1]) and self.terms.all[term_of(x.flat[0])].has_lanes
-                for x in operands
-            )
-            unfolded = (*shape[:-1], -1, self.lanes) if is_inner else (*shape[:-1], self.lanes, -1)
+            unfolded = (*shape[:-1], -1, self.lanes, self._lane_stride(operands, shape[-1] // self.lanes))
             result = self._mapped(name, dtype, [x.reshape(unfolded) for x in operands], attrs)
             return None if result is None else result.reshape(shape)
         lines = [

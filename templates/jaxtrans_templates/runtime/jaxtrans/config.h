@@ -33,11 +33,13 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_RESTRICT __restrict__
 #define JT_PRAGMA(...) _Pragma(#__VA_ARGS__)
 
-// Clang accepts `omp simd` silently in every mode, which serves -fopenmp-simd, where _OPENMP is not defined.
-#if defined(_OPENMP) || defined(__clang__)
+// -fopenmp-simd does not define _OPENMP. Clang accepts `omp simd` in every mode, and g++ then knows this attribute.
+#if defined(_OPENMP) || defined(__clang__) || __has_cpp_attribute(omp::directive)
+#define JT_SCALAR JT_PRAGMA(omp simd simdlen(1))
 #define JT_SIMD JT_PRAGMA(omp simd)
 #define JT_SIMD_WITH(...) JT_PRAGMA(omp simd __VA_ARGS__)
 #else
+#define JT_SCALAR
 #define JT_SIMD JT_PRAGMA(GCC ivdep)
 #define JT_SIMD_WITH(...)
 #endif

@@ -1,0 +1,118 @@
+"""Saved sparse derivatives, as SciPy, C and CasADi use them, and code that does no work on known zeros."""
+
+import runpy
+import subprocess
+import sys
+
+import casadi
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from support import ROOT
+from support.agreement import assert_close, normal
+from support.cpp import assert_agrees, compile_files, cpp, run_sanitized
+
+import jaxtrans
+from jaxtrans import loops
+from jaxtrans.loops.compiler import observing
+
+
+def chain(x):
+    return x[:-1] * jnp.sin(x[1:])
+
+
+def test_the_command_saves_the_pattern_for_scipy(tmp_path):
+    (tmp_path / "model.py").write_text("import jax.numpy as jnp\n\ndef chain(x):\n    return x[:-1] * jnp.sin(x[1:])\n")
+    options = "model.py --jacobian --sparse --arg f32[400] --target numpy -o out.py".split()
+    subprocess.run([sys.executable, "-m", "jaxtrans", *options], cwd=tmp_path, check=True)
+    saved, x = runpy.run_path(str(tmp_path / "out.py")), normal(400)
+    matrix = scipy.sparse.coo_array((saved["jacobian_chain"](x), (saved["ROWS"], saved["COLUMNS"])), saved["SHAPE"])
+    assert_close(matrix.toarray(), jax.jacfwd(chain)(x))
+
+
+def test_the_header_has_triplets_and_columns(tmp_path):
+    cpp(jaxtrans.sparse.jacobian(chain, normal(3)), normal(3)).save(tmp_path / "subject.cpp")
+    (tmp_path / "main.cpp").write_text(
+        '#include <stdio.h>\n#include "subject.h"\nint main() {\n'
+        '  for (int k = 0; k < subject_entry_count; ++k) printf("%d%d ", subject_rows[k], subject_columns[k]);\n'
+        '  for (int k = 0; k <= subject_column_count; ++k) printf("%d", subject_column_starts[k]);\n'
+        '  printf(" %d", subject_row_count);\n}\n'
+    )
+    compile_files(tmp_path, "main.cpp", "-o", "main")
+    assert subprocess.check_output([tmp_path / "main"], text=True) == "00 01 11 12 0134 2"
+
+
+def external(function, folder, *args):
+    cpp(function, *args, casadi=True).save(folder / "subject.cpp")
+    compile_files(folder, "-shared", "-fPIC", "subject.cpp", "-o", "subject.so")
+    return casadi.external("subject", str(folder / "subject.so"))
+
+
+def test_casadi_gets_the_sparsity(tmp_path):
+    found = external(jaxtrans.sparse.jacobian(chain, x := normal(40)), tmp_path, x)(x)
+    assert found.nnz() == 78
+    assert_close(np.float32(found.full()), jax.jacfwd(chain)(x))
+
+
+def test_casadi_passes_matrices_by_columns_and_everything_as_doubles(tmp_path):
+    def f(a, count, scale):
+        return a[:, ::-1].T * count, jnp.sort(a.ravel()) * scale
+
+    args = normal(2, 3), np.int32(3), np.float32(0.5)
+    program = cpp(f, *args, casadi=True)
+    assert_close(program(*args), jax.jit(f)(*args))
+    matrix, column = external(f, tmp_path, *args)(args[0], 3, 0.5)
+    assert_close((np.float32(matrix.full()), np.float32(column.full()).ravel()), jax.jit(f)(*args))
+
+
+def test_casadi_reads_weights(tmp_path):
+    table = normal(200, 100)
+    assert_close(np.float32(external(lambda x: table @ x, tmp_path, x := normal(100))(x).full())[:, 0], table @ x, 1e-4)
+
+
+def test_what_casadi_cannot_hold():
+    with pytest.raises(jaxtrans.UnsupportedError, match="CasADi"):
+        cpp(jnp.conj, np.complex64(1j), casadi=True)
+
+
+def test_the_quadrotor_reaches_casadis_optimum():
+    ours, theirs = runpy.run_path(str(ROOT / "examples" / "quadrotor_ipopt.py"))["main"](stages=6)
+    assert ours[-1, 2] > 0.2
+    np.testing.assert_allclose(ours, theirs, atol=1e-7)
+
+
+def work_of(function, *args, **options):
+    stages = []
+    with observing(stages.append):
+        program = assert_agrees(function, *args, tolerance=1e-4, **options)
+    return stages[-1].procedure.work, program.source, stages[-1].procedure
+
+
+def test_a_dense_jacobian_tests_no_seeds_at_run_time():
+    f = jax.jacfwd(lambda x: jnp.stack([jnp.sin(x[i]) * x[(i + 1) % 17] for i in range(17)]))
+    assert "==" not in work_of(f, normal(17), drop_zeros=True)[1]
+
+
+def test_the_gradient_of_many_elements_is_linear():
+    def f(size):
+        return jax.vmap(jax.grad(lambda z: sum((i + 1) * z[i] ** 2 for i in range(size))))
+
+    assert work_of(f(64), normal(300, 64))[0] < 10 * 300 * 64
+
+
+def test_stages_run_in_lanes_with_large_angles_too(tmp_path):
+    def step(z):
+        for _ in range(2):
+            z = z + jnp.stack([jnp.sin(z[1]) * z[2], jnp.cos(z[0]) / (2 + z[2] ** 2), z[0] * z[1]])
+        return z
+
+    with jax.enable_x64():
+        x = normal(21, 3, dtype=np.float64)
+        x[5] = 1e9, 0, 0
+        jacobian = jaxtrans.sparse.jacobian(jax.vmap(step), x)
+        _, source, procedure = work_of(jacobian, x)
+        assert "jt::sin_each(24" in source
+        assert any(isinstance(s, loops.For) and s.simd and s.stop == 24 for s in loops.walk(procedure.body))
+        run_sanitized(cpp(jacobian, x), [x], jacobian(x), tmp_path)
