@@ -1,59 +1,93 @@
-"""How translation grows with the size of a program. Run it as `python benchmarks/scale.py [TARGET]`.
+"""How time and memory grow with the size of a program. Run it as `python benchmarks/scale.py [CASE...]`.
 
 Each size runs in a process of its own. Memory is the growth of the peak resident size.
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 
-SIZES = (10_000, 100_000)
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxtrans
 
 
 def chain(equations):
-    import jax.numpy as jnp
-
     def function(x, y):
         for step in range(equations // 4):
             bent = jnp.sin(x) * y
             x, y = bent + step, x - bent
         return x, y
 
-    return function
-
-
-def measure(target, equations):
-    import jax
-    import numpy as np
-
-    import jaxtrans
-
     args = np.ones(8, np.float32), np.ones(8, np.float32)
-    jaxtrans.transpile(chain(8), *args, target=target)
+    return function, args, lambda jaxpr: jaxtrans.transpile(jaxpr, *args, target="numpy")
+
+
+def steps(count):
+    """The gradient of a Python loop, to its first result in C++."""
+
+    def slope(state, damping, now):
+        return jnp.stack([state[1], jnp.cos(now) - jnp.sin(state[0]) - damping * state[1]])
+
+    def final_angle(state, damping):
+        for step in range(count):
+            halfway = state + 0.005 * slope(state, damping, 0.01 * step)
+            state = state + 0.01 * slope(halfway, damping, 0.01 * step + 0.005)
+        return state[0]
+
+    args = np.ones(2, np.float32), np.float32(0.2)
+    return jax.grad(final_angle, (0, 1)), args, lambda jaxpr: jaxtrans.transpile(jaxpr, *args, target="cpp")(*args)
+
+
+def stencil(unknowns):
+    """The pattern and the colouring of a 5-point stencil's Jacobian."""
+
+    def residual(u):
+        around = jnp.pad(u, 1)
+        return (around[2:, 1:-1] + around[:-2, 1:-1] + around[1:-1, 2:] + around[1:-1, :-2]) * u - jnp.exp(u)
+
+    u = np.ones((round(unknowns**0.5),) * 2, np.float32)
+    return residual, (u,), lambda _: jaxtrans.sparse.jacobian(residual, u)
+
+
+CASES = {"chain": (chain, 10_000), "steps": (steps, 100), "stencil": (stencil, 25_000)}
+
+
+def measure(make, size):
+    function, args, finish = make(16)
+    finish(jax.make_jaxpr(function)(*args))
+    function, args, finish = make(size)
     memory, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-    jaxpr = jax.make_jaxpr(chain(equations))(*args)
+    jaxpr = jax.make_jaxpr(function)(*args)
     traced = time.perf_counter()
-    jaxtrans.transpile(jaxpr, *args, target=target)
+    finish(jaxpr)
     own, memory = time.perf_counter() - traced, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - memory
-    return {"equations": len(jaxpr.eqns), "tracing": traced - start, "own": own, "megabytes": memory / 1024}
+    return {"size": size, "tracing": traced - start, "own": own, "megabytes": max(memory / 1024, 1)}
 
 
-def main(target="numpy"):
-    runs = [json.loads(subprocess.check_output([sys.executable, __file__, target, str(size)])) for size in SIZES]
-    for run in runs:
-        print(
-            "{equations} equations: JAX traces in {tracing:.2f} s, we add {own:.2f} s, {megabytes:.0f} MB".format(**run)
-        )
-    small, large = runs
-    growth = (large["tracing"] + large["own"]) / (small["tracing"] + small["own"])
-    memory, share = large["megabytes"] / small["megabytes"], large["own"] / large["tracing"]
-    print(f"{target}: time grows {growth:.1f}x, memory {memory:.1f}x; own work is {share:.2f}x JAX's tracing")
+def in_a_process(name, size):
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, __file__, "--measure", name, str(size)]
+        return json.loads(subprocess.check_output(command, env={**os.environ, "JAXTRANS_CACHE_DIR": cache}))
+
+
+def main(names):
+    for name in names:
+        small, large = runs = [in_a_process(name, factor * CASES[name][1]) for factor in (1, 10)]
+        for run in runs:
+            print(name, "{size}: JAX traces in {tracing:.2f} s, we add {own:.2f} s, {megabytes:.0f} MB".format(**run))
+        growth = (large["tracing"] + large["own"]) / (small["tracing"] + small["own"])
+        print(f"{name}: time grows {growth:.1f}x, memory {large['megabytes'] / small['megabytes']:.1f}x")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        print(json.dumps(measure(sys.argv[1], int(sys.argv[2]))))
+    if sys.argv[1:2] == ["--measure"]:
+        print(json.dumps(measure(CASES[sys.argv[2]][0], int(sys.argv[3]))))
     else:
-        main(*sys.argv[1:])
+        main(sys.argv[1:] or CASES)

@@ -155,8 +155,12 @@ def _write(
         Stored(writer, value.shape, given) if isinstance(given, n.Buffer) else Uniform(writer, (), given)
         for value, given in zip(region.params, inputs)
     ]
-    for output, result in zip(outputs, Lowering(context, region, {}).run(arguments, marks_backward_pass=is_main)):
-        if output.bytes != 0:
+    results = Lowering(context, region, {}).run(arguments, marks_backward_pass=is_main)
+    steps = {y for op in region.ops if op.name == "repeat" for y in op.outputs}
+    for output, value, result in zip(outputs, region.results, results):
+        if value in steps and isinstance(result, Stored) and result.is_whole:
+            writer.add(n.Copy(output, result.buffer))
+        elif output.bytes != 0:
             # Made in a buffer of its own, a large result can take over an operand's memory, and that the output's.
             made = result if is_small(result.shape) else result.copied(output.name)
             made.write_to(Stored(writer, result.shape, output))

@@ -89,8 +89,8 @@ class SparseDerivative:
             whole = jnp.concatenate([jnp.zeros(0, problem.dtype), *parts])
             if self._constants[~is_fixed].any():
                 # Added before the entries are picked, the constants are the same in all lanes.
-                added = np.zeros(len(whole), problem.dtype)
-                added[places[~is_fixed]] = self._constants[~is_fixed]
+                added = np.full(len(whole), -0.0, problem.dtype)
+                added[places[~is_fixed]] = np.where(self._constants, self._constants, -0.0)[~is_fixed]
                 whole += added
             return jnp.concatenate([whole, fixed.astype(problem.dtype)])[
                 (places + is_fixed * len(whole)).astype(np.int32)

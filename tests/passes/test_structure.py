@@ -3,6 +3,7 @@
 import functools
 import os
 import random
+import re
 import runpy
 
 import equinox as eqx
@@ -146,10 +147,10 @@ def test_symbolic_sizes(target):
     def f(layers, x):
         return functools.reduce(lambda x, w: layer(w, x), layers, x).sum()
 
-    layers, (rows,) = [normal(4, 4, seed=k) for k in range(32)], jax.export.symbolic_shape("n")
-    program = jaxtrans.transpile(jax.grad(f), layers, jax.ShapeDtypeStruct((rows, 4), np.float32), target=target)
-    assert program.source.count("tanh(") <= 2
-    assert_close(program(layers, normal(3, 4)), jax.grad(f)(layers, normal(3, 4)), 1e-4)
+    layers, (rows,) = [normal(8, 8, seed=k) / 3 for k in range(32)], jax.export.symbolic_shape("n")
+    program = jaxtrans.transpile(jax.grad(f), layers, jax.ShapeDtypeStruct((rows, 8), np.float32), target=target)
+    assert re.sub("//.*", "", program.source).count("tanh(") <= 3  # The first and the last layer may be peeled.
+    assert_close(program(layers, normal(3, 8)), jax.grad(f)(layers, normal(3, 8)), 1e-4)
 
 
 def test_steps_that_only_look_alike_are_not_merged():

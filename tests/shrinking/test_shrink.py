@@ -35,7 +35,7 @@ def buried(fault, count, seed=0):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_nan_in_the_middle_of_a_long_program(seed):
-    small = jaxtrans.shrink(buried(lambda x: jnp.log(x - x[3]), 300, seed), normal(12, 6))
+    small = jaxtrans.shrink(buried(lambda x: jnp.log(x - x[3] - 0.1), 300, seed), normal(12, 6))
     assert statements(small) <= 8 and "jnp.log" in small.source
     assert all(np.isfinite(x).all() and x.size == 1 for x in small.args)
     assert np.isnan(small.function(*small.args)).any()

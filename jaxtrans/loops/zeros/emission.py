@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrans.ir import Builder, Constant, DType, Op, Type, Value
+from jaxtrans.ir import Builder, Constant, DType, Op, Type, Value, dtype_of
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.moves import Array
 from jaxtrans.ir.types import I32
@@ -164,9 +164,11 @@ class Emitter:
             return [values.get(root) or self._scalars[root] for root in roots]
 
         groups = _by_dtype(roots, terms)
-        outputs = [Value(Type((count * len(group),), dtype)) for dtype, group in groups.items()]
+        # Columns a power of two apart would evict each other from the cache.
+        pitch = count | machine.VECTOR_LANES if by_columns else count
+        outputs = [Value(Type((pitch * len(group),), dtype)) for dtype, group in groups.items()]
         places = {
-            root: (k, row * count, 1) if by_columns else (k, row, len(group))
+            root: (k, row * pitch, 1) if by_columns else (k, row, len(group))
             for k, group in enumerate(groups.values())
             for row, root in enumerate(group)
         }
@@ -238,7 +240,8 @@ class Emitter:
         if source.shape == flat.shape and (positions == np.arange(flat.size)).all():
             return b.reshape(source, elements.shape)
         self.cost += flat.size / 2
-        return b.reshape(b.take(source, [Constant(positions, I32)], a.Take(0, "inside")), elements.shape)
+        narrowest = dtype_of("int16") if source.shape[0] in range(1 << 15) else I32
+        return b.reshape(b.take(source, [Constant(positions, narrowest)], a.Take(0, "inside")), elements.shape)
 
 
 def _in_first_order(numbers: Array) -> list[int]:

@@ -18,6 +18,7 @@ from jaxtrans.ir.moves import Array
 from jaxtrans.loops import machine
 
 POSITION_BITS = 32
+_LARGEST_FACTOR = 1e30
 
 
 class TooManyTermsError(Exception):
@@ -120,6 +121,7 @@ class Terms:
         for side in {"add": (0, 1), "mul": (0, 1), "sub": (1,), "div": (1,)}.get(name, ()):
             other, is_sum = operands[1 - side], name in ("add", "sub")
             is_neutral = self.drops_zeros or self.all[other].is_never_minus_zero
+            is_neutral |= (name == "add") != parts[side].is_never_minus_zero
             if (numbers[side] == 0 and is_neutral) if is_sum else numbers[side] == 1:
                 return other
             if parts[side].name == "neg" and is_sum:
@@ -128,6 +130,24 @@ class Terms:
                 return self.op(
                     "neg", dtype, (other if numbers[side] else self.op(name, dtype, (other, *parts[side].operands)),)
                 )
+        if self.drops_zeros and (scaled := self._scaled(name, dtype, operands)) is not None:
+            return scaled
         if self.drops_zeros and 0 in numbers[: 1 + (name == "mul")] and name in ("mul", "div", "sub"):
             return self.op("neg", dtype, operands[1:]) if name == "sub" else self.number(0, dtype)
         return None
+
+    def _scaled(self, name: str, dtype: DType, operands: tuple[int, ...]) -> int | None:
+        """x / c and (x * b) * c as one product with a constant, which is how XLA computes them too."""
+        if name not in ("mul", "div") or dtype.is_narrow_float:
+            return None
+        other, last = sorted(operands, key=self._numbers.__contains__) if name == "mul" else operands
+        if not (factor := self._numbers.get(last)):
+            return None
+        factor, inner = factor if name == "mul" else 1 / factor, self.all[other]
+        if inner.name == "mul" and any(x in self._numbers for x in inner.operands):
+            other, first = sorted(inner.operands, key=self._numbers.__contains__)
+            factor *= self._numbers[first]
+        elif name == "mul":
+            return None
+        is_moderate = 1 / _LARGEST_FACTOR < abs(factor) < _LARGEST_FACTOR
+        return self.op("mul", dtype, (other, self.number(factor, dtype))) if is_moderate else None
