@@ -1,6 +1,7 @@
 """Programs written with mpi4jax, on real ranks."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -13,4 +14,5 @@ from support.mpi import assert_succeeds, launch, needs_mpi
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_every_call_of_mpi4jax_on_every_target(tmp_path, ranks):
     script = Path(__file__).with_name("mpi4jax_ranks.py")
-    assert_succeeds(launch(ranks, sys.executable, "-m", "mpi4py", script, cwd=tmp_path))
+    path = os.pathsep.join([str(script.parents[1]), os.environ.get("PYTHONPATH", "")])
+    assert_succeeds(launch(ranks, sys.executable, "-m", "mpi4py", script, cwd=tmp_path, PYTHONPATH=path))
