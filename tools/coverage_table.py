@@ -53,7 +53,7 @@ def page():
     targets, groups = direct_rules(), defaultdict(list)
     for name, kind in OPS.items():
         otherwise = "decomposed" if name in DECOMPOSITIONS or name in EXPANSIONS else "-"
-        if kind.attrs is not attrs.Refusal and name not in ("guard", "repeat", "lanes"):
+        if kind.attrs is not attrs.Refusal and name not in ("guard", "repeat", "lanes", "tiles"):
             groups[tuple("direct" if name in rules else otherwise for rules in targets.values())].append(name)
     lines = [INTRODUCTION, f"| Ops | {' | '.join(targets)} |", "| --- " * (len(targets) + 1) + "|"]
     lines += [f"| {quoted(names)} | {' | '.join(ways)} |" for ways, names in sorted(groups.items(), reverse=True)]

@@ -44,7 +44,7 @@ class CppBackend(Backend):
                 wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
         tuning = {key: value for key, value in settings.items() if key != "casadi"}
-        self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, **tuning)
+        self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, **tuning)
         self._source = functools.cache(self._write)
 
     def supports(self, op: Op[Any]) -> bool:

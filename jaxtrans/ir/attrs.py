@@ -353,6 +353,20 @@ class Lanes:
     writes: tuple[tuple[int, int, int], ...]
 
 
+@dataclass(frozen=True, slots=True)
+class Tiles:
+    """`tiles(*arrays)` cuts a range of `length` into tiles of `size`, and runs its region on a window of each array.
+
+    A window is given by its axis, the elements along that for each one of the range, and its offset. An output is cut
+    in the same way, or with None stacks the results of all tiles. A last tile that would be shorter starts earlier.
+    """
+
+    length: int
+    size: int
+    reads: tuple[tuple[int, int, int], ...]
+    writes: tuple[int | None, ...]
+
+
 Mesh: TypeAlias = tuple[tuple[str, int], ...]
 """The name and the size of each axis of a grid of devices."""
 

@@ -104,8 +104,9 @@ OPS: dict[str, OpKind] = {
     "scan": OpKind(a.Scan),
     # A Python loop of the user's. Backends of interface version 1 get a `for` instead, and passes get the flat ops.
     "repeat": OpKind(a.Repeat),
-    # Only the loop layer makes and sees it.
+    # Only the loop layer makes and sees these two.
     "lanes": OpKind(a.Lanes),
+    "tiles": OpKind(a.Tiles),
     "call": OpKind(a.Call),
     # A scan without carries, whose steps may run at the same time.
     "parallel_for": OpKind(a.Scan),

@@ -74,7 +74,7 @@ class Array(ABC):
 
     def reshape(self, shape: Shape) -> Array | None:
         """The same elements in another shape, if that takes neither a copy nor a division."""
-        groups = _axis_groups(self.shape, shape)
+        groups = axis_groups(self.shape, shape)
         if not all(self._can_merge(old) for old, _ in groups):
             return None
 
@@ -292,7 +292,7 @@ def reshaped(array: Array, shape: Shape, name: str) -> Array:
     return reshaped(array.contiguous(name), shape, name)
 
 
-def _axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes, without those of length 1, that have as many elements in one shape as in the other."""
 
     def ends(shape: Shape) -> dict[Dim, int]:

@@ -26,6 +26,7 @@ from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.target import Target
+from jaxtrans.loops.tiles import in_tiles
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
 from jaxtrans.loops.writer import Writer
 from jaxtrans.loops.zeros import without_known_zeros
@@ -68,7 +69,7 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= machine.SHARD_WORK)
     )
-    module = without_known_zeros(module, target.drop_zeros)
+    module = in_tiles(without_known_zeros(module, target.drop_zeros), target)
     context = Context(target, RULES, Writer(target))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)
@@ -96,19 +97,20 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)
     room, has_scopes = target.stack_bytes - deepest, True
-    for name, run in _passes(writer, outputs, min(room, target.stack_bytes // 2)):
+    private_bytes = min(room, target.stack_bytes // 2)
+    for name, run in _passes(writer, outputs, None if target.thread_scratch else private_bytes):
         body, has_scopes = run(body), has_scopes and name != "coalesce"
         _notify(Stage(name, n.Procedure(function.name, inputs, outputs, body, 0, 0, 0, False), has_scopes))
     # Fusion can leave nothing on one side of the mark of the backward pass.
     body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
-    placed = place(body, outputs, room // (1 if is_main else 4))
+    placed = place(body, outputs, room // (1 if is_main else 4), private_bytes)
     needs = placed.workspace_bytes, placed.stack_bytes + deepest, work(body), can_fail(body)
     _notify(Stage(LAST_STAGE, procedure := n.Procedure(function.name, inputs, outputs, placed.body, *needs)))
     return procedure
 
 
 def _passes(
-    writer: Writer, outputs: tuple[n.Buffer, ...], private_bytes: int
+    writer: Writer, outputs: tuple[n.Buffer, ...], private_bytes: int | None
 ) -> list[tuple[str, Callable[[n.Block], n.Block]]]:
     return [
         ("lowering", lambda body: body),

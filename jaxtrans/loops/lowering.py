@@ -50,7 +50,9 @@ class Lowering:
 
     def run(self, arguments: Sequence[Array], marks_backward_pass: bool = False) -> list[Array]:
         """Writes the region's statements, and gives its results."""
-        self._arrays.update(zip(self._region.params, arguments, strict=True))
+        for param, array in zip(self._region.params, arguments, strict=True):
+            is_stored = isinstance(array, Computed) and self._is_worth_storing(param, array)
+            self._arrays[param] = array.stored(param.name or "window") if is_stored else array
         for step, op in enumerate(self._region.ops):
             self._step = step
             if marks_backward_pass and step and op.span and op.span.backward:

@@ -15,9 +15,23 @@ PAGE = 1 << 12
 """Bytes. Buffers that lie a multiple of it apart compete for the same lines of the cache."""
 L1_CACHE = 1 << 15
 """Bytes. A buffer this large evicts everything else, so it is overwritten in place or borrows an output's memory."""
+L2_CACHE = 1 << 19
+"""Bytes that a tile can count on in a core's own cache, beside what streams through."""
+STREAM_RUN = 512
+"""Bytes. Memory that is read in runs this long costs twice as much, as prefetching starts anew for each."""
+CORES = 2
+"""The fewest that a machine is taken to have. Results must not depend on how many it really has."""
 
 # The cost model
 
+BYTE_COST = 1
+"""Work of moving a byte between a core and the shared cache or memory."""
+PRODUCT_SPEED = 4
+"""Multiplications of a matrix product in the time of one simple operation, as they need no loads of their own."""
+SCALAR_COST = 16
+"""Work of one element of a loop that cannot run in vector lanes, such as a scatter."""
+TILE_COST = 2000
+"""Work of starting a tile's loops and calls."""
 FUNCTION_COST = 24
 """Work of an elementary function, which is a polynomial of about ten terms after a range reduction."""
 DIVISION_COST = 6
@@ -39,6 +53,8 @@ SHARD_WORK = 50_000
 """Work from which the shards of a map run on threads. It is that of one shard, and there are several."""
 THREAD_COPY = 1 << 20
 """Bytes from which a copy runs on threads. Below that, one core's cache holds it."""
+THREAD_SCRATCH = 1 << 25
+"""Bytes that each thread of a loop may need for itself. Beyond this, many cores would multiply a program's memory."""
 THREAD_TRIPS = 8
 """Iterations. Fewer share out unevenly, so an inner loop or a large product gets the threads instead."""
 SELF_THREADED_PRODUCT = 1 << 22
@@ -66,6 +82,10 @@ MOST_TERMS = 40_000
 
 # Loop transformations
 
+LEAST_TILING_GAIN = 0.05
+"""A share of a group's cost. A smaller gain is within the error of the model, and not worth longer code."""
+MOST_GROUPED_OPS = 1500
+"""Ops from the first of a tiled group to the last, which keeps the search for groups linear."""
 SHORT_LOOP = 4
 """Iterations. An inner loop up to this length is unrolled, so that the loop around it vectorizes."""
 MOST_UNROLLED_STATEMENTS = 240

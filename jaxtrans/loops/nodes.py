@@ -157,7 +157,7 @@ class Allocate:
     offset: Dim | None = None
     """Its place in the workspace, in bytes, or None for the stack. A language without pointers may ignore this."""
     within: Buffer | None = None
-    """An output, not yet in use, that lends it the memory. `offset` then counts from the start of that."""
+    """What lends it the memory: an output not yet in use, or a loop's `scratch`. `offset` then counts within that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -193,6 +193,8 @@ class For:
     """A hint to run it on threads, provided that this number is positive."""
     spans: tuple[Span, ...] = ()
     """The user's expressions that it stores."""
+    scratch: Buffer | None = None
+    """Each thread needs a buffer like this of its own, which buffers in the body lie `within`."""
 
 
 @dataclass(frozen=True, slots=True)

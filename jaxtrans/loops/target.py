@@ -23,3 +23,5 @@ class Target:
     """Whether long float32 sums may be kept in float64. If not, no type is used that the module does not have."""
     choices: bool = False
     """Whether a call may take a `Choice`. If not, a loop over a list of arrays first copies them into one."""
+    thread_scratch: bool = False
+    """Whether a threaded loop may have `scratch`. If not, one whose buffers outgrow the stack gets no threads."""

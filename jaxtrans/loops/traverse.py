@@ -56,7 +56,8 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
         case n.Store(buffer, offset, value):
             return value, n.Pointer(buffer, offset, True)
         case n.For(_, start, stop):
-            return n.Position(start, n.INDEX), n.Position(stop, n.INDEX)
+            bounds = n.Position(start, n.INDEX), n.Position(stop, n.INDEX)
+            return (*bounds, n.Pointer(statement.scratch)) if statement.scratch else bounds
         case n.Copy(target, source):
             return n.Pointer(source), n.Pointer(target, 0, True)
         case n.Swap(target, source):

@@ -179,14 +179,16 @@ class Writer:
         counter.limits = first and last and (first[0], last[1])
         return counter
 
-    def loop(self, start: Dim, stop: Dim, body: Callable[[Dim], object], independent: bool = True) -> None:
+    def loop(
+        self, start: Dim, stop: Dim, body: Callable[[Dim], object], independent: bool = True, name: str | None = None
+    ) -> None:
         """A loop, or several that cover the range together. `body` may be called more than once for each."""
         if stop - start == 1:
             body(start)
             return
         if at_most(stop, start):
             return
-        counter, before = self.counter(start, stop), self._written
+        counter, before = self.counter(start, stop, name), self._written
         self._cuts[counter] = set()
         statements = self.block(lambda: body(dims.variable(counter)))
         edges = [start, *sorted(self._cuts.pop(counter), key=lambda cut: (typical(cut), str(cut))), stop]
@@ -195,7 +197,7 @@ class Writer:
         if len(pieces) > 1 and is_affordable and all(at_most(a + 1, b) for a, b in pieces):
             self._written = before
             for first, end in pieces:
-                self.loop(first, end, body, independent)
+                self.loop(first, end, body, independent, name)
         else:
             self.add(n.For(counter, start, stop, statements, independent=independent, spans=self.spans))
 

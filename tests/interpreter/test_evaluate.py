@@ -40,7 +40,7 @@ def test_every_op_has_a_rule():
         name for name, kind in OPS.items() if kind.attrs and issubclass(kind.attrs, (a.ShardMap, a.Collective))
     }
     needs_ranks = {name for name in OPS if name.startswith("mpi_")}
-    made_for_backends = {"repeat", "lanes"}
+    made_for_backends = {"repeat", "lanes", "tiles"}
     assert RULES.keys() | _CONTROL.keys() == OPS.keys() - taken_apart - needs_ranks - made_for_backends
 
 

@@ -30,6 +30,7 @@ _HEADERS: dict[object, str] = {
     **dict.fromkeys(("float16", "bfloat16"), "half.h"),
     **dict.fromkeys(("complex64", "complex128"), "complex.h"),
     **dict.fromkeys(_SORTS, "sort.h"),
+    "threads": "threads.h",
     "matmul": "matmul.h",
     **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
     **dict.fromkeys(_FFTS, "fft.h"),
@@ -64,6 +65,7 @@ def includes(program: loops.Program, has_ranks: bool) -> list[str]:
     needs: set[object] = {(x.buffer if isinstance(x, loops.Pointer) else x).dtype.name for x in typed}
     needs |= {x.op for x in values if isinstance(x, loops.Apply) and not (x.op == "pow" and plain_halves(x))}
     needs |= {s.callee if isinstance(s, loops.Call) else type(s) for s in statements}
+    needs |= {"threads" for s in statements if isinstance(s, loops.For) and s.threads is not None}
     headers = {"kernel.h", *["ranks.h"] * has_ranks, *(_HEADERS[need] for need in needs if need in _HEADERS)}
     return [f"jaxtrans/{header}" for header in sorted(headers)]
 

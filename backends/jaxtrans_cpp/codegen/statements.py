@@ -58,6 +58,10 @@ def _handles_structs(statement: Statement) -> bool:
     return isinstance(statement, loops.Let | loops.Accumulate | loops.Store) and is_struct(statement.value)
 
 
+def _is_simd(loop: loops.For) -> bool:
+    return loop.simd and not any(map(_handles_structs, loop.body))
+
+
 def _has_long_chain(value: Expression) -> bool:
     return isinstance(value, Apply) and (value.op in _POLYNOMIALS or any(map(_has_long_chain, value.operands)))
 
@@ -74,6 +78,7 @@ class Body:
         self._inputs, self._outputs = set(procedure.inputs), procedure.outputs
         self._expressions = Expressions(names, self._accumulators)
         self._declared: set[Variable | Buffer] = set()
+        self._on_stack: set[Buffer] = set()
         self._depth = 1
         self._is_in_nest = False
         self._quoted: Container[tuple[str, int]] = ()
@@ -190,6 +195,7 @@ class Body:
         element = type_name(s.buffer.dtype)
         if s.offset is None:
             assert isinstance(s.buffer.size, int)
+            self._on_stack.add(s.buffer)
             self.line(f"{'alignas(16) ' * (s.buffer.dtype is loops.SCRATCH)}{element} {name}[{max(s.buffer.size, 1)}];")
         else:
             pointer = f"{element}*" if s.buffer in self._swapped else f"{element}* const"
@@ -207,13 +213,9 @@ class Body:
 
     def _hint(self, loop: loops.For) -> str | None:
         ops = loops.accumulations(loop)
-        is_simd = loop.simd and not any(map(_handles_structs, loop.body))
-        if loop.simd and not is_simd and not ops and loop.threads is None:
+        is_simd = _is_simd(loop)
+        if loop.simd and not is_simd and not ops:
             return "JT_INDEPENDENT"
-        if isinstance(loop.threads, dims.Symbolic):
-            return f"JT_PARALLEL_{'SIMD' if is_simd else 'FOR'}_IF({self._index(loop.threads)} > 0)"
-        if loop.threads is not None:
-            return "JT_PARALLEL_SIMD" if is_simd else "JT_PARALLEL_FOR"
         if loop.independent and not loop.simd and all(isinstance(s, loops.Let | loops.Store) for s in loop.body):
             return "JT_SCALAR"
         if not is_simd or not ops:
@@ -224,24 +226,13 @@ class Body:
         clauses = [f"reduction({operator} : {', '.join(names)})" for operator, names in groups.items()]
         return f"JT_SIMD_WITH({' '.join(clauses)})"
 
-    def _lone_outputs(self, loop: loops.For) -> list[Buffer]:
-        """What a long threaded SIMD loop writes, if it touches only parameters, which are known not to overlap."""
-        if self._hint(loop) != "JT_PARALLEL_SIMD" or loops.can_fail(loop.body):
+    def _lone_outputs(self, loop: loops.For, touched: list[Buffer]) -> list[Buffer]:
+        """What a long SIMD loop writes, if it touches only parameters, which are known not to overlap."""
+        if not _is_simd(loop) or not self._swapped.isdisjoint(touched):
             return []
-        body = list(loops.walk(loop.body))
-        touched = {x for s in body for x in (*loops.reads(s), *loops.writes(s)) if isinstance(x, Buffer)}
-        if touched & self._swapped or not touched <= {*self._inputs, *self._outputs}:
-            return []
-        is_long = any(_has_long_chain(s.value) for s in body if isinstance(s, loops.Let | loops.Store))
-        return [output for output in self._outputs if is_long and output in touched]
-
-    def _shared_loop(self, loop: loops.For, outputs: list[Buffer]) -> None:
-        parameters = ", ".join(f"{type_name(output.dtype)}* JT_RESTRICT {self._names[output]}" for output in outputs)
-        self.line(f"jt::on_threads([&]({parameters}) JT_NOINLINE {{")
-        self._depth += 1
-        self._loop(loop, "JT_SHARED_SIMD")
-        self._depth -= 1
-        self.line(f"}}, {', '.join(self._names[output] for output in outputs)});")
+        is_long = any(_has_long_chain(s.value) for s in loop.body if isinstance(s, loops.Let | loops.Store))
+        is_known = {*self._inputs, *self._outputs}.issuperset(touched)
+        return [output for output in self._outputs if is_long and is_known and output in touched]
 
     def _origin(self, loop: loops.For) -> None:
         """Quotes the user's lines above a nest."""
@@ -258,39 +249,54 @@ class Body:
         if not self._is_in_nest:
             self._origin(loop)
         outer, self._is_in_nest = self._is_in_nest, self._is_in_nest or loop.independent
-        self._counted_loop(loop)
-        self._is_in_nest = outer
+        outer_namer, self._namer = self._namer, self._namer.child()
+        hint = loop.counter.name or next((name for name in _COUNTERS if not outer_namer.is_taken(name)), "i")
+        self._names[loop.counter] = fresh(self._namer, hint)
+        if loop.threads is None:
+            self._plain_loop(loop)
+        elif not loops.can_fail(loop.body):
+            self._parallel_loop(loop, [])
+        else:
+            # A thread cannot return from the function.
+            failure, on_failure = self._namer.reserve(fresh(outer_namer, "failure")), self._on_failure
+            self.line(f"int {failure} = 0;")
+            self._on_failure = f"__atomic_store_n(&{failure}, status, __ATOMIC_RELAXED)"
+            self._parallel_loop(loop, [failure])
+            self._on_failure = on_failure
+            self.line(f"if ({failure} != 0) {on_failure.replace('status', failure)};")
+        self._is_in_nest, self._namer = outer, outer_namer
 
-    def _counted_loop(self, loop: loops.For) -> None:
-        if outputs := self._lone_outputs(loop):
-            self._shared_loop(loop, outputs)
-            return
-        if loop.threads is None or not loops.can_fail(loop.body):
-            self._loop(loop)
-            return
-        # A thread cannot return from the function.
-        failure, outer = fresh(self._namer, "failure"), self._on_failure
-        self.line(f"int {failure} = 0;")
-        self._on_failure = f"__atomic_store_n(&{failure}, status, __ATOMIC_RELAXED)"
-        self._loop(loop)
-        self._on_failure = outer
-        self.line(f"if ({failure} != 0) return {failure};")
-
-    def _loop(self, loop: loops.For, pragma: str | None = None) -> None:
-        outer, self._namer = self._namer, self._namer.child()
-        hint = loop.counter.name or next((name for name in _COUNTERS if not outer.is_taken(name)), "i")
-        i = self._names[loop.counter] = fresh(self._namer, hint)
-        start, stop = self._index(loop.start), self._index(loop.stop)
+    def _plain_loop(self, loop: loops.For) -> None:
+        i, start, stop = self._names[loop.counter], self._index(loop.start), self._index(loop.stop)
         steps = (
             f"{self._index(loop.stop - 1)}; {i} >= {start}; --{i}" if loop.reverse else f"{start}; {i} < {stop}; ++{i}"
         )
-        if pragma := pragma or self._hint(loop):
+        if pragma := self._hint(loop):
             self.line(pragma)
-        with self._scope(f"for (jt::Index {i} = {steps}) {{"):
+        self._loop_body(loop, f"for (jt::Index {i} = {steps}) {{", "}")
+
+    def _parallel_loop(self, loop: loops.For, changed: list[str]) -> None:
+        named = (x for s in loops.walk(loop.body) for x in (*loops.reads(s), *loops.writes(s)))
+        touched = [x for x in dict.fromkeys(named) if isinstance(x, Buffer)]
+        captures = ["=", *(f"&{name}" for name in changed + [self._names[x] for x in touched if x in self._on_stack])]
+        condition = [f"{self._index(loop.threads)} > 0"] if isinstance(loop.threads, dims.Symbolic) else []
+        arguments = [f"{{{', '.join([self._index(loop.start), self._index(loop.stop), *condition])}}}"]
+        parameters, outputs = [f"jt::Index {self._names[loop.counter]}"], self._lone_outputs(loop, touched)
+        parameters += [f"{type_name(output.dtype)}* {self._names[output]}" for output in outputs]
+        if loop.scratch:
+            arguments.append(f"{{{self._names[loop.scratch]}, {self._index(loop.scratch.bytes)}}}")
+            parameters.append(f"void* {self._names[loop.scratch]}")
+        function, attribute = ("parallel_simd", " JT_FLAT") if _is_simd(loop) else ("parallel_for", "")
+        opening = (
+            f"jt::{function}({', '.join(arguments)}, [{', '.join(captures)}]({', '.join(parameters)}){attribute} {{"
+        )
+        self._loop_body(loop, opening, f"{', '.join(['}', *(self._names[output] for output in outputs)])});")
+
+    def _loop_body(self, loop: loops.For, opening: str, closing: str) -> None:
+        with self._scope(opening, closing):
             self._expressions.avoids_branches = loop.simd
             (self._statements if loop.simd else self.block)(loop.body)
             self._expressions.avoids_branches = False
-        self._namer = outer
 
     def _while(self, loop: loops.While) -> None:
         tests = [] if loop.prelude else [self._expressions.code(loop.condition).within(Level.COMPARISON)]

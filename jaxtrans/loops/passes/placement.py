@@ -5,15 +5,16 @@ a = f(x); b = g(a)             ->      allocate b at 4096; b = g(a)
 c = h(b)                               allocate c at 0; c = h(b)
 """
 
+import functools
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxtrans.ir import Dim, DType
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.indices import typical
+from jaxtrans.loops.indices import at_most, typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import bodies, buffers_of, map_bodies, walk
 
@@ -40,9 +41,8 @@ class Placed:
 
 
 class _Placer:
-    def __init__(self, block: Block, outputs: Iterable[Buffer]) -> None:
-        self._outputs = set(outputs)
-        self._own = {s.buffer for s in walk(block) if isinstance(s, n.Allocate)} - self._outputs
+    def __init__(self, block: Block, own: set[Buffer], outputs: Iterable[Buffer]) -> None:
+        self._own, self._outputs = own, set(outputs)
         self._lives: dict[Buffer, _LiveRange] = {}
         # The outermost statement that first names each output.
         self._first_use: dict[Buffer, tuple[int, int]] = {}
@@ -52,7 +52,7 @@ class _Placer:
         self._clock, self._blocks = itertools.count(), itertools.count()
         self._record(block, (), False)
         self._swapped: set[Buffer] = set()
-        for swap in (s for s in walk(block) if isinstance(s, n.Swap)):
+        for swap in (s for s in walk(block) if isinstance(s, n.Swap) and s.target in self._own):
             self._join(swap.target, swap.source)
         self._starting: dict[tuple[int, int], list[Buffer]] = defaultdict(list)
         for buffer, life in self._lives.items():
@@ -152,7 +152,7 @@ class _Placer:
     def restart(self) -> None:
         self._blocks = itertools.count()
 
-    def rewrite(self, block: Block) -> Block:
+    def rewrite(self, block: Block, placed: set[Buffer]) -> Block:
         number = next(self._blocks)
         result: list[Statement] = []
         for position, statement in enumerate(block):
@@ -160,17 +160,23 @@ class _Placer:
                 n.Allocate(b, self.offsets.get(b), self._lenders.get(b))
                 for b in self._starting.get((number, position), ())
             ]
-            if not isinstance(statement, n.Allocate):
-                result.append(map_bodies(statement, self.rewrite))
+            if not isinstance(statement, n.Allocate) or statement.buffer in placed:
+                result.append(map_bodies(statement, lambda body: self.rewrite(body, placed)))
         return tuple(result)
+
+
+def _allocated(block: Block) -> set[Buffer]:
+    return {s.buffer for s in walk(block) if isinstance(s, n.Allocate)}
+
+
+def _mentions(block: Block) -> Counter[Buffer]:
+    return Counter(buffer for s in walk(block) for buffer in buffers_of(s))
 
 
 def _private_bytes(statement: Statement) -> int:
     """The most that a threaded loop in the statement puts on each thread's stack."""
     if isinstance(statement, n.For) and statement.threads is not None:
-        return sum(
-            map(typical, {s.buffer: s.buffer.bytes for s in walk(statement.body) if isinstance(s, n.Allocate)}.values())
-        )
+        return 0 if statement.scratch else sum(typical(buffer.bytes) for buffer in _allocated(statement.body))
     return max((_private_bytes(inner) for body in bodies(statement) for inner in body), default=0)
 
 
@@ -184,11 +190,49 @@ def _padded(size: int) -> int:
     return typical(aligned(size)) + 5 * machine.CACHE_LINE * (size > machine.PAGE and size % machine.PAGE == 0)
 
 
-def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int) -> Placed:
-    """`block` with exactly one `Allocate` for each of its own buffers."""
-    placer = _Placer(block, outputs)
+def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int, private_bytes: int) -> Placed:
+    """`block` with exactly one `Allocate` for each of its own buffers.
+
+    A threaded loop whose buffers take more than `private_bytes` is planned by itself, and gets them as its scratch.
+    """
+    outputs, stacks = tuple(outputs), [0]
+    mentions = functools.cache(lambda: _mentions(block) + Counter(outputs))
+    placed: set[Buffer] = set()
+
+    def with_scratch(statement: Statement) -> Block:
+        if not isinstance(statement, n.For) or statement.threads is None:
+            return (map_bodies(statement, lambda body: tuple(s for inner in body for s in with_scratch(inner))),)
+        private = _allocated(statement.body)
+        if at_most(sum(buffer.bytes for buffer in private), max(private_bytes, 0)):
+            return (statement,)
+        # Coalescing may have given the name of an outer buffer to a copy that is only read.
+        private &= {buffer for buffer, count in _mentions(statement.body).items() if count == mentions()[buffer]}
+        inner = _place(statement.body, private, (), set(), min(private_bytes, stack_bytes) // 2)
+        if inner.workspace_bytes == 0:
+            return (statement,)
+        scratch = Buffer("own", n.SCRATCH, inner.workspace_bytes)
+        stacks.append(inner.stack_bytes)
+        placed.update(private)
+        return n.Allocate(scratch), replace(statement, body=_within(inner.body, scratch), scratch=scratch)
+
+    body = tuple(s for statement in block for s in with_scratch(statement))
+    outer = _place(body, _allocated(body) - placed - set(outputs), outputs, placed, stack_bytes - max(stacks))
+    return replace(outer, stack_bytes=outer.stack_bytes + max(stacks))
+
+
+def _within(block: Block, scratch: Buffer) -> Block:
+    return tuple(
+        replace(s, within=scratch)
+        if isinstance(s, n.Allocate) and s.offset is not None
+        else map_bodies(s, lambda body: _within(body, scratch))
+        for s in block
+    )
+
+
+def _place(block: Block, own: set[Buffer], outputs: Iterable[Buffer], placed: set[Buffer], stack_bytes: int) -> Placed:
+    placer = _Placer(block, own, outputs)
     placer.restart()
     stack = placer.choose_stack(block, stack_bytes)
     workspace = placer.lay_out()
     placer.restart()
-    return Placed(placer.rewrite(block), workspace, stack)
+    return Placed(placer.rewrite(block, placed), workspace, stack)

@@ -10,15 +10,15 @@ from jaxtrans.ir import Dim
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
-from jaxtrans.loops.indices import typical, variables_of
+from jaxtrans.loops.indices import at_most, typical, variables_of
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
 from jaxtrans.loops.traverse import accumulations, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
 
-def schedule(block: Block, writer: Writer, private_bytes: int, may_thread: bool) -> Block:
-    """`block` with `simd` and `threads` set. The buffers of a thread may take `private_bytes` of its stack."""
+def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread: bool) -> Block:
+    """`block` with `simd` and `threads` set. A thread has `private_bytes` of stack for buffers, or with None scratch."""
 
     def visit(statement: Statement) -> Statement:
         if isinstance(statement, n.Copy) and may_thread and typical(statement.target.bytes) >= machine.THREAD_COPY:
@@ -51,13 +51,12 @@ def _only_gathers(loop: n.For) -> bool:
     )
 
 
-def _surplus_work(loop: n.For, private_bytes: int) -> Dim | None:
+def _surplus_work(loop: n.For, private_bytes: int | None) -> Dim | None:
     surplus = work([loop]) - machine.THREAD_WORK
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
-    # Each thread needs buffers of its own, and has them on its stack.
     private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
-    if not isinstance(private, int) or private > private_bytes:
+    if typical(private) > machine.THREAD_SCRATCH if private_bytes is None else not at_most(private, private_bytes):
         return None
     inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
     if typical(trips(loop)) < machine.THREAD_TRIPS and any(

@@ -128,10 +128,8 @@ inline void call(Routine routine, Arguments... arguments) {
 
 #ifdef _OPENMP
 inline constexpr bool has_openmp = true;
-inline bool in_parallel_loop() { return omp_in_parallel(); }
 #else
 inline constexpr bool has_openmp = false;
-inline bool in_parallel_loop() { return false; }
 #endif
 
 // Keeps OpenBLAS on the calling thread while any such guard lives. The setting is the whole process's, and only one

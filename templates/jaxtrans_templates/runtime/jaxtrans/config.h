@@ -29,6 +29,7 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 
 // A call that stays a call keeps its loop from being vectorized, so inlining is forced.
 #define JT_INLINE inline __attribute__((always_inline))
+#define JT_FLAT __attribute__((always_inline))
 #define JT_NOINLINE __attribute__((noinline))
 #define JT_RESTRICT __restrict__
 #define JT_PRAGMA(...) _Pragma(#__VA_ARGS__)
@@ -51,18 +52,15 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_INDEPENDENT JT_PRAGMA(GCC ivdep)
 #endif
 
+// For code written by hand: an OpenMP loop whose threads are in the `jt::ThreadState` of the one that starts them.
 #ifdef _OPENMP
-// Runs the next statement on every thread, each in the `jt::ThreadState` of the one that starts them.
 #define JT_THREADS_IF(...)                                \
   if (const auto jt_state = jt::ThreadState::now(); true) \
     JT_PRAGMA(omp parallel if (__VA_ARGS__))              \
   if (const jt::Adopted jt_adopted(jt_state); true)
-#define JT_SHARED_SIMD JT_PRAGMA(omp for simd schedule(static) nowait)
 #define JT_PARALLEL_FOR_IF(...) JT_THREADS_IF(__VA_ARGS__) JT_PRAGMA(omp for schedule(static) nowait)
-#define JT_PARALLEL_SIMD_IF(...) JT_THREADS_IF(__VA_ARGS__) JT_SHARED_SIMD
+#define JT_PARALLEL_SIMD_IF(...) JT_THREADS_IF(__VA_ARGS__) JT_PRAGMA(omp for simd schedule(static) nowait)
 #else
-#define JT_THREADS_IF(...)
-#define JT_SHARED_SIMD JT_SIMD
 #define JT_PARALLEL_FOR_IF(...)
 #define JT_PARALLEL_SIMD_IF(...) JT_SIMD
 #endif
@@ -97,7 +95,7 @@ inline int thread_count() {
 #endif
 }
 
-// This thread's number within the innermost parallel loop.
+// This thread's number within the innermost OpenMP loop.
 inline int thread_index() {
 #ifdef _OPENMP
   return omp_get_thread_num();

@@ -6,6 +6,7 @@
 
 #include "jaxtrans/complex.h"
 #include "jaxtrans/config.h"
+#include "jaxtrans/threads.h"
 
 namespace jt {
 namespace fourier {
@@ -246,9 +247,7 @@ inline void transform(Index rows, Index n, Index written, T* scratch, Read read,
       }
     }
   };
-  if (workers == 1) return work(0);
-  JT_PARALLEL_FOR
-  for (Index worker = 0; worker < workers; ++worker) work(worker);
+  parallel_for({0, workers}, work);
 }
 
 }  // namespace fourier

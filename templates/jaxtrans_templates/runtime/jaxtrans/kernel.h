@@ -18,13 +18,6 @@ JT_INLINE const T* at(const void* bytes, Index offset) {
   return static_cast<const T*>(static_cast<const void*>(static_cast<const char*>(bytes) + offset));
 }
 
-// Calls `work`, which holds a JT_SHARED_SIMD loop, on every thread. g++ forgets `restrict` inside a parallel loop, and
-// then cannot overlap iterations; it keeps it on the parameters of `work`.
-template <class Work, class... T>
-inline void on_threads(Work work, T*... outputs) {
-  JT_THREADS_IF(true) work(outputs...);
-}
-
 template <class T>
 JT_INLINE void copy(T* target, const T* source, Index count) {
   if (count > 0) __builtin_memcpy(target, source, size_t(count) * sizeof(T));

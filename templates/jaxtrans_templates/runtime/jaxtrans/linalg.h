@@ -7,6 +7,7 @@
 #include "jaxtrans/blas.h"
 #include "jaxtrans/config.h"
 #include "jaxtrans/dense.h"
+#include "jaxtrans/threads.h"
 
 namespace jt {
 namespace dense {
@@ -19,7 +20,7 @@ inline constexpr Index block_side = 32;
 // Runs a routine, on BLAS's own threads only if the matrix is large and no parallel loop is at work.
 template <class T, class... Arguments>
 inline void run(blas::Routine routine, Index elements, Arguments... arguments) {
-  const bool may_thread = !blas::has_openmp || (thread_count() > 1 && !blas::in_parallel_loop());
+  const bool may_thread = !blas::has_openmp || threads::are_free();
   if (elements >= 256 * 256 && may_thread) return blas::call<T>(routine, arguments...);
   const blas::SingleThreaded guard;
   blas::call<T>(routine, arguments...);

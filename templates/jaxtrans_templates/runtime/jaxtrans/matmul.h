@@ -4,6 +4,7 @@
 
 #include "jaxtrans/blas.h"
 #include "jaxtrans/config.h"
+#include "jaxtrans/threads.h"
 
 #if defined(__AVX512F__)
 #define JT_MATMUL_VECTOR_BYTES 64
@@ -68,7 +69,7 @@ template <class T>
 inline void share(const Product<T>& p, void (*multiply)(const Product<T>&)) {
   constexpr Index unit = 16;
   const double useful = p.work() * (least(p.m, p.n) < 8 ? 4 : 1) / work_per_thread;
-  if (useful < 2 || thread_count() == 1 || blas::in_parallel_loop()) return multiply(p);
+  if (useful < 2 || !threads::are_free()) return multiply(p);
   const Index threads = useful < thread_count() ? static_cast<Index>(useful) : thread_count();
   Index down = 1;
   const auto perimeter = [&](Index count) { return pieces(p.m, count) + pieces(p.n, threads / count); };
@@ -77,8 +78,7 @@ inline void share(const Product<T>& p, void (*multiply)(const Product<T>&)) {
   }
   const Index rows = pieces(p.m, down * unit) * unit, columns = pieces(p.n, threads / down * unit) * unit;
   const Index across = pieces(p.n, columns), blocks = pieces(p.m, rows) * across;
-  JT_PARALLEL_FOR_IF(blocks > 1)
-  for (Index i = 0; i < blocks; ++i) multiply(p.part(i / across * rows, rows, i % across * columns, columns));
+  parallel_for({0, blocks}, [&](Index i) { multiply(p.part(i / across * rows, rows, i % across * columns, columns)); });
 }
 
 // BLAS is column-major, so it is asked for the transposed product.

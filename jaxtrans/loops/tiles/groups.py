@@ -1,0 +1,171 @@
+"""Finds the ops that can share a loop over tiles."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxtrans.ir import OPS, Constant, Op, Region, Value
+from jaxtrans.loops import machine
+from jaxtrans.loops.tiles.axes import VIEWS, Axis, along, axes, has_effects
+
+
+@dataclass
+class Group:
+    """Ops that are cut along one range. Each reads what the others make along that range alone."""
+
+    members: dict[Op[Any], Axis] = field(default_factory=dict)
+    before: list[Op[Any]] = field(default_factory=list)
+    after: list[Op[Any]] = field(default_factory=list)
+    """The ops among the members that come before the loop, and those that come after it."""
+    exports: dict[Value, int | None] = field(default_factory=dict)
+    halos: dict[Op[Any], tuple[int, int]] = field(default_factory=dict)
+    """How far beyond a tile's own start and end each member's part starts and ends."""
+    length: int = 0
+    extent: int = 0
+    """How many ops of the region it replaces."""
+
+    @property
+    def has_halos(self) -> bool:
+        return any(axis.shift is not None for axis in self.members.values())
+
+
+def lengths(axis: Axis) -> set[int]:
+    """Of all that is cut, in an op's regions too."""
+    own = {int(str(x.shape[k])) for x, k in (*axis.cuts, *axis.inner.items())}
+    return own.union(*map(lengths, axis.nested.values()))
+
+
+class Graph:
+    """The ops of a region, with their neighbours."""
+
+    def __init__(self, region: Region) -> None:
+        self.ops = list(region.ops)
+        self._makers = {y: op for op in region.ops for y in op.outputs}
+        self._users: dict[Value, list[Op[Any]]] = defaultdict(list)
+        for op in region.ops:
+            for value in dict.fromkeys(op.uses):
+                self._users[value].append(op)
+        self._results = set(region.results)
+        self._taken: set[Op[Any]] = set()
+        self._tried: set[tuple[Op[Any], object]] = set()
+        self._place = 0
+
+    def groups(self, seed: Op[Any]) -> Iterator[Group]:
+        """Those that start at `seed`, which comes after the last one asked about, and that no earlier one had."""
+        if seed in self._taken or _is_free(seed):
+            return
+        for axis in axes(seed):
+            if (seed, axis.reads + axis.writes) in self._tried:
+                continue
+            self._place = self.ops.index(seed)
+            ahead = self.ops[self._place : self._place + machine.MOST_GROUPED_OPS]
+            seen: list[list[Op[Any]]] = []
+            for allows in (self._may_reduce, _is_parallel, _may_have_halo):
+                group = self._grown(ahead, axis, allows) if allows(seed, axis) else None
+                if group and [*group.members] not in seen:
+                    seen.append([*group.members])
+                    self._tried.update((op, own.reads + own.writes) for op, own in group.members.items())
+                    yield group
+
+    def substitute(self, group: Group, ops: Sequence[Op[Any]]) -> None:
+        """Puts `ops` in the place of one of the last seed's groups."""
+        gone = set(self.ops[self._place : self._place + group.extent]).difference(group.before, group.after)
+        self.ops[self._place : self._place + group.extent] = [*group.before, *ops, *group.after]
+        self._taken.update(gone, ops)
+        for op in ops:
+            for value in dict.fromkeys(op.uses):
+                self._users[value].append(op)
+        for value in {value for op in gone for value in op.uses}:
+            self._users[value] = [op for op in self._users[value] if op not in gone]
+
+    def _may_reduce(self, op: Op[Any], axis: Axis) -> bool:
+        if op.name == "put" and axis.reduction:
+            # Each tile starts from the operand.
+            maker = self._makers.get(op.inputs[0])
+            start = maker.inputs[0] if maker and maker.name == "broadcast" else None
+            return isinstance(start, Constant) and bool((start.array == start.dtype.identity(op.attrs.combine)).all())
+        return axis.shift is None
+
+    def _grown(self, ahead: list[Op[Any]], first: Axis, allows: Callable[[Op[Any], Axis], bool]) -> Group | None:
+        open_ops, reached, visited = set(ahead) - self._taken, {ahead[0]: first}, set()
+        pending = first.cuts
+        for value, k in pending:
+            if (value, k) in visited:
+                continue
+            visited.add((value, k))
+            for op in (self._makers.get(value), *self._users[value]):
+                if op and op in open_ops and op not in reached and (axis := along(op, value, k)) and allows(op, axis):
+                    reached[op] = axis
+                    pending += axis.cuts
+        group = _in_order(ahead, reached)
+        self._export(group)
+        return group if _measure(group) else None
+
+    def _export(self, group: Group) -> None:
+        """Finds what is needed after the loop. A view is made again there, if that saves storing it."""
+        members = group.members
+        needed = {y for op in members for y in op.outputs if y in self._results}
+        needed.update(y for op in members for y in op.outputs if any(user not in members for user in self._users[y]))
+        for op in reversed(members):
+            if op.name == "broadcast" and op.output in needed:
+                needed.add(op.inputs[0])
+        again = [op for op in members if op.name in VIEWS and op.output in needed and op.inputs[0] in needed]
+        needed.difference_update(op.output for op in again)
+        group.after[:0] = again
+        group.exports = {y: k for axis in members.values() for y, k in axis.writes if y in needed}
+
+
+def _is_parallel(op: Op[Any], axis: Axis) -> bool:
+    return axis.shift is None and not axis.reduction
+
+
+def _may_have_halo(op: Op[Any], axis: Axis) -> bool:
+    return not axis.reduction and not op.regions and (axis.shift is not None or len(lengths(axis)) == 1)
+
+
+def _is_free(op: Op[Any]) -> bool:
+    """Whether lowering computes it on demand, so that a tile gets its part of it for nothing."""
+    return op.name in VIEWS or (OPS[op.name].elementwise and op.outputs[0].dtype.kind == "bool")
+
+
+def _in_order(ahead: list[Op[Any]], reached: dict[Op[Any], Axis]) -> Group:
+    """Leaves out each op that needs more of the group's results than its own tile."""
+    group, made, late, left = Group(), dict[Value, int | None](), set[Value](), len(reached)
+    for op in ahead:
+        if not left:
+            break
+        axis, follows = reached.get(op), any(x in made for x in op.uses)
+        left, group.extent = left - (axis is not None), group.extent + 1
+        is_late = not late.isdisjoint(op.uses) or has_effects(op)
+        if axis and not is_late and all(made.get(x, k) == k for x, k in axis.reads) and (follows or not _is_free(op)):
+            group.members[op] = axis
+            made.update(axis.writes)
+            late.update(y for y, k in axis.writes if k is None)
+        elif is_late or follows:
+            group.after.append(op)
+            late.update(op.outputs)
+        else:
+            group.before.append(op)
+    return group
+
+
+def _measure(group: Group) -> bool:
+    """Works out the range and the halos, back from the exports. False if they have no range in common."""
+    wanted = dict.fromkeys(group.exports, (0, 0))
+    for op, axis in reversed([*group.members.items()]):
+        if not (parts := [wanted[y] for y in op.outputs if y in wanted]):
+            del group.members[op]
+            continue
+        low, high = group.halos[op] = min(low for low, _ in parts), max(high for _, high in parts)
+        low, high = low + (axis.shift or 0), high + (axis.shift or 0)
+        for x, _ in axis.reads:
+            known = wanted.get(x, (low, high))
+            wanted[x] = min(low, known[0]), max(high, known[1])
+    if group.has_halos:
+        ends = {int(str(y.shape[k])) for y, k in group.exports.items() if k is not None}
+        group.length = ends.pop() if len(ends) == 1 else 0
+    else:
+        group.length = math.gcd(*(length for axis in group.members.values() for length in lengths(axis)))
+    return group.length > 1
