@@ -25,6 +25,7 @@ from jaxtrans.loops.passes.struct_of_arrays import store_by_columns
 from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
+from jaxtrans.loops.strength import reduce_strength
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.tiles import in_tiles
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
@@ -69,7 +70,7 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= machine.SHARD_WORK)
     )
-    module = in_tiles(without_known_zeros(module, target.drop_zeros), target)
+    module = in_tiles(reduce_strength(without_known_zeros(module, target.drop_zeros)), target)
     context = Context(target, RULES, Writer(target))
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)

@@ -52,6 +52,10 @@ class Lowering:
         """Writes the region's statements, and gives its results."""
         for param, array in zip(self._region.params, arguments, strict=True):
             is_stored = isinstance(array, Computed) and self._is_worth_storing(param, array)
+            # A loop that walks across the rows of a tile's window has the tile's items in its vector lanes.
+            is_stored |= (
+                isinstance(array, Stored) and array.strides[-1:] not in [(), (0,), (1,)] and self._is_swept(param)
+            )
             self._arrays[param] = array.stored(param.name or "window") if is_stored else array
         for step, op in enumerate(self._region.ops):
             self._step = step
@@ -129,6 +133,9 @@ class Lowering:
         is_result = None in self.usage.users[value]
         is_cheap = array.cost <= machine.RECOMPUTE_COST and len(array.reads) <= 2
         return value in self.usage.shared and (is_result or not is_cheap)
+
+    def _is_swept(self, value: Value) -> bool:
+        return value.shape[-1] != 1 and any(user and user.name in ("for", "while") for user in self.usage.users[value])
 
     def _constant(self, value: Constant) -> Array:
         data = np.ascontiguousarray(value.array).reshape(-1)

@@ -15,8 +15,10 @@ PAGE = 1 << 12
 """Bytes. Buffers that lie a multiple of it apart compete for the same lines of the cache."""
 L1_CACHE = 1 << 15
 """Bytes. A buffer this large evicts everything else, so it is overwritten in place or borrows an output's memory."""
-L2_CACHE = 1 << 19
+L2_CACHE = 1 << 18
 """Bytes that a tile can count on in a core's own cache, beside what streams through."""
+L3_CACHE = 1 << 21
+"""Bytes. One core's share of the last cache. Traffic beyond it costs three times as much."""
 STREAM_RUN = 512
 """Bytes. Memory that is read in runs this long costs twice as much, as prefetching starts anew for each."""
 CORES = 2
@@ -25,7 +27,7 @@ CORES = 2
 # The cost model
 
 BYTE_COST = 1
-"""Work of moving a byte between a core and the shared cache or memory."""
+"""Work of moving a byte between a core and the shared cache."""
 PRODUCT_SPEED = 4
 """Multiplications of a matrix product in the time of one simple operation, as they need no loads of their own."""
 SCALAR_COST = 16
@@ -86,6 +88,8 @@ LEAST_TILING_GAIN = 0.05
 """A share of a group's cost. A smaller gain is within the error of the model, and not worth longer code."""
 MOST_GROUPED_OPS = 1500
 """Ops from the first of a tiled group to the last, which keeps the search for groups linear."""
+SPARSE_UPDATE = 8
+"""A ratio. An update of zeros with this many times fewer elements is added in place, rather than made first."""
 SHORT_LOOP = 4
 """Iterations. An inner loop up to this length is unrolled, so that the loop around it vectorizes."""
 MOST_UNROLLED_STATEMENTS = 240

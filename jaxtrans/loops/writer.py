@@ -35,6 +35,7 @@ class Writer:
         self.target = target
         self._blocks: list[Draft] = []
         self._known: dict[Hashable, Expression] = {}
+        self._integers: dict[Dim, Expression] = {}
         self._cuts: dict[Variable, set[Dim]] = {}
         self._constants: dict[tuple[DType, bytes], Buffer] = {}
         self._variables = itertools.count()
@@ -145,12 +146,17 @@ class Writer:
 
         def define() -> Expression:
             variable = self.let(value if value.dtype is INDEX else n.Apply("convert", (value,), INDEX), "index")
-            variable.limits = within
+            variable.limits, self._integers[dims.variable(variable)] = within, value
             return n.Position(dims.variable(variable), INDEX)
 
         defined = self.remember(("index", value, within), define)
         assert isinstance(defined, n.Position)
         return defined.index
+
+    def integer(self, index: Dim, dtype: DType) -> Expression:
+        """An index that fits `dtype` as a scalar: the one that it was made from, if that has this type."""
+        source = self._integers.get(index)
+        return source if source is not None and source.dtype is dtype else position(index, dtype)
 
     def clamp(self, index: Dim, last: Dim) -> Dim:
         """`index`, moved into [0, last]."""

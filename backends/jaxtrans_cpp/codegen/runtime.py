@@ -14,13 +14,13 @@ from jaxtrans_cpp.codegen import scratch
 from jaxtrans_cpp.codegen.expressions import plain_halves
 
 _SORTS = ("sort", "smallest", "argsort", "argsmallest", "refine_order", "top_k")
-_FFTS = ("fft", "rfft", "irfft")
+_FFTS = ("fft", "fft_columns", "rfft", "irfft")
 _LINEAR_ALGEBRA = {
     **dict.fromkeys(("cholesky", "triangular_solve")),
     **dict.fromkeys(("geqrf", "householder_product"), scratch.qr),
     **dict.fromkeys(("svd", "singular_values"), scratch.svd),
     "lu": scratch.lu,
-    "eigh": scratch.eigh,
+    **dict.fromkeys(("eigh", "eigenvalues"), scratch.eigh),
 }
 _MATH = """sqrt rsqrt cbrt exp exp2 expm1 log log2 log1p logistic pow sin cos tan asin acos atan atan2 sinh cosh
 tanh asinh acosh atanh erf erfc floor ceil round round_even is_finite nextafter fma sin_each cos_each"""

@@ -286,9 +286,9 @@ class Body:
         if loop.scratch:
             arguments.append(f"{{{self._names[loop.scratch]}, {self._index(loop.scratch.bytes)}}}")
             parameters.append(f"void* {self._names[loop.scratch]}")
-        function, attribute = ("parallel_simd", " JT_FLAT") if _is_simd(loop) else ("parallel_for", "")
+        function = "parallel_simd" if _is_simd(loop) else "parallel_for"
         opening = (
-            f"jt::{function}({', '.join(arguments)}, [{', '.join(captures)}]({', '.join(parameters)}){attribute} {{"
+            f"jt::{function}({', '.join(arguments)}, [{', '.join(captures)}]({', '.join(parameters)}) JT_INLINED {{"
         )
         self._loop_body(loop, opening, f"{', '.join(['}', *(self._names[output] for output in outputs)])});")
 

@@ -8,11 +8,6 @@ from jax import Array, lax
 from jaxtrans.legalize.decompositions.common import Ints, Table, is_empty, is_static
 from jaxtrans.legalize.decompositions.windows import fold_windows, window_counts
 
-# Patches repeat each input many times, so a large batch goes in pieces of about this many elements...
-_PATCH_BUDGET = 1 << 20
-# ...but with enough rows to keep a matrix product efficient.
-_FEWEST_ROWS = 512
-
 
 def conv(
     lhs: Array,
@@ -51,20 +46,9 @@ def conv(
     has_few_taps = is_static(*sizes) and (not is_static(*counts) or prod(sizes) <= prod(counts))
     if is_depthwise and has_few_taps:
         result = _weighted_shifts(images, kernel, counts, strides, rhs_dilation)
-    elif (piece := _piece_size(batch, prod(counts), prod(sizes) * groups * channels)) != batch:
-        pieces = images.reshape((batch // piece, piece, *images.shape[1:]))
-        result = lax.map(lambda images: _patch_product(images, kernel, counts, strides, rhs_dilation), pieces)
     else:
         result = _patch_product(images, kernel, counts, strides, rhs_dilation)
     return jnp.moveaxis(result.reshape(shape), range(lhs.ndim), (out_spec[0], *out_spec[2:], out_spec[1]))
-
-
-def _piece_size(batch: int, rows: int, columns: int) -> int:
-    """How many images to take at once: a divisor of the batch."""
-    if not is_static(batch, rows, columns):
-        return batch
-    wanted = max(_PATCH_BUDGET // columns, _FEWEST_ROWS) // rows
-    return next(size for size in range(min(max(wanted, 1), batch), batch + 1) if batch % size == 0)
 
 
 def _patch_product(images: Array, kernel: Array, counts: list[int], strides: Ints, dilation: Ints) -> Array:

@@ -156,12 +156,14 @@ class _Groups(Rewriter):
 def _overwrites(block: Block) -> Iterator[tuple[Buffer, Buffer]]:
     """Pairs of large buffers of one type, of which a loop writes the first and reads the second."""
     for loop in block:
+        yield from (pair for body in bodies(loop) for pair in _overwrites(body))
         if not isinstance(loop, n.For) or not loop.independent:
-            yield from (pair for body in bodies(loop) for pair in _overwrites(body))
             continue
-        read = dict.fromkeys(b for s in walk(loop.body) for b in reads(s) if isinstance(b, Buffer))
+        # Each thread has the buffers of the loop's body for itself, so they cannot share with any other.
+        private = {s.buffer for s in walk(loop.body) if isinstance(s, n.Allocate)}
+        read = dict.fromkeys(b for s in walk(loop.body) for b in reads(s) if isinstance(b, Buffer) and b not in private)
         for new in dict.fromkeys(s.buffer for s in walk(loop.body) if isinstance(s, n.Store)):
-            if typical(new.bytes) >= machine.L1_CACHE:
+            if typical(new.bytes) >= machine.L1_CACHE and new not in private:
                 yield from ((new, old) for old in read if (old.dtype, old.size) == (new.dtype, new.size))
 
 

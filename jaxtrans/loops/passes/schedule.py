@@ -18,7 +18,7 @@ from jaxtrans.loops.writer import Writer
 
 
 def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread: bool) -> Block:
-    """`block` with `simd` and `threads` set. A thread has `private_bytes` of stack for buffers, or with None scratch."""
+    """`block` with `simd` and `threads` set. A thread has `private_bytes` of stack, or with None scratch."""
 
     def visit(statement: Statement) -> Statement:
         if isinstance(statement, n.Copy) and may_thread and typical(statement.target.bytes) >= machine.THREAD_COPY:
@@ -58,9 +58,10 @@ def _surplus_work(loop: n.For, private_bytes: int | None) -> Dim | None:
     private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
     if typical(private) > machine.THREAD_SCRATCH if private_bytes is None else not at_most(private, private_bytes):
         return None
+    if typical(trips(loop)) >= machine.THREAD_TRIPS:
+        return surplus
+    # A few iterations share out unevenly, so the loops inside get the threads if they have most of the work.
     inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
-    if typical(trips(loop)) < machine.THREAD_TRIPS and any(
-        typical(_surplus_work(s, private_bytes) or 0) > 0 for s in inner
-    ):
-        return None
-    return surplus
+    shared = [s for s in inner if typical(_surplus_work(s, private_bytes) or 0) > 0]
+    shared_work = typical(work([*shared, *(s for s in loop.body if isinstance(s, n.Call) and s.callee == "matmul")]))
+    return None if shared and 4 * shared_work >= 3 * typical(work(loop.body)) else surplus

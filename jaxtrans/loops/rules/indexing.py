@@ -13,7 +13,7 @@ from jaxtrans.ir.types import BOOL, I32
 from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
 from jaxtrans.loops.folding import as_index, fits, literal, position
-from jaxtrans.loops.indices import Index, at_most, is_below, limits, typical, variables_of
+from jaxtrans.loops.indices import Index, at_most, dot, is_below, limits, typical, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression, Literal, Variable
 from jaxtrans.loops.rules.elementwise import mapped
@@ -96,9 +96,22 @@ def _take(lowering: Lowering, op: Op[attrs.Take], x: Array, *arrays: Array) -> A
 
     def element(index: Index) -> Expression:
         places, is_valid = _places(x, indices, index[axis:end], op.attrs)
-        return writer.apply("where", is_valid, x.at((*index[:axis], *places, *index[end:])), fill)
+        return writer.apply("where", is_valid, _gathered(x, index[:axis], places, index[end:]), fill)
 
     return Computed(writer, shape, x.dtype, element, [x, *indices], 2 + 3 * len(indices))
+
+
+def _gathered(x: Array, before: Index, places: Index, after: Index) -> Expression:
+    """Several indices are joined in 32 bits, since only then does a gather run in vector lanes."""
+    writer = x.writer
+    if isinstance(x, Stored) and not after and sum(map(bool, map(variables_of, places))) > 1:
+        strides = x.strides[len(before) :]
+        offset = dot(places, strides)
+        if all(isinstance(stride, int) and stride > 0 for stride in strides) and fits(offset, I32):
+            narrow = [writer.integer(place, I32) for place in places]
+            terms = (writer.apply("mul", literal(stride, I32), place) for place, stride in zip(narrow, strides))
+            return writer.load(x.buffer, x.address(before) + writer.index(writer.combine("add", terms), limits(offset)))
+    return x.at((*before, *places, *after))
 
 
 def _combining_op(op: Op[attrs.Put] | Op[attrs.UpdateSlice]) -> str | None:
@@ -144,7 +157,7 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
     result = _writable_copy(lowering, op, x)
     updates, *arrays_now = map(lowering.array, op.inputs[1:])
     row = typical(shape[-1]) if len(shape) > axis + len(spread) else 1
-    if spread and updates.cost >= machine.DIVISION_COST and row < machine.VECTOR_LANES:
+    if spread and updates.cost > 2 * machine.DIVISION_COST and row < machine.VECTOR_LANES:
         # The loop over the indices runs in order, so expensive updates are computed before it, in vector lanes.
         updates = updates.stored("updates")
     updates, indices = updates.broadcast(shape), [array.broadcast(spread) for array in arrays_now]

@@ -9,7 +9,7 @@ from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored
 from jaxtrans.loops.folding import literal, position
-from jaxtrans.loops.indices import Index
+from jaxtrans.loops.indices import Index, typical
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.target import Target
 
@@ -63,12 +63,14 @@ _SIGNATURES: dict[str, _Signature] = {
 
 def _factorize(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
     *batch, rows, columns = arrays[0].shape
-    inputs = [array.contiguous("matrix") for array in arrays]
+    inputs, routines = [array.contiguous("matrix") for array in arrays], lowering.context.target.routines
     outputs = [Stored.allocate(lowering.writer, v.name or op.name, v.shape, v.dtype) for v in op.outputs]
 
     def one(index: Index) -> None:
         pointers = [x.pointer(index) for x in inputs] + [y.pointer(index, True) for y in outputs]
         name, arguments, sizes = _SIGNATURES[op.name](op, rows, columns, *pointers)
+        if name == "eigh" and "eigenvalues" in routines and not lowering.usage.users[op.outputs[0]]:
+            name, arguments = "eigenvalues", arguments[:-2] + arguments[-1:]
         call_routine(lowering, name, inputs[0].dtype, arguments, sizes, work=4 * rows * rows * columns)
 
     lowering.writer.nest(batch, one)
@@ -88,6 +90,9 @@ def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
     axes = list(range(rank - len(op.attrs.lengths), rank))
     for axis in axes if kind == "irfft" else reversed(axes):
         is_real = kind in ("rfft", "irfft") and axis == rank - 1
+        if "fft_columns" in lowering.context.target.routines and _has_columns(x.shape[axis + 1 :]):
+            x = _fft_columns(lowering, x.contiguous("signal"), axis, kind.startswith("i"))
+            continue
         order = [*range(axis), rank - 1, *range(axis + 1, rank - 1), axis] if axis < rank - 1 else list(range(rank))
         rows = x.transpose(order).contiguous("signal")
         shape: Shape = (*rows.shape[:-1], op.output.shape[-1]) if is_real else rows.shape
@@ -101,6 +106,24 @@ def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
         )
         x = result.transpose(order)
     return x
+
+
+def _has_columns(shape: Shape) -> bool:
+    return typical(dims.product(shape)) >= machine.VECTOR_LANES
+
+
+def _fft_columns(lowering: Lowering, x: Stored, axis: int, is_inverse: bool) -> Stored:
+    result = Stored.allocate(lowering.writer, lowering.name, x.shape, x.dtype)
+    columns, length = dims.product(x.shape[axis + 1 :]), x.shape[axis]
+
+    def one(index: Index) -> None:
+        arguments: list[Argument] = [columns, length, x.pointer(index), result.pointer(index, True), is_inverse]
+        call_routine(
+            lowering, "fft_columns", x.dtype, arguments, [columns, length], machine.FFT_COST * columns * length
+        )
+
+    lowering.writer.nest(x.shape[:axis], one)
+    return result
 
 
 RULES = {

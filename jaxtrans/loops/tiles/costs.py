@@ -50,19 +50,25 @@ def _work(op: Op[Any]) -> float:
         return _size(op.inputs[1])
     if OPS[op.name].elementwise:
         return _size(op.outputs[0]) * op_cost(op.name)
-    costs = {"sort": machine.SORT_COST, "fft": machine.FFT_COST, **dict.fromkeys(_RUNNING, machine.SCALAR_COST // 2)}
+    if op.name in _RUNNING:
+        return _size(x) * (machine.SCALAR_COST if _run(x, op.attrs.axis + 1) < machine.VECTOR_LANES else 2)
+    costs = {"sort": machine.SORT_COST, "fft": machine.FFT_COST}
     return _size(x) * (4 * typical(x.shape[-1]) if op.name in FACTORIZATIONS else costs.get(op.name, 1))
 
 
 def is_large(op: Op[Any]) -> bool:
     """Whether a group that starts with it can gain anything."""
-    has_large_array = any(_bytes(x) > machine.L2_CACHE // 2 for x in op.inputs + op.outputs)
+    has_large_array = any(_bytes(x) > machine.L2_CACHE for x in op.inputs + op.outputs)
     return has_large_array or (op.name in ("for", "while", "put") and _work(op) > machine.THREAD_WORK)
 
 
 def _spill(footprint: float, cache: int) -> float:
     """The share of the accesses that miss."""
     return max(0, 1 - cache / max(footprint, 1))
+
+
+def _misses(footprint: float) -> float:
+    return _spill(footprint, machine.L2_CACHE) + 2 * _spill(footprint, machine.L3_CACHE)
 
 
 class Model:
@@ -107,9 +113,16 @@ class Model:
             passes = 2 + max(reads[x] - 1, 0) if x in stored and x not in exported else reads[x] - (x not in stored)
             self._traffic += passes * _bytes(x) * machine.BYTE_COST
             self._buffers += [_bytes(x)] * (passes > 0)
+        # What an op leaves in a tile's own buffer is then copied out. An update in place becomes a copy too.
+        copied = [y for y, k in self._group.exports.items() if k is not None and self._source(y) in stored]
+        self._copies = sum(map(_bytes, copied)) * machine.BYTE_COST
+        self._copies += 3 * sum(_bytes(op.output) for op in members if op.name in _UPDATES and self._is_in_place(op))
         # Without tiles, all but one of these would be computed where they are used.
         lazy = sorted(_bytes(y) for y, k in self._group.exports.items() if self._source(y) not in stored)
         self._traffic -= sum(lazy[:-1]) * machine.BYTE_COST
+
+    def _is_in_place(self, update: Op[Any]) -> bool:
+        return update.inputs[0] not in self._makers and _work(update) < _size(update.output)
 
     def _count(self, op: Op[Any], axis: Axis, runs: int) -> None:
         if op.name == "dot":
@@ -153,14 +166,13 @@ class Model:
         length, work, footprint = self._group.length, self._work, self._footprint
         count, part = -(-length // size), footprint * size / length
         # A tile of one is cut again, along another axis.
-        spill = _spill(part, machine.L2_CACHE) if size > 1 else 0
-        gain = (self._traffic + self._step_traffic) * (_spill(footprint, machine.L2_CACHE) - spill)
+        gain = (self._traffic + self._step_traffic) * (_misses(footprint) - _misses(part) * (size > 1))
         gain += self._step_traffic / 2 * (_spill(footprint, machine.L1_CACHE) - _spill(part, machine.L1_CACHE))
         if any(op.name == "while" for op in self._group.members):
             # A tile runs until its slowest item ends, and the slowest of many is slower.
             gain += work / 2 * (1 - math.log(size) / math.log(length))
         cost = count * (machine.TILE_COST + self._halo) + (count - 1) * self._repeated
-        cost += work * (count * size / length - 1)
+        cost += work * (count * size / length - 1) + self._copies / 2
         if self._has_threads:
             gain += self._serial * (1 - 1 / machine.CORES)
             cost += work / count / machine.THREAD_TRIPS + work * (count % machine.CORES) / count

@@ -29,7 +29,7 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 
 // A call that stays a call keeps its loop from being vectorized, so inlining is forced.
 #define JT_INLINE inline __attribute__((always_inline))
-#define JT_FLAT __attribute__((always_inline))
+#define JT_INLINED __attribute__((always_inline))  // For a lambda.
 #define JT_NOINLINE __attribute__((noinline))
 #define JT_RESTRICT __restrict__
 #define JT_PRAGMA(...) _Pragma(#__VA_ARGS__)

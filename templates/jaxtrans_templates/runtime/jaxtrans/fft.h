@@ -219,11 +219,26 @@ struct Row {
   JT_INLINE Complex<T> operator[](Index i) const { return data[i * width + lane]; }
 };
 
+// Calls `visit(i, q)` for each point i of each of the interleaved rows q.
+template <class Visit>
+JT_INLINE void each(Index points, Index width, const Visit visit) {
+  if (width < 4) {
+    for (Index q = 0; q < width; ++q) {
+      for (Index i = 0; i < points; ++i) visit(i, q);
+    }
+    return;
+  }
+  for (Index i = 0; i < points; ++i) {
+    JT_INDEPENDENT
+    for (Index q = 0; q < width; ++q) visit(i, q);
+  }
+}
+
 // Transforms the n points `read(row, i)` of each row, and calls `write(row, i, result)` for each i below `written`.
 // Several rows are interleaved, which fills the vectors even in the first passes.
 template <class T, class Read, class Write>
 inline void transform(Index rows, Index n, Index written, T* scratch, Read read, Write write) {
-  constexpr Index cached_points = 1 << 16, points_per_thread = 1 << 12, band = 16;
+  constexpr Index cached_points = 1 << 16, points_per_thread = 1 << 12;
   const Plan<T> plan(n, scratch);
   const Index slots = least(rows, rows_in_scratch), length = plan.length();
   const Index workers = least(least(thread_count(), slots), 1 + rows * length / points_per_thread);
@@ -233,18 +248,10 @@ inline void transform(Index rows, Index n, Index written, T* scratch, Read read,
     Split<T> data = Split<T>::take(room, length * most), spare = Split<T>::take(room, length * most);
     const Index end = rows * (worker + 1) / workers;
     for (Index first = rows * worker / workers; first < end; first += most) {
-      const Index width = least(most, end - first), step = width == 1 ? n + 1 : band;
-      for (Index start = 0; start < n; start += step) {
-        for (Index q = 0; q < width; ++q) {
-          for (Index i = start; i < least(start + step, n); ++i) data.set(i * width + q, read(first + q, i));
-        }
-      }
+      const Index width = least(most, end - first);
+      each(n, width, [=](Index i, Index q) JT_INLINED { data.set(i * width + q, read(first + q, i)); });
       plan.run(width, data, spare);
-      for (Index start = 0; start < written; start += step) {
-        for (Index q = 0; q < width; ++q) {
-          for (Index i = start; i < least(start + step, written); ++i) write(first + q, i, Row<T>{data, width, q});
-        }
-      }
+      each(written, width, [=](Index i, Index q) JT_INLINED { write(first + q, i, Row<T>{data, width, q}); });
     }
   };
   parallel_for({0, workers}, work);
@@ -263,6 +270,18 @@ JT_NOINLINE void fft(Index rows, Index n, const Complex<T>* x, Complex<T>* y, bo
       rows, n, n, static_cast<T*>(scratch),
       [=](Index row, Index i) { return Complex<T>{x[row * n + i].re, sign * x[row * n + i].im}; },
       [=](Index row, Index i, Row<T> z) { y[row * n + i] = {scale * z[i].re, sign * scale * z[i].im}; });
+}
+
+// The same down each column of x[n, columns]. The scratch is that for as many rows.
+template <class T>
+JT_NOINLINE void fft_columns(Index columns, Index n, const Complex<T>* x, Complex<T>* y, bool inverse, void* scratch) {
+  using namespace fourier;
+  if (columns == 0 || n == 0) return;
+  const T sign = inverse ? -1 : 1, scale = inverse ? 1 / static_cast<T>(n) : 1;
+  transform(
+      columns, n, n, static_cast<T*>(scratch),
+      [=](Index j, Index i) { return Complex<T>{x[i * columns + j].re, sign * x[i * columns + j].im}; },
+      [=](Index j, Index i, Row<T> z) { y[i * columns + j] = {scale * z[i].re, sign * scale * z[i].im}; });
 }
 
 // y[rows, n / 2 + 1] from the real x[rows, n], for n > 0. An even row is transformed as n / 2 complex numbers.

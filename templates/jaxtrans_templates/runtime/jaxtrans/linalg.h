@@ -170,13 +170,13 @@ JT_NOINLINE void eigh(Index n, const T* a, bool lower, T* vectors, RealOf<T>* va
   bool done;
   if (blas::takes<T>(blas::heevd, n, work_size)) {
     int* const integers = arena.template take<int>(integer_size);
-    const char triangle = lower ? 'L' : 'U';
+    const char job = vectors ? 'V' : 'N', triangle = lower ? 'L' : 'U';
     transpose(n, n, a, columns);
     if constexpr (Element<T>::is_complex) {
-      done = run_lapack<T>(blas::heevd, n * n, 'V', triangle, n, columns, n, values, work, work_size,
+      done = run_lapack<T>(blas::heevd, n * n, job, triangle, n, columns, n, values, work, work_size,
                            arena.take(real_size), real_size, integers, integer_size);
     } else {
-      done = run_lapack<T>(blas::heevd, n * n, 'V', triangle, n, columns, n, values, work, work_size, integers,
+      done = run_lapack<T>(blas::heevd, n * n, job, triangle, n, columns, n, values, work, work_size, integers,
                            integer_size);
     }
   } else {
@@ -186,9 +186,14 @@ JT_NOINLINE void eigh(Index n, const T* a, bool lower, T* vectors, RealOf<T>* va
     }
     done = eigen(n, work, columns, values);
   }
-  if (done) return transpose(n, n, columns, vectors);
-  fill_nan(n * n, vectors);
-  fill_nan(n, values);
+  if (vectors) done ? transpose(n, n, columns, vectors) : fill_nan(n * n, vectors);
+  if (!done) fill_nan(n, values);
+}
+
+// The values alone, in a third of the time. Scratch: as for eigh.
+template <class T>
+inline void eigenvalues(Index n, const T* a, bool lower, RealOf<T>* values, void* scratch) {
+  eigh<T>(n, a, lower, nullptr, values, scratch);
 }
 
 namespace dense {

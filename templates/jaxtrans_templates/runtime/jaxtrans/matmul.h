@@ -114,7 +114,7 @@ template <class T>
 struct Kernels {
   typedef T Vector __attribute__((vector_size(vector_bytes ? vector_bytes : 16)));
   static constexpr Index lanes = sizeof(Vector) / sizeof(T), panel = 2 * lanes;
-  static constexpr Index pack_size = pack_bytes / sizeof(T), line = line_bytes / sizeof(T);
+  static constexpr Index pack_size = pack_bytes / sizeof(T), line = line_bytes / sizeof(T), band = 8;
 
   static JT_INLINE Vector load(const T* from) {
     Vector vector;
@@ -300,35 +300,62 @@ struct Kernels {
     }
   }
 
-  // For a few rows of a, when the rows of b are contiguous: adds up multiples of four of them at a time.
+  // Adds `Rows` rows of a times a band of b to the sums, two vectors at a time, and asks the cache for the next band.
+  template <int Rows>
+  static JT_NOINLINE void add_band(const T (*a)[band], const T* b, Index step, Index n, T* sums, Index width,
+                                   Index ahead) {
+    for (Index j = 0; j < n; j += panel) {
+      Vector parts[Rows][2];
+      JT_UNROLL
+      for (int i = 0; i < 2 * Rows; ++i) parts[i / 2][i % 2] = load(sums + i / 2 * width + j + i % 2 * lanes);
+      JT_PRAGMA(GCC unroll 2)
+      for (int l = 0; l < band; ++l) {
+        const T* const row = b + l * step + j;
+        for (Index w = 0; w < panel; w += line) __builtin_prefetch(row + w + ahead, 0, 2);
+        const Vector left = load(row), right = load(row + lanes);
+        JT_UNROLL
+        for (int i = 0; i < Rows; ++i) {
+          parts[i][0] += a[i][l] * left;
+          parts[i][1] += a[i][l] * right;
+        }
+      }
+      JT_UNROLL
+      for (int i = 0; i < 2 * Rows; ++i) store(sums + i / 2 * width + j + i % 2 * lanes, parts[i / 2][i % 2]);
+    }
+  }
+
+  // For a few rows of a, when the rows of b are contiguous. b is read once, where it lies, in long runs.
   static JT_NOINLINE void row_sums(const Product<T>& p) {
-    constexpr Index rows = 4, width = 4096 / sizeof(T), depth = 256;
-    alignas(64) T sums[rows][width];
+    constexpr Index depth = 256;
+    alignas(64) T sums[pack_size];
+    const Index step = p.b.row_step, most = pack_size / p.m / panel * panel;
+    const Index width = pieces(p.n, pieces(p.n, most) * panel) * panel;
     for (Index j = 0; j < p.n; j += width) {
-      const Index n = least(width, p.n - j), whole = n / lanes * lanes;
+      const Index n = least(width, p.n - j), whole = n / panel * panel;
       for (Index start = 0; start < p.k; start += depth) {
         const Index end = least(start + depth, p.k);
-        for (Index i = 0; i < p.m; ++i) __builtin_memset(sums[i], 0, static_cast<size_t>(n) * sizeof(T));
-        for (Index l = start, count; l < end; l += count) {
-          count = end - l >= 4 ? 4 : 1;
+        __builtin_memset(sums, 0, static_cast<size_t>(p.m * width) * sizeof(T));
+        for (Index l = start; l < end; l += band) {
+          const Index count = least(band, end - l), done = count == band ? whole : 0;
           const T* const b = &p.b.at(l, j);
-          const Index step = p.b.row_step;
-          for (Index i = 0; i < p.m; ++i) {
-            T* const sum = sums[i];
-            if (count == 4) {
-              const T a0 = p.a.at(i, l), a1 = p.a.at(i, l + 1), a2 = p.a.at(i, l + 2), a3 = p.a.at(i, l + 3);
-              for (Index w = 0; w < whole; w += lanes) {
-                const Vector half = load(sum + w) + a0 * load(b + w) + a1 * load(b + step + w);
-                store(sum + w, half + a2 * load(b + 2 * step + w) + a3 * load(b + 3 * step + w));
-              }
+          for (Index i = 0, rows; i < p.m; i += rows) {
+            rows = p.m - i >= 4 ? 4 : least(2, p.m - i);
+            T a[4][band];
+            for (Index r = 0; r < rows; ++r) {
+              for (Index q = 0; q < count; ++q) a[r][q] = p.a.at(i + r, l + q);
             }
-            for (Index w = count == 4 ? whole : 0; w < n; ++w) {
-              for (Index r = 0; r < count; ++r) sum[w] += p.a.at(i, l + r) * b[r * step + w];
+            const auto add = rows == 4 ? add_band<4> : rows == 2 ? add_band<2> : add_band<1>;
+            add(a, b, step, done, sums + i * width, width, l + 2 * band <= p.k ? band * step : 0);
+            for (Index r = 0; r < rows && done < n; ++r) {
+              for (Index q = 0; q < count; ++q) {
+                for (Index w = done; w < n; ++w) sums[(i + r) * width + w] += a[r][q] * b[q * step + w];
+              }
             }
           }
         }
         for (Index i = 0; i < p.m; ++i) {
-          for (Index w = 0; w < n; ++w) p.c.at(i, j + w) = start ? p.c.at(i, j + w) + sums[i][w] : sums[i][w];
+          const T* const row = sums + i * width;
+          for (Index w = 0; w < n; ++w) p.c.at(i, j + w) = start ? p.c.at(i, j + w) + row[w] : row[w];
         }
       }
     }
@@ -337,9 +364,10 @@ struct Kernels {
   static void multiply(const Product<T>& p) {
     const Product<T> wide = p.m <= p.n ? p : p.transposed();
     const bool has_rows = wide.b.column_step == 1 && wide.n > 1;
+    const bool streams = wide.n >= 8 * panel && wide.n * p.k > 16 * pack_size;
     if (wide.m <= 4 && wide.a.column_step == 1 && wide.b.row_step == 1 && p.k >= 2 * lanes) {
       share(wide.transposed(), dots);
-    } else if (wide.m < 4 && has_rows && p.k >= 4 && wide.n >= lanes) {
+    } else if (has_rows && p.k >= 4 && wide.n >= lanes && (wide.m < 4 || (wide.m <= 12 && streams))) {
       share(wide, row_sums);
     } else if (p.b.column_step == 1 && p.n % lanes == 0 && p.k <= 256 && p.k * p.b.row_step <= pack_size &&
                p.b.row_step >= p.n) {

@@ -206,8 +206,11 @@ constexpr Index floor_mod(Index a, Index b) { return a % b + (a % b != 0 && (a <
 template <class Int, class Float>
 JT_INLINE Int saturate(Float x) {
   constexpr Float low = Float(detail::lowest<Int>), past_high = Float(detail::highest<Int> / 2 + 1) * 2;
-  const Int inside = Int(((x > low) & (x < past_high)) ? x : Float(0));
-  return x >= past_high ? detail::highest<Int> : x <= low ? detail::lowest<Int> : inside;
+  // With branches here, g++ would give the ends loads of their own, and a table lookup would lose its vector lanes.
+  using Bits = detail::Unsigned<Float>;
+  const Int inside = Int(bit_cast<Float>(Bits(detail::bits(x) & (Bits(0) - Bits((x > low) & (x < past_high))))));
+  const Int is_high = wrapping_neg(Int(x >= past_high)), is_low = wrapping_neg(Int(x <= low));
+  return Int(inside | (detail::highest<Int> & is_high) | (detail::lowest<Int> & is_low));
 }
 
 // base to an integer power, by squaring. An integer base wraps, and its negative powers round toward zero.
