@@ -16,6 +16,9 @@ import pytest
 from support.agreement import PYTHON_TARGETS, TARGETS, assert_close, normal, source_of
 
 import jaxtrans
+from jaxtrans.ir import Builder, Span, Type, Value
+from jaxtrans.ir.types import F32
+from jaxtrans.passes.structure.loops import _with_rows_at_their_users
 
 
 class Block(nn.Module):
@@ -250,3 +253,19 @@ def test_random_loops_and_helpers_keep_every_bit(seed, monkeypatch):
     assert_close(jaxtrans.transpile(f, *args, target="numpy")(*args), want, 0)
     monkeypatch.setattr("jaxtrans_cpp.CppBackend.flat_ops", 1)
     assert_close(jaxtrans.transpile(f, *args, target="cpp" if seed % 2 else "python")(*args), want, 2e-3)
+
+
+def test_rows_of_one_view_may_be_used_in_any_order():
+    b = Builder()
+
+    def build(x):
+        b.span = Span("model.py", 1)
+        grid = b.reshape(x, (4, 3))
+        *rows, total = [b.slice_axis(grid, 0, k, k + 1) for k in range(4)]
+        for row in reversed(rows):
+            total = b.elementwise("add", total, row)
+        return [total]
+
+    flat = b.region([Value(Type((12,), F32))], build)
+    moved = _with_rows_at_their_users(flat)
+    assert [op.name for op in moved.ops] == ["reshape", "slice", "slice", "add", "slice", "add", "slice", "add"]

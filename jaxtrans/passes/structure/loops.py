@@ -6,7 +6,7 @@ An operand is the same in all steps, or comes from an earlier step and is carrie
 from __future__ import annotations
 
 import itertools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,21 +49,21 @@ class Roller:
 
 def _with_rows_at_their_users(region: Region) -> Region:
     """Iterating over an array takes all its rows at once. Each moves into the step that uses it."""
-    first_users = {value: op for op in reversed(region.ops) for value in op.uses}
-    waiting = defaultdict[Op[Any], list[Op[Any]]](list)
+    used = {value for op in region.ops for value in op.uses}
+    waiting: dict[Value, Op[Any]] = {}
     for (span, is_view), run in itertools.groupby(region.ops, lambda op: (op.span, op.name in ("slice", "reshape"))):
         views = list(run)
         if is_view and span and sum(op.name == "slice" for op in views) > _FEWEST_STEPS:
-            for op in (op for op in views if op.output in first_users):
-                waiting[first_users[op.output]].append(op)
-    moved = {op for ops in waiting.values() for op in ops}
+            waiting.update((op.output, op) for op in views if op.output in used)
+    places = {op: place for place, op in enumerate(waiting.values())}
 
     def with_rows(op: Op[Any]) -> Iterator[Op[Any]]:
-        for row in waiting.get(op, ()):
-            yield from with_rows(row)
+        for row in sorted((waiting[value] for value in op.uses if value in waiting), key=places.__getitem__):
+            if waiting.pop(row.output, None):
+                yield from with_rows(row)
         yield op
 
-    return replace(region, ops=tuple(each for op in region.ops if op not in moved for each in with_rows(op)))
+    return replace(region, ops=tuple(each for op in region.ops if op not in places for each in with_rows(op)))
 
 
 class _Search:
