@@ -4,6 +4,7 @@ JAXTRANS_SEEDS=0:5000 makes it a long run.
 """
 
 import os
+import random
 
 import jax
 import pytest
@@ -13,6 +14,7 @@ from support.exact_programs import ExactProgram
 
 import jaxtrans
 from jaxtrans.loops import machine
+from jaxtrans.loops.tiles.costs import Model
 
 SEEDS = range(*map(int, os.environ.get("JAXTRANS_SEEDS", "0:50").split(":")))
 
@@ -22,6 +24,10 @@ def test_exact_program(seed, monkeypatch, tmp_path):
     program = ExactProgram(seed)
     for name, value in program.machine.items():
         monkeypatch.setattr(machine, name, value)
+    if "L2_CACHE" in program.machine:
+        # Any group may be tiled by any size, whatever it costs.
+        luck = random.Random(seed)
+        monkeypatch.setattr(Model, "_gain", lambda self, size: 1e12 * (luck.random() - 0.3))
     with jax.enable_x64(program.kind.dtype == "float64"):
         function = jax.jit(program.function)
         given = [x.copy() for x in program.arguments]

@@ -26,6 +26,7 @@ SMALL_MACHINE = {
     **dict.fromkeys(["LARGEST_INLINE_MATRIX", "SHARED_FUNCTION_OPS", "TILE_SIDE", "THREAD_TRIPS"], 2),
     "LEAST_TILED_SIDE": 5,
     "LAYOUT_GAIN": 0,
+    **dict.fromkeys(["L2_CACHE", "SPARSE_UPDATE"], 2),
 }
 
 
@@ -152,6 +153,19 @@ class Steps:
 
     def roll(self, x):
         return jnp.roll(x, self.random.randint(1, 3), self._axis(x)) + x
+
+    def stencil(self, x):
+        for axis in (self._axis(x), self._axis(x)):
+            x = jnp.diff(tame(x * x + 1), axis=axis) if guess(x.shape[axis]) > 4 else x
+        return x
+
+    def segment_sum(self, x):
+        count = self._side()
+        return tame(jax.ops.segment_sum(tame(x * x), self._integers(x.shape[0]) % (count + 1), count))
+
+    def divide(self, x):
+        divisor = self.random.choice([1, 2, 3, 8])
+        return self._integers(*x.shape) // divisor + self._integers(*x.shape) % divisor
 
     def shift(self, x):
         """The update overlaps its source."""
@@ -294,6 +308,15 @@ class Steps:
             return self.repeat(x)
         body = self._inner()
         return lax.while_loop(lambda s: (s[0] < 3) & (s[1].sum() != 7), lambda s: (s[0] + 1, *body(s[1:])), (0, x))[1]
+
+    def count_down(self, x):
+        """Each row takes a number of steps of its own."""
+
+        def row(values):
+            steps = values.ravel()[0].real.astype(jnp.int32) % 5
+            return lax.while_loop(lambda s: s[0] > 0, lambda s: (s[0] - 1, tame(s[1] * 3 + 1)), (steps, values))[1]
+
+        return jax.vmap(row)(lax.stop_gradient(x))
 
     def branch(self, x):
         branches = [self._inner(), self._inner(), lambda c: c[::-1]]

@@ -202,10 +202,10 @@ def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int, private_byt
     def with_scratch(statement: Statement) -> Block:
         if not isinstance(statement, n.For) or statement.threads is None:
             return (map_bodies(statement, lambda body: tuple(s for inner in body for s in with_scratch(inner))),)
-        private = _allocated(statement.body)
-        if at_most(sum(buffer.bytes for buffer in private), max(private_bytes, 0)):
+        if fits_the_stack(statement.body, private_bytes):
             return (statement,)
         # Coalescing may have given the name of an outer buffer to a copy that is only read.
+        private = _allocated(statement.body)
         private &= {buffer for buffer, count in _mentions(statement.body).items() if count == mentions()[buffer]}
         inner = _place(statement.body, private, (), set(), min(private_bytes, stack_bytes) // 2)
         if inner.workspace_bytes == 0:
@@ -218,6 +218,12 @@ def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int, private_byt
     body = tuple(s for statement in block for s in with_scratch(statement))
     outer = _place(body, _allocated(body) - placed - set(outputs), outputs, placed, stack_bytes - max(stacks))
     return replace(outer, stack_bytes=outer.stack_bytes + max(stacks))
+
+
+def fits_the_stack(block: Block, room: int) -> bool:
+    """Whether a thread can have all the block's buffers on its stack, where none can be swapped."""
+    is_small = at_most(sum(buffer.bytes for buffer in _allocated(block)), max(room, 0))
+    return is_small and not any(isinstance(s, n.Swap) for s in walk(block))
 
 
 def _within(block: Block, scratch: Buffer) -> Block:

@@ -10,9 +10,10 @@ from jaxtrans.ir import Dim
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
-from jaxtrans.loops.indices import at_most, typical, variables_of
+from jaxtrans.loops.indices import typical, variables_of
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
+from jaxtrans.loops.passes.placement import fits_the_stack
 from jaxtrans.loops.traverse import accumulations, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
@@ -56,7 +57,11 @@ def _surplus_work(loop: n.For, private_bytes: int | None) -> Dim | None:
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
     private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
-    if typical(private) > machine.THREAD_SCRATCH if private_bytes is None else not at_most(private, private_bytes):
+    if not (
+        typical(private) <= machine.THREAD_SCRATCH
+        if private_bytes is None
+        else fits_the_stack(loop.body, private_bytes)
+    ):
         return None
     if typical(trips(loop)) >= machine.THREAD_TRIPS:
         return surplus
