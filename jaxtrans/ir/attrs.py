@@ -358,7 +358,8 @@ class Tiles:
     """`tiles(*arrays)` cuts a range of `length` into tiles of `size`, and runs its region on a window of each array.
 
     A window is given by its axis, the elements along that for each one of the range, and its offset. An output is cut
-    in the same way, or with None stacks the results of all tiles. A last tile that would be shorter starts earlier.
+    in the same way, or with None stacks the results of all tiles. A last tile that would be shorter starts
+    earlier, and the region's first parameter says by how much.
     """
 
     length: int

@@ -21,7 +21,7 @@ from jaxtrans.loops.passes.fusion import fuse
 from jaxtrans.loops.passes.nests import collapse, scalarize, unroll, unroll_reductions
 from jaxtrans.loops.passes.placement import place
 from jaxtrans.loops.passes.schedule import schedule
-from jaxtrans.loops.passes.struct_of_arrays import store_by_columns
+from jaxtrans.loops.passes.struct_of_arrays import short_loop, store_by_columns
 from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
@@ -92,6 +92,7 @@ def symbolic_sizes(module: Module) -> tuple[str, ...]:
 
 def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedure:
     writer, target, region = context.writer, context.target, function.body
+    writer.short_loop = short_loop(region)
     inputs = tuple(_input(writer, value) for value in region.params)
     outputs = tuple(n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results)
     body = writer.block(lambda: _write(context, region, inputs, outputs, is_main))

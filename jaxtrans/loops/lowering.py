@@ -131,7 +131,11 @@ class Lowering:
         if value in self.usage.repeated and array.cost > (0 if array.reads else machine.RECOMPUTE_COST):
             return True
         is_result = None in self.usage.users[value]
-        is_cheap = array.cost <= machine.RECOMPUTE_COST and len(array.reads) <= 2
+        # A stencil reads each element several times, and a stage that fits the cache is cheap to store.
+        shifts = sum(user is not None and user.name == "slice" for user in self.usage.users[value])
+        is_cached = typical(array.size) * array.dtype.numpy.itemsize <= machine.L2_CACHE
+        uses = shifts if is_cached and shifts > 2 else 1
+        is_cheap = array.cost * uses <= machine.RECOMPUTE_COST and len(array.reads) <= 2
         return value in self.usage.shared and (is_result or not is_cheap)
 
     def _is_swept(self, value: Value) -> bool:

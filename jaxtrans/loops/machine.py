@@ -92,6 +92,10 @@ SPARSE_UPDATE = 8
 """A ratio. An update of zeros with this many times fewer elements is added in place, rather than made first."""
 SHORT_LOOP = 4
 """Iterations. An inner loop up to this length is unrolled, so that the loop around it vectorizes."""
+WIDEST_STRUCT = 12
+"""Elements. If most work is on many rows of one such length, which fills no vector, then loops over a row are short."""
+LEAST_STRUCTS = 1024
+"""Rows from which that gains more than the longer code costs."""
 MOST_UNROLLED_STATEMENTS = 240
 """Statements that unrolling a loop may give, before the instruction cache and the compiler suffer."""
 MOST_UNROLLED_TERMS = 128

@@ -40,6 +40,8 @@ class Writer:
         self._constants: dict[tuple[DType, bytes], Buffer] = {}
         self._variables = itertools.count()
         self._written = 0
+        # The longest inner loop that is unrolled, in the procedure that is being written.
+        self.short_loop = machine.SHORT_LOOP
         # What a variable's role is, unless it is given.
         self.role = "value"
         # Of the op that is being lowered.
@@ -54,6 +56,10 @@ class Writer:
     def add(self, statement: Statement) -> None:
         self._written += 1
         self._blocks[-1].append(statement)
+
+    def open_block(self) -> Block:
+        """What it holds so far, without its gaps."""
+        return tuple(entry for entry in self._blocks[-1] if not isinstance(entry, list))
 
     def gap(self) -> list[Statement]:
         """A place in the open block to which statements can be added for as long as the block is open."""

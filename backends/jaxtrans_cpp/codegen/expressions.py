@@ -280,6 +280,9 @@ def _converted(x: Code, source: DType, target: DType) -> Code:
         return _binary(x, "!=", Code("0"), Level.COMPARISON)
     if source.kind == "float" and target.is_integer:
         return call(f"jt::saturate<{type_name(target)}>", x)
+    if source.kind == "bool" and target.name == "float64":
+        # g++ has no vector form of the cast.
+        return Code(f"{x.within(Level.COMPARISON)} ? 1.0 : 0.0", Level.CHOICE)
     if source.kind != "float" and target.is_narrow_float:
         x = call("float", x)
     elif source.kind != "complex" and target.kind == "complex":

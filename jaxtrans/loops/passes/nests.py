@@ -82,7 +82,7 @@ def unroll(block: Block, writer: Writer, outer_lanes: int = 0) -> Block:
     for statement in block:
         lanes = typical(trips(statement)) if isinstance(statement, n.For) and statement.independent else 0
         loop = map_bodies(statement, functools.partial(unroll, writer=writer, outer_lanes=lanes))
-        if isinstance(loop, n.For) and (counts := _counts_to_unroll(loop, outer_lanes)):
+        if isinstance(loop, n.For) and (counts := _counts_to_unroll(loop, outer_lanes, writer.short_loop)):
             result += [s for count in counts for s in _Iteration(loop, count, writer).block(loop.body)]
         else:
             result.append(loop)
@@ -117,13 +117,17 @@ def _is_plain_reduction(loop: n.For) -> bool:
     return loop.independent and is_short and is_straight(loop.body) and bool(accumulations(loop))
 
 
-def _counts_to_unroll(loop: n.For, outer_lanes: int) -> range | None:
+def _counts_to_unroll(loop: n.For, outer_lanes: int, short_loop: int) -> range | None:
     if not (loop.independent and isinstance(loop.start, int) and isinstance(loop.stop, int) and is_straight(loop.body)):
         return None
     counts = range(loop.start, loop.stop)
     fills_no_vector = len(counts) < machine.SHORT_LOOP
-    is_short = fills_no_vector or len(counts) <= min(machine.SHORT_LOOP, outer_lanes)
-    return counts if is_short and len(counts) * len(loop.body) <= machine.MOST_UNROLLED_STATEMENTS else None
+    is_short = fills_no_vector or len(counts) <= min(short_loop, outer_lanes)
+    return (
+        counts
+        if is_short and min(len(counts), machine.SHORT_LOOP) * len(loop.body) <= machine.MOST_UNROLLED_STATEMENTS
+        else None
+    )
 
 
 def is_straight(block: Block) -> bool:

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from jaxtrans.ir import Dim, dims
+from jaxtrans.ir import OPS, Dim, Region, dims
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips
@@ -44,25 +44,27 @@ def _split(offset: Dim, width: int) -> tuple[Dim, Dim] | None:
     return (row, column) if at_most(0, column) and at_most(column, width - 1) else None
 
 
-def _statements(block: Block, loop: n.For | None, runs: int) -> Iterator[tuple[Statement, n.For | None, int]]:
+def _statements(
+    block: Block, loop: n.For | None, runs: int, short: int
+) -> Iterator[tuple[Statement, n.For | None, int]]:
     for statement in block:
         yield statement, loop, runs
         count = typical(trips(statement)) if isinstance(statement, n.For) else 1
-        inner = statement if isinstance(statement, n.For) and count > machine.SHORT_LOOP else loop
+        inner = statement if isinstance(statement, n.For) and count > short else loop
         for body in bodies(statement):
-            yield from _statements(body, inner, runs * count)
+            yield from _statements(body, inner, runs * count, short)
 
 
 class _Survey:
     """How each buffer is used."""
 
-    def __init__(self, block: Block, outputs: Iterable[Buffer]) -> None:
+    def __init__(self, block: Block, outputs: Iterable[Buffer], short_loop: int) -> None:
         self.accesses: dict[Buffer, list[_Access]] = defaultdict(list)
         self.copies: list[tuple[n.Copy, int]] = []
         self.own = {s.buffer for s in walk(block) if isinstance(s, n.Allocate)}
         self._fixed = set(outputs)
         self._in_loop: dict[n.Variable, list[_Access]] = defaultdict(list)
-        for statement, loop, runs in _statements(block, None, 1):
+        for statement, loop, runs in _statements(block, None, 1, short_loop):
             if isinstance(statement, n.Copy):
                 self.copies.append((statement, runs))
                 continue
@@ -175,13 +177,24 @@ def _by_rows(loop: n.For, width: int, writer: Writer) -> n.For:
     )
 
 
+def short_loop(region: Region) -> int:
+    """The length up to which a procedure's rows count as structures, whose loops are unrolled."""
+    elements: Counter[Dim] = Counter()
+    for y in (y for op in region.walk() if OPS[op.name].elementwise for y in op.outputs):
+        is_many = typical(dims.product(y.shape[:-1])) >= machine.LEAST_STRUCTS
+        elements[y.shape[-1] if is_many and y.shape else 0] += typical(y.type.size)
+    widths = range(machine.SHORT_LOOP + 1, machine.WIDEST_STRUCT + 1)
+    main = [width for width in widths if width % machine.VECTOR_LANES and 2 * elements[width] > elements.total()]
+    return max([machine.SHORT_LOOP, *main])
+
+
 def store_by_columns(block: Block, outputs: Iterable[Buffer], writer: Writer) -> Block:
     """`block` with the new layout wherever it is profitable. An input gets a copy in that layout."""
-    survey = _Survey(block, outputs)
+    survey = _Survey(block, outputs, writer.short_loop)
     steps: Counter[Dim] = Counter()
     for access in itertools.chain.from_iterable(survey.accesses.values()):
         steps[access.step] += access.runs
-    width = max(range(2, machine.SHORT_LOOP + 1), key=steps.__getitem__)
+    width = max(range(2, writer.short_loop + 1), key=steps.__getitem__)
     chosen = _choose(survey, width) if steps[width] else set()
     if not chosen:
         return block

@@ -10,11 +10,12 @@ from jaxtrans.loops.rules import (
     reductions,
     routines,
     sorting,
+    tiles,
     views,
 )
 
 RULES: dict[str, Rule] = {
     name: rule
-    for group in (control, elementwise, indexing, parallel, products, reductions, routines, sorting, views)
+    for group in (control, elementwise, indexing, parallel, products, reductions, routines, sorting, tiles, views)
     for name, rule in group.RULES.items()
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, broadcast_shapes
 from jaxtrans.ir.builder import taken_shape
-from jaxtrans.ir.types import BOOL, I32
+from jaxtrans.ir.types import BOOL, I32, U32
 from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
 from jaxtrans.loops.folding import as_index, fits, literal, position
@@ -61,6 +61,18 @@ def _locate_in_32_bits(writer: Writer, value: Expression, size: Dim, last: Dim, 
     return writer.index(writer.convert(place, I32), (0, last)), is_valid
 
 
+def _locate_if_valid(writer: Writer, value: Expression, size: Dim, last: Dim, rules: Any) -> tuple[Dim, Expression]:
+    """For a place that is only used if it is valid. One unsigned comparison tests both ends."""
+    is_known = as_index(value) is not None or (isinstance(value, Variable) and value.limits is not None)
+    if is_known or value.dtype is not I32 or not fits(size, I32):
+        return _locate(writer, value, size, last, rules)
+    if rules.wrap:
+        is_negative = writer.apply("lt", value, literal(0, I32))
+        value = writer.apply("where", is_negative, writer.apply("add", value, position(size, I32)), value)
+    is_valid = writer.apply("lt", writer.convert(value, U32), position(size, U32))
+    return writer.index(value, (0, last)), is_valid
+
+
 def _starts(writer: Writer, x: Array, shape: Shape, starts: Sequence[Array], rules: Any) -> tuple[Index, Expression]:
     corner: list[Dim] = [0] * len(x.shape)
     is_valid: Expression = _TRUE
@@ -70,9 +82,12 @@ def _starts(writer: Writer, x: Array, shape: Shape, starts: Sequence[Array], rul
     return tuple(corner), is_valid
 
 
-def _places(x: Array, indices: Sequence[Array], at: Index, rules: Any) -> tuple[Index, Expression]:
+def _places(
+    x: Array, indices: Sequence[Array], at: Index, rules: Any, is_guarded: bool = False
+) -> tuple[Index, Expression]:
     sizes = x.shape[rules.axis :]
-    found = [_locate(x.writer, index.at(at), size, size - 1, rules) for index, size in zip(indices, sizes)]
+    locate = _locate_if_valid if is_guarded and rules.bounds == "drop" else _locate
+    found = [locate(x.writer, index.at(at), size, size - 1, rules) for index, size in zip(indices, sizes)]
     is_valid = x.writer.combine("and", [_TRUE, *(valid for _, valid in found)])
     return tuple(place for place, _ in found), is_valid
 
@@ -163,7 +178,7 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
     updates, indices = updates.broadcast(shape), [array.broadcast(spread) for array in arrays_now]
 
     def write_at(before: Index, at: Index) -> None:
-        places, is_valid = _places(x, indices, at, op.attrs)
+        places, is_valid = _places(x, indices, at, op.attrs, is_guarded=True)
 
         def write(after: Index) -> None:
             result.set((*before, *places, *after), updates.at((*before, *at, *after)), combine)

@@ -1,9 +1,8 @@
-"""Tiles and shards on threads, and MPI's calls."""
+"""Shards on threads, and MPI's calls."""
 
-from typing import Any, cast
+from typing import Any
 
-from jaxtrans.ir import OPS, Dim, Op, Shape, attrs, dims
-from jaxtrans.ir.builder import replaced
+from jaxtrans.ir import OPS, Op, attrs, dims
 from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored
@@ -36,40 +35,6 @@ def _parallel_for(lowering: Lowering, op: Op[attrs.Scan], *arrays: Array) -> lis
     return list(outputs)
 
 
-def _tiles(lowering: Lowering, op: Op[attrs.Tiles], *arrays: Array) -> list[Array]:
-    writer, (body,), length, size = lowering.writer, op.regions, op.attrs.length, op.attrs.size
-    outputs = [Stored.allocate(writer, y.name or "tiles", y.shape, y.dtype) for y in op.outputs]
-
-    def bounded(name: str, index: Dim, bound: int, most: int, role: str) -> Dim:
-        value = n.Apply(name, (position(index, n.INDEX), position(bound, n.INDEX)), n.INDEX)
-        return writer.index(writer.let(value, role), (0, most))
-
-    def window(x: Array, axis: int, start: Dim, shape: Shape) -> Array:
-        return x.window(replaced((0,) * len(shape), axis, start), shape)
-
-    def run_tile(tile: Dim) -> None:
-        first, overlap = tile * size, cast(Dim, 0)
-        if length % size:
-            first = bounded("min", tile * size, length - size, length - size, "first")
-            overlap = bounded("max", tile * size - (length - size), 0, -length % size, "overlap")
-        windows = [
-            window(x, axis, scale * first + offset, param.shape)
-            for x, param, (axis, scale, offset) in zip(arrays, body.params, op.attrs.reads)
-        ]
-        for y, result, axis in zip(outputs, lowering.inner(body, windows), op.attrs.writes):
-            if axis is None:
-                result.write_to(y.view(result.shape, lambda index: (tile, *index)))
-                continue
-            scale = y.shape[axis] // length
-            # What the tile before has made is computed again, but not written again.
-            shape = replaced(result.shape, axis, scale * (size - overlap))
-            fresh = window(result, axis, scale * overlap, shape) if overlap != 0 else result
-            fresh.write_to(window(y, axis, scale * tile * size, shape))
-
-    writer.loop(0, -(-length // size), run_tile, name="tile")
-    return list(outputs)
-
-
 def _exchange(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
     """The routine gets each array as a pointer and a size, and then the ranks that it sends to and receives from."""
     writer, sent = lowering.writer, int(op.name not in ("mpi_recv", "mpi_barrier", "mpi_rank"))
@@ -83,7 +48,6 @@ def _exchange(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
 
 
 RULES = {
-    "tiles": Rule(_tiles),
     "parallel_for": Rule(_parallel_for, lambda op, target: target.threads),
     **dict.fromkeys(MPI_OPS, Rule(_exchange, lambda op, target: op.name in target.routines)),
 }

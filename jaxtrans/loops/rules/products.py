@@ -18,7 +18,11 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
     rhs_order = [*spec.rhs_batch, *spec.rhs_contracting, *rhs_free]
     batch, inner = pick(lhs.shape, spec.lhs_batch), pick(lhs.shape, spec.lhs_contracting)
     m, n, k = (dims.product(sizes) for sizes in (pick(lhs.shape, lhs_free), pick(rhs.shape, rhs_free), inner))
-    if "matmul" in lowering.context.target.routines and lhs.dtype.is_inexact and _needs_library(m, n, k):
+    if (
+        "matmul" in lowering.context.target.routines
+        and lhs.dtype.is_inexact
+        and _needs_library(m, n, k, lowering.writer.short_loop)
+    ):
         a, b = _matrices(lhs, lhs_order, (*batch, m, k)), _matrices(rhs, rhs_order, (*batch, k, n))
         return reshaped(_by_library(lowering, a, b), shape, lowering.name)
     writer, rank, middle = lowering.writer, len(shape), len(batch) + len(lhs_free)
@@ -40,8 +44,8 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
     return reduce(terms, axes, combiner("add", lhs.dtype), lowering.name, along)
 
 
-def _needs_library(m: Dim, n: Dim, k: Dim) -> bool:
-    if k in (0, 1) or (m, n) == (1, 1) or sorted(map(typical, (m, n, k)))[1] <= machine.SHORT_LOOP:
+def _needs_library(m: Dim, n: Dim, k: Dim, short_loop: int) -> bool:
+    if k in (0, 1) or (m, n) == (1, 1) or sorted(map(typical, (m, n, k)))[1] <= short_loop:
         return False
     return typical(m * n * k) >= (machine.LIBRARY_VECTOR_PRODUCT if 1 in (m, n) else machine.LIBRARY_PRODUCT)
 

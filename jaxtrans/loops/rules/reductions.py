@@ -61,7 +61,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     length = dims.product(tail)
     if isinstance(length, int):
         is_few = is_small(shape) and is_small(tail) and typical(x.size) <= machine.MOST_UNROLLED_TERMS
-        if is_few or length <= machine.SHORT_LOOP:
+        if is_few or length <= writer.short_loop:
 
             def element(index: Index) -> Expression:
                 terms = (x.at(index + rest) for rest in every_index(tail))

@@ -157,8 +157,7 @@ class Model:
         """The gain beyond the model's error, and the size that gives it."""
         length = self._group.length
         sizes = {k for low in range(1, math.isqrt(length) + 1) if length % low == 0 for k in (low, length // low)}
-        if not any(axis.reduction for axis in self._group.members.values()):
-            sizes |= {1 << k for k in range(length.bit_length())}
+        sizes |= {size for k in range(length.bit_length()) for size in (1 << k, -(-length >> k))}
         margin = machine.LEAST_TILING_GAIN * (self._work + self._traffic) + machine.THREAD_WORK
         return max((self._gain(size) - margin, size) for size in sizes - {length})
 
@@ -172,7 +171,8 @@ class Model:
             # A tile runs until its slowest item ends, and the slowest of many is slower.
             gain += work / 2 * (1 - math.log(size) / math.log(length))
         cost = count * (machine.TILE_COST + self._halo) + (count - 1) * self._repeated
-        cost += work * (count * size / length - 1) + self._copies / 2
+        # Where the last tile overlaps, all results are copied out, and the terms of a reduction are masked.
+        cost += work * (count * size / length - 1) + self._copies / 2 + work / 16 * bool(length % size)
         if self._has_threads:
             gain += self._serial * (1 - 1 / machine.CORES)
             cost += work / count / machine.THREAD_TRIPS + work * (count % machine.CORES) / count

@@ -5,6 +5,7 @@ from typing import Any
 from jaxtrans.ir import Builder, Constant, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.types import I32
 from jaxtrans.loops.tiles.axes import Axis
 from jaxtrans.loops.tiles.groups import Group
@@ -33,7 +34,7 @@ def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
 class _Tile:
     def __init__(self, group: Group, size: int) -> None:
         self._group, self._size, self._has_halos = group, size, group.has_halos
-        self._builder = Builder()
+        self._builder, self._overlap = Builder(), Value(Type((), I32))
         # The part that stands for each value, and where it starts.
         self._parts: dict[Value, tuple[Value, int]] = {}
         self.windows: dict[tuple[Value, int, int, int], Value] = {}
@@ -49,7 +50,7 @@ class _Tile:
             return [self._read(y, k) for y, k in self._group.exports.items()]
 
         region = self._builder.region((), build)
-        return Region(tuple(self.windows.values()), region.ops, region.results)
+        return Region((self._overlap, *self.windows.values()), region.ops, region.results)
 
     def _part(self, x: Value, k: int | None, halo: int = 0) -> Value:
         shape = x.shape if k is None else replaced(x.shape, k, self.scale(x, k) * self._size + halo)
@@ -69,6 +70,8 @@ class _Tile:
     def _add(self, op: Op[Any], axis: Axis, low: int = 0, high: int = 0) -> None:
         shift = axis.shift or 0
         inputs = tuple(self._read(x, k, low + shift, high + shift) for x, k in axis.reads[: len(op.inputs)])
+        if axis.reduction and op in self._group.members and self._group.length % self._size:
+            inputs = self._without_overlap(op, axis, inputs)
         outputs = tuple(self._part(y, k, high - low) for y, k in axis.writes)
         regions = tuple(
             self._nested(region, axis, op.name == "while" and region is op.regions[0]) for region in op.regions
@@ -78,6 +81,24 @@ class _Tile:
             attrs = a.Slice(replaced(attrs.starts, k, 0), replaced(attrs.stops, k, outputs[0].shape[k]), attrs.strides)
         self._builder.add(Op(op.name, inputs, outputs, attrs, regions, op.span))
         self._parts.update((y, (part, low)) for y, part in zip(op.outputs, outputs))
+
+    def _without_overlap(self, op: Op[Any], axis: Axis, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
+        """The operands of a reduction, with neutral terms in the place of those that the tile before has had."""
+        b, combine = self._builder, REDUCTIONS[str(axis.reduction).removeprefix("reduce_")]
+
+        def masked(terms: Value, x: Value, k: int, later_axes: int) -> Value:
+            scale = self.scale(x, k)
+            counts = b.reshape(
+                b.op("iota", [], Type((scale * self._size,), I32)), (scale * self._size, *[1] * later_axes)
+            )
+            is_new = b.elementwise("ge", counts, b.elementwise("mul", self._overlap, scale))
+            return b.elementwise("where", is_new, terms, Constant(terms.dtype.identity(combine)))
+
+        if op.name != "put":
+            return tuple(masked(own, *cut, len(own.shape) - 1 - cut[1]) for own, cut in zip(inputs, axis.cuts))
+        (x, k), row = axis.cuts[-1], len(op.inputs[0].shape) - op.attrs.axis - len(op.inputs[2:])
+        is_index = any(k is not None for _, k in axis.reads[2:])
+        return inputs[0], masked(inputs[1], x, k, len(x.shape) - 1 - k + row * is_index), *inputs[2:]
 
     def _nested(self, region: Region, axis: Axis, is_test: bool) -> Region:
         def build(*params: Value) -> list[Value]:
