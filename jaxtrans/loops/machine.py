@@ -93,8 +93,8 @@ SPARSE_UPDATE = 8
 SHORT_LOOP = 4
 """Iterations. An inner loop up to this length is unrolled, so that the loop around it vectorizes."""
 WIDEST_STRUCT = 12
-"""Elements. If most work is on many rows of one such length, which fills no vector, then loops over a row are short."""
-LEAST_STRUCTS = 1024
+"""Elements. If a loop carries many rows of such a length, which fills no vector, then loops over a row are short."""
+LEAST_STRUCTS = 256
 """Rows from which that gains more than the longer code costs."""
 MOST_UNROLLED_STATEMENTS = 240
 """Statements that unrolling a loop may give, before the instruction cache and the compiler suffer."""

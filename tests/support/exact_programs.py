@@ -26,7 +26,7 @@ SMALL_MACHINE = {
     **dict.fromkeys(["LARGEST_INLINE_MATRIX", "SHARED_FUNCTION_OPS", "TILE_SIDE", "THREAD_TRIPS"], 2),
     "LEAST_TILED_SIDE": 5,
     "LAYOUT_GAIN": 0,
-    **dict.fromkeys(["L2_CACHE", "SPARSE_UPDATE"], 2),
+    **dict.fromkeys(["L2_CACHE", "SPARSE_UPDATE", "LEAST_STRUCTS"], 2),
 }
 
 

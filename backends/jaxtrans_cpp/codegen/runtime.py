@@ -15,6 +15,7 @@ from jaxtrans_cpp.codegen.expressions import plain_halves
 
 _SORTS = ("sort", "smallest", "argsort", "argsmallest", "refine_order", "top_k")
 _FFTS = ("fft", "fft_columns", "rfft", "irfft")
+_BATCHED = ("cholesky_each", "lu_each", "triangular_solve_each")
 _LINEAR_ALGEBRA = {
     **dict.fromkeys(("cholesky", "triangular_solve")),
     **dict.fromkeys(("geqrf", "householder_product"), scratch.qr),
@@ -33,6 +34,7 @@ _HEADERS: dict[object, str] = {
     "threads": "threads.h",
     "matmul": "matmul.h",
     **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
+    **dict.fromkeys(_BATCHED, "batched.h"),
     **dict.fromkeys(_FFTS, "fft.h"),
     loops.Print: "print.h",
 }
@@ -48,7 +50,7 @@ def _sort_bytes(dtype: DType, length: Dim) -> Dim:
 
 
 ROUTINES: dict[str, Callable[..., Dim] | None] = {
-    **dict.fromkeys(("matmul", "sin_each", "cos_each")),
+    **dict.fromkeys(("matmul", "sin_each", "cos_each", *_BATCHED)),
     **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},
     **dict.fromkeys(_FFTS, _in_bytes(scratch.fft)),

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from jaxtrans.ir import OPS, Dim, Region, dims
+from jaxtrans.ir import Dim, Region, dims
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips
@@ -178,14 +178,13 @@ def _by_rows(loop: n.For, width: int, writer: Writer) -> n.For:
 
 
 def short_loop(region: Region) -> int:
-    """The length up to which a procedure's rows count as structures, whose loops are unrolled."""
-    elements: Counter[Dim] = Counter()
-    for y in (y for op in region.walk() if OPS[op.name].elementwise for y in op.outputs):
-        is_many = typical(dims.product(y.shape[:-1])) >= machine.LEAST_STRUCTS
-        elements[y.shape[-1] if is_many and y.shape else 0] += typical(y.type.size)
-    widths = range(machine.SHORT_LOOP + 1, machine.WIDEST_STRUCT + 1)
-    main = [width for width in widths if width % machine.VECTOR_LANES and 2 * elements[width] > elements.total()]
-    return max([machine.SHORT_LOOP, *main])
+    """The length up to which rows count as structures. For wide ones, only a loop's many steps repay the new layout."""
+    carries = [y for op in region.walk() if op.name in ("for", "while") for y in op.outputs if y.shape]
+    largest = max(carries, key=lambda y: typical(y.type.size), default=None)
+    *rows, width = largest.shape if largest else (0,)
+    is_many = typical(dims.product(rows)) >= machine.LEAST_STRUCTS
+    is_wide = width in range(machine.SHORT_LOOP, machine.WIDEST_STRUCT + 1) and width != machine.VECTOR_LANES
+    return typical(width) if is_many and is_wide else machine.SHORT_LOOP
 
 
 def store_by_columns(block: Block, outputs: Iterable[Buffer], writer: Writer) -> Block:

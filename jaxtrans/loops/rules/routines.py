@@ -14,6 +14,7 @@ from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.target import Target
 
 Argument = Dim | bool | n.Pointer
+_LARGEST_BATCHED = 12
 
 
 def call_routine(
@@ -73,7 +74,16 @@ def _factorize(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
             name, arguments = "eigenvalues", arguments[:-2] + arguments[-1:]
         call_routine(lowering, name, inputs[0].dtype, arguments, sizes, work=4 * rows * rows * columns)
 
-    lowering.writer.nest(batch, one)
+    sides, count = [side for x in inputs for side in x.shape[-2:]], dims.product(batch)
+    is_small = all(side in range(1, _LARGEST_BATCHED + 1) for side in sides) and inputs[0].dtype.kind == "float"
+    if f"{op.name}_each" in routines and is_small and typical(count) >= machine.VECTOR_LANES:
+        pointers = [x.pointer() for x in inputs] + [y.pointer((), True) for y in outputs]
+        name, arguments, _ = _SIGNATURES[op.name](op, rows, columns, *pointers)
+        call_routine(
+            lowering, f"{name}_each", inputs[0].dtype, [count, *arguments], work=4 * count * rows * rows * columns
+        )
+    else:
+        lowering.writer.nest(batch, one)
     return list(outputs)
 
 

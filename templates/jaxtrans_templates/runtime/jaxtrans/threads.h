@@ -25,7 +25,7 @@ namespace threads {
 
 // Libraries of different releases may pass this to each other: a change needs a new name for `jaxtrans_threads_1`.
 struct Loop {
-  void (*run)(const void* body, Index first, Index end, void* scratch);
+  void (*run)(const void* body, Index first, Index end, void* scratch) noexcept;
   const void* body;
   Index start, stop;
   Index multiple;  // Of the iterations in a piece.
@@ -94,14 +94,13 @@ class Pool {
     const Index count = loop->stop - loop->start, least = count / (threads * pieces_per_thread) / loop->multiple;
     loop_ = *loop;
     piece_ = (least ? least : 1) * loop->multiple;
-    const uint64_t pieces = uint64_t((count + piece_ - 1) / piece_);
+    const Index pieces = (count + piece_ - 1) / piece_;
     set(unfinished_, int(pieces));
     set(threads_, threads);
     set(scratch_bytes_, loop->scratch.bytes);
     const uint64_t round = get(round_) + 1;
     for (int k = 0; k < threads; ++k) {
-      const uint64_t front = pieces * uint64_t(k) / uint64_t(threads), back = pieces * uint64_t(k + 1) / uint64_t(threads);
-      set(members_[k].share, round << 32 | front << 16 | back);
+      set(members_[k].share, round << 32 | uint64_t(pieces * k / threads) << 16 | uint64_t(pieces * (k + 1) / threads));
     }
     set(round_, round);
     started_.notify();
@@ -171,10 +170,11 @@ inline Pool pool;
 // Starts the helpers that are missing, and gives the number of threads that there then are for the loop.
 inline int Pool::hire(int threads) {
   if (helpers_ + 1 >= threads) return threads;
-  static struct Lifetime {
-    Lifetime() { pthread_atfork(nullptr, nullptr, [] { pool = Pool(); }); }
-    ~Lifetime() { pool.close(); }
-  } lifetime;
+  if (static bool is_registered = false; !is_registered) {
+    is_registered = true;
+    pthread_atfork(nullptr, nullptr, [] { pool = Pool(); });
+    atexit([] { pool.close(); });
+  }
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, 8 << 20);
@@ -182,9 +182,12 @@ inline int Pool::hire(int threads) {
   sigset_t all, own;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &own);
-  const auto start = [](void* member) -> void* { return pool.help(int(static_cast<Member*>(member) - pool.members_)), nullptr; };
-  for (Member* next; helpers_ + 1 < threads; ++helpers_) {
-    next = &members_[helpers_ + 1];
+  const auto start = [](void* member) -> void* {
+    pool.help(int(static_cast<Member*>(member) - pool.members_));
+    return nullptr;
+  };
+  for (; helpers_ + 1 < threads; ++helpers_) {
+    Member* const next = &members_[helpers_ + 1];
     if (pthread_create(&next->thread, &attributes, start, next) != 0) break;
   }
   pthread_sigmask(SIG_SETMASK, &own, nullptr);
@@ -223,8 +226,12 @@ extern "C" __attribute__((used, visibility("default"))) inline Runner jaxtrans_t
 }
 
 // Whether a loop that starts now would get helpers.
-inline bool are_free() { return thread_count() > 1 && !omp_in_parallel() && runner(nullptr); }
-inline bool run_with_helpers(const Loop& loop) { return are_free() && runner(&loop); }
+// Without `nothrow`, a caller in C would have to link the C++ library.
+__attribute__((nothrow, noinline)) inline bool are_free() {
+  return thread_count() > 1 && !omp_in_parallel() && runner(nullptr);
+}
+
+__attribute__((nothrow, noinline)) inline bool run_with_helpers(const Loop& loop) { return are_free() && runner(&loop); }
 
 #else
 
@@ -233,14 +240,17 @@ constexpr bool run_with_helpers(const Loop&) { return false; }
 
 #endif
 
+// It stays a call, since the next loop may put other types in the same scratch.
+template <class Piece>
+JT_NOINLINE void run(const void* piece, Index first, Index end, void* scratch) noexcept {
+  (*static_cast<const Piece*>(piece))(first, end, scratch);
+}
+
 // `piece(first, end, scratch)` runs some of the iterations.
 template <class Piece>
 inline void share(Index start, Index stop, bool is_large, Index multiple, Scratch scratch, const Piece& piece) {
-  const auto run = [](const void* body, Index first, Index end, void* memory) JT_NOINLINE {
-    (*static_cast<const Piece*>(body))(first, end, memory);
-  };
-  const Loop loop = {run, &piece, start, stop, multiple, scratch, ThreadState::now(), thread_count()};
-  if (!is_large || stop - start < 2 || !run_with_helpers(loop)) run(&piece, start, stop, scratch.memory);
+  const Loop loop = {run<Piece>, &piece, start, stop, multiple, scratch, ThreadState::now(), thread_count()};
+  if (!is_large || stop - start < 2 || !run_with_helpers(loop)) run<Piece>(&piece, start, stop, scratch.memory);
 }
 
 // The copy of `body` lets what it has captured stay in registers.
