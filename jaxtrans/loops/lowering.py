@@ -134,7 +134,7 @@ class Lowering:
         # A stencil reads each element several times, and a stage that fits the cache is cheap to store.
         shifts = sum(user is not None and user.name == "slice" for user in self.usage.users[value])
         is_cached = typical(array.size) * array.dtype.numpy.itemsize <= machine.L2_CACHE
-        uses = shifts if is_cached and shifts > 2 else 1
+        uses = shifts if shifts > (2 if is_cached else machine.MOST_LAZY_TAPS) else 1
         is_cheap = array.cost * uses <= machine.RECOMPUTE_COST and len(array.reads) <= 2
         return value in self.usage.shared and (is_result or not is_cheap)
 

@@ -76,6 +76,8 @@ LAZY_CONCATENATION = 256
 """Elements from which a concatenation stays a view. Each of its users then has its loops split."""
 MOST_LAZY_PARTS = 4
 """Parts of such a view. With more, the split loops grow larger than a copy is slow."""
+MOST_LAZY_TAPS = 9
+"""Slices of one large padded array. With more it is stored, for the same reason."""
 MOST_SPLIT_STATEMENTS = 2500
 """Statements that splitting one loop may give, as each piece copies its body."""
 

@@ -1,4 +1,4 @@
-"""Loads kernels so that they share one pool of threads, and so that OpenMP's and OpenBLAS's threads do no harm."""
+"""Loads kernels so that OpenMP's and OpenBLAS's threads share the cores, and survive a fork."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,6 @@ from jaxtrans.errors import BuildError
 _SHORT_WAITS = {"GOMP_SPINCOUNT": "10000", "KMP_BLOCKTIME": "1", "OPENBLAS_THREAD_TIMEOUT": "20"}
 _OMP_PAUSE_SOFT = 1
 _environment_lock = threading.Lock()
-_first_pool: list[int | None] = [None]
 
 
 def available_cores() -> int:
@@ -52,9 +51,6 @@ def open_library(path: Path) -> ctypes.CDLL:
             raise BuildError(f"cannot load the compiled program: {error}") from None
         if hasattr(library, "omp_get_max_threads"):
             library.omp_get_max_threads()  # LLVM's OpenMP reads its settings at the first call.
-        if hasattr(library, "jaxtrans_threads_1"):
-            join = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(function_address(library, "jaxtrans_threads_1"))
-            _first_pool[:] = [join(_first_pool[0])]
     if hasattr(library, "omp_pause_resource_all"):
         _pause_before_fork(function_address(library, "omp_pause_resource_all"))
     return library

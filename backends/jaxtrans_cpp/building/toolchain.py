@@ -33,7 +33,7 @@ _INSTALL_HINT = (
     "macOS: xcode-select --install), or name a compiler in the CXX environment variable."
 )
 _REQUIRED_FLAGS = ("-std=c++17", "-fPIC")
-_KERNEL_FLAGS = ("-O3", "-DJAXTRANS_CONNECT_BLAS", "-DJAXTRANS_INTERRUPTIBLE")
+_KERNEL_FLAGS = ("-O3", "-DJAXTRANS_CONNECT_BLAS", "-DJAXTRANS_CONNECT_THREADS", "-DJAXTRANS_INTERRUPTIBLE")
 _SHARED_FLAGS = [
     line.split()
     for line in (TEMPLATES / "cmake/compiler_flags.txt").read_text(encoding="utf-8").splitlines()

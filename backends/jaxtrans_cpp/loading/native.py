@@ -24,7 +24,7 @@ from numpy.typing import DTypeLike, NDArray
 from jaxtrans.errors import ArgumentError, BuildError, MissingToolError, ProgramError
 from jaxtrans_cpp.building import toolchain
 from jaxtrans_cpp.building.threads import function_address, open_library
-from jaxtrans_cpp.loading import blas
+from jaxtrans_cpp.loading import blas, pool
 
 # A shape and a dtype. A dimension that is not an integer is symbolic.
 LeafType = tuple[Sequence[object], DTypeLike]
@@ -85,9 +85,10 @@ def load_kernel(
     release_gil: bool = True,
     is_interruptible: bool = False,
 ) -> Kernel:
-    """Loads the entry `symbol` of `library`, and connects it to BLAS if it uses any."""
+    """Loads the entry `symbol` of `library`, and connects it to BLAS and to threads if it uses them."""
     handle = open_library(library)
     blas.connect(handle)
+    pool.connect(handle)
     input_types = [_normalize(*leaf) for leaf in inputs]
     compiled = _caller().Kernel(
         function_address(handle, symbol),

@@ -8,6 +8,9 @@ from jax import Array, lax
 from jaxtrans.legalize.decompositions.common import Ints, Table, is_empty, is_static
 from jaxtrans.legalize.decompositions.windows import fold_windows, window_counts
 
+# Written out, the taps are one pass over the image.
+_MOST_UNROLLED_TAPS = 25
+
 
 def conv(
     lhs: Array,
@@ -82,7 +85,13 @@ def _weighted_shifts(images: Array, kernel: Array, counts: list[int], strides: I
 
     zeros = jnp.zeros((images.shape[0], *counts, groups), images.dtype)
     total: Array = fold_windows(
-        add_tap, zeros, [images.squeeze(-1)], (1, *sizes, 1), (1, *strides, 1), (1, *dilation, 1)
+        add_tap,
+        zeros,
+        [images.squeeze(-1)],
+        (1, *sizes, 1),
+        (1, *strides, 1),
+        (1, *dilation, 1),
+        most_unrolled=_MOST_UNROLLED_TAPS,
     )
     return total
 

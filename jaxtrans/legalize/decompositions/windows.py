@@ -27,6 +27,8 @@ def fold_windows(
     sizes: Sequence[int],
     strides: Ints,
     dilation: Ints,
+    *,
+    most_unrolled: int = _MOST_UNROLLED,
 ) -> Any:
     """Runs `totals = step(totals, elements, number)` for each place in a window, in row-major order.
 
@@ -42,7 +44,7 @@ def fold_windows(
     first = 0
     if totals is None:
         first, totals = 1, elements_at([0] * len(sizes))
-    if is_static(*sizes) and prod(sizes) <= _MOST_UNROLLED:
+    if is_static(*sizes) and prod(sizes) <= most_unrolled:
         for number, place in list(enumerate(itertools.product(*map(range, sizes))))[first:]:
             totals = step(totals, elements_at(place), number)
         return totals

@@ -107,10 +107,10 @@ def _choose(survey: _Survey, width: int) -> set[Buffer]:
     """Buffers that are copied to each other, or that one flat loop walks, change together or not at all."""
     named = {*survey.accesses, *(buffer for copy, _ in survey.copies for buffer in (copy.target, copy.source))}
     chosen = {buffer for buffer in named if survey.can_change(buffer, width)}
-    flat: dict[n.Variable, set[Buffer]] = defaultdict(set)
+    flat: dict[tuple[n.Variable, Dim], set[Buffer]] = defaultdict(set)
     for access in (access for buffer in chosen for access in survey.accesses[buffer]):
         if access.loop and not _split(access.offset, width):
-            flat[access.loop.counter].add(access.buffer)
+            flat[access.loop.counter, access.buffer.size].add(access.buffer)
     groups = {buffer: {buffer} for buffer in chosen}
     for linked in (*flat.values(), *({copy.target, copy.source} for copy, _ in survey.copies)):
         joint = set[Buffer]().union(*(groups[buffer] for buffer in linked & chosen & survey.own))

@@ -23,24 +23,27 @@ _DEEPEST_NEST = 2
 
 def in_tiles(module: Module, target: Target) -> Module:
     """`module` with `tiles` ops wherever the cost model expects a gain."""
-    functions = {key: replace(f, body=_tiled(f.body, target.threads)) for key, f in module.functions.items()}
-    main = replace(module.main, body=_tiled(module.main.body, target.threads))
+    functions = {key: replace(f, body=_tiled(f.body, target)) for key, f in module.functions.items()}
+    main = replace(module.main, body=_tiled(module.main.body, target))
     return replace(module, main=main, functions=functions)
 
 
-def _tiled(region: Region, has_threads: bool, depth: int = 0) -> Region:
+def _tiled(region: Region, target: Target, depth: int = 0) -> Region:
     if depth == _DEEPEST_NEST or not any(map(is_large, region.walk())):
         return region
     graph = Graph(region)
-    for seed in filter(is_large, region.ops):
-        choices = [(*Model(group, has_threads).best(), group) for group in graph.groups(seed)]
+    for seed in filter(is_large, graph.seeds()):
+        choices = [(*Model(group, target).best(), group) for group in graph.groups(seed)]
         gain, size, group = max(choices, key=lambda choice: choice[0], default=(0, 0, None))
         if group and gain > 0:
             graph.substitute(group, tiled(group, size))
 
     def inside(op: Op[Any]) -> Op[Any]:
         is_tile = op.name == "tiles"
-        regions = tuple(_tiled(inner, has_threads and not is_tile, depth + is_tile) for inner in op.regions)
+        regions = tuple(
+            _tiled(inner, replace(target, threads=False) if is_tile else target, depth + is_tile)
+            for inner in op.regions
+        )
         return replace(op, regions=regions) if regions else op
 
     return replace(region, ops=tuple(map(inside, graph.ops)))

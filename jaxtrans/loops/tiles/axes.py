@@ -17,6 +17,8 @@ Access: TypeAlias = tuple[Value, int | None]
 
 VIEWS = frozenset(["reshape", "transpose", "broadcast", "rev", "slice"])
 FACTORIZATIONS = ("cholesky", "lu", "geqrf", "householder_product", "eigh", "triangular_solve", "svd")
+# Fusion ends at these: their operands and results lie in memory.
+BARRIERS = frozenset(["dot", "for", "while", "cond", "sort", "top_k", "fft", *FACTORIZATIONS])
 _REDUCING_OPS = {combine: f"reduce_{name}" for name, combine in REDUCTIONS.items()}
 
 

@@ -9,13 +9,12 @@ from jaxtrans.ir.builder import taken_shape
 from jaxtrans.loops import machine
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.indices import typical
-from jaxtrans.loops.tiles.axes import FACTORIZATIONS, VIEWS, Axis
+from jaxtrans.loops.target import Target
+from jaxtrans.loops.tiles.axes import BARRIERS, FACTORIZATIONS, VIEWS, Axis
 from jaxtrans.loops.tiles.groups import Group
 
 _RUNNING = ("cumsum", "cumprod", "cummax", "cummin")
 _UPDATES = ("put", "update_slice")
-# Fusion ends at these: their operands and results lie in memory.
-_BARRIERS = frozenset(["dot", "for", "while", "cond", "sort", "top_k", "fft", *FACTORIZATIONS])
 _LIVE_BUFFERS = 4
 
 
@@ -74,9 +73,10 @@ def _misses(footprint: float) -> float:
 class Model:
     """The costs of one group, in simple operations."""
 
-    def __init__(self, group: Group, has_threads: bool) -> None:
-        self._group, self._has_threads = group, has_threads
+    def __init__(self, group: Group, target: Target) -> None:
+        self._group, self._target = group, target
         self._makers = {y: op for op in group.members for y in op.outputs}
+        self._reduces = any(axis.reduction for axis in group.members.values())
         self._work = sum(map(_work, group.members))
         # Bytes of buffers, and those that go to memory and back without tiles: in all, and in each step of a loop.
         self._buffers: list[int] = []
@@ -85,6 +85,8 @@ class Model:
         self._serial = self._repeated = self._halo = 0.0
         self._edges = {(x, k) for axis in group.members.values() for x, k in axis.cuts if x not in self._makers}
         self._edges |= {(y, k) for y, k in group.exports.items() if k is not None}
+        # The elements and the runs of each sine, which the library is faster at, but only on short arrays.
+        self._sines: list[tuple[int, int]] = []
         self._count_buffers()
         for op, axis in group.members.items():
             self._count(op, axis, 1)
@@ -102,9 +104,9 @@ class Model:
         members, reads = self._group.members, Counter[Value]()
         stored: set[Value] = set()
         for op, axis in members.items():
-            if op.name in _BARRIERS:
+            if op.name in BARRIERS:
                 reads.update({self._source(x) for x, k in axis.reads if k is not None})
-            if op.name in _BARRIERS or op.name in _UPDATES + _RUNNING:
+            if op.name in BARRIERS or op.name in _UPDATES + _RUNNING:
                 stored.update(y for y, k in axis.writes if k is not None)
         shifts = Counter(self._source(op.inputs[0]) for op, axis in members.items() if axis.shift is not None)
         stored.update(x for x in (*reads, *(x for x in shifts if shifts[x] > 1)) if x in self._makers)
@@ -128,6 +130,10 @@ class Model:
         if op.name == "dot":
             whole = sum(_bytes(x) for x, k in axis.reads if k is None)
             self._repeated += runs * whole * machine.BYTE_COST
+        elif (
+            f"{op.name}_each" in self._target.routines and OPS[op.name].elementwise and op.output.dtype.kind == "float"
+        ):
+            self._sines.append((_size(op.output), runs))
         elif op.name in ("put", *_RUNNING) and runs == 1 and op.attrs.axis == 0:
             self._serial += _work(op) + self._inlined_work(op)
         elif op.regions:
@@ -150,7 +156,7 @@ class Model:
         found = [op]
         for user in found:
             makers = dict.fromkeys(self._makers[x] for x in user.inputs if x in self._makers)
-            found += [maker for maker in makers if maker.name not in _BARRIERS and maker not in found]
+            found += [maker for maker in makers if maker.name not in BARRIERS and maker not in found]
         return sum(map(_work, found[1:]))
 
     def best(self) -> tuple[float, int]:
@@ -165,15 +171,18 @@ class Model:
         length, work, footprint = self._group.length, self._work, self._footprint
         count, part = -(-length // size), footprint * size / length
         # A tile of one is cut again, along another axis.
-        gain = (self._traffic + self._step_traffic) * (_misses(footprint) - _misses(part) * (size > 1))
+        gain = (self._traffic + self._step_traffic) * (_misses(footprint) - _misses(part) * (size > 1 or self._reduces))
         gain += self._step_traffic / 2 * (_spill(footprint, machine.L1_CACHE) - _spill(part, machine.L1_CACHE))
+        for elements, times in self._sines:
+            is_shortened = elements * size / length <= machine.LONGEST_ROUTINE_MAP < elements
+            gain += is_shortened * 2 * machine.FUNCTION_COST * elements * times
         if any(op.name == "while" for op in self._group.members):
             # A tile runs until its slowest item ends, and the slowest of many is slower.
             gain += work / 2 * (1 - math.log(size) / math.log(length))
         cost = count * (machine.TILE_COST + self._halo) + (count - 1) * self._repeated
         # Where the last tile overlaps, all results are copied out, and the terms of a reduction are masked.
         cost += work * (count * size / length - 1) + self._copies / 2 + work / 16 * bool(length % size)
-        if self._has_threads:
+        if self._target.threads:
             gain += self._serial * (1 - 1 / machine.CORES)
             cost += work / count / machine.THREAD_TRIPS + work * (count % machine.CORES) / count
         runs = {(x, k): _run(x, k) * size / length for x, k in self._edges}

@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxtrans.ir import OPS, Constant, Op, Region, Value
 from jaxtrans.loops import machine
-from jaxtrans.loops.tiles.axes import VIEWS, Axis, along, axes, has_effects
+from jaxtrans.loops.indices import typical
+from jaxtrans.loops.tiles.axes import BARRIERS, VIEWS, Axis, along, axes, has_effects
 
 
 @dataclass
@@ -49,24 +50,29 @@ class Graph:
                 self._users[value].append(op)
         self._results = set(region.results)
         self._taken: set[Op[Any]] = set()
-        self._tried: set[tuple[Op[Any], object]] = set()
+        self._tried: set[tuple[Op[Any], object, int]] = set()
         self._place = 0
 
+    def seeds(self) -> Iterator[Op[Any]]:
+        """The ops in order, as they are after each substitution, without those that it has made."""
+        while self._place < len(self.ops):
+            seed = self.ops[self._place]
+            if seed not in self._taken and not _is_free(seed):
+                yield seed
+            self._place += self.ops[self._place] is seed
+
     def groups(self, seed: Op[Any]) -> Iterator[Group]:
-        """Those that start at `seed`, which comes after the last one asked about, and that no earlier one had."""
-        if seed in self._taken or _is_free(seed):
-            return
+        """Those that start at the latest seed, and that no earlier one had."""
+        ahead = self.ops[self._place : self._place + machine.MOST_GROUPED_OPS]
         for axis in axes(seed):
-            if (seed, axis.reads + axis.writes) in self._tried:
-                continue
-            self._place = self.ops.index(seed)
-            ahead = self.ops[self._place : self._place + machine.MOST_GROUPED_OPS]
             seen: list[list[Op[Any]]] = []
-            for allows in (self._may_reduce, _is_parallel, _may_have_halo):
-                group = self._grown(ahead, axis, allows) if allows(seed, axis) else None
-                if group and [*group.members] not in seen:
+            for kind, allows in enumerate([self._may_reduce, _is_parallel, _may_have_halo, _with_one_barrier()]):
+                if (seed, axis.reads + axis.writes, kind) in self._tried or not allows(seed, axis):
+                    continue
+                group = self._grown(ahead, axis, allows)
+                self._tried.update((op, own.reads + own.writes, kind) for op, own in group.members.items())
+                if _measure(group) and [*group.members] not in seen:
                     seen.append([*group.members])
-                    self._tried.update((op, own.reads + own.writes) for op, own in group.members.items())
                     yield group
 
     def substitute(self, group: Group, ops: Sequence[Op[Any]]) -> None:
@@ -88,7 +94,7 @@ class Graph:
             return isinstance(start, Constant) and bool((start.array == start.dtype.identity(op.attrs.combine)).all())
         return axis.shift is None
 
-    def _grown(self, ahead: list[Op[Any]], first: Axis, allows: Callable[[Op[Any], Axis], bool]) -> Group | None:
+    def _grown(self, ahead: list[Op[Any]], first: Axis, allows: Callable[[Op[Any], Axis], bool]) -> Group:
         open_ops, reached, visited = set(ahead) - self._taken, {ahead[0]: first}, set()
         pending = first.cuts
         for value, k in pending:
@@ -100,8 +106,10 @@ class Graph:
                     reached[op] = axis
                     pending += axis.cuts
         group = _in_order(ahead, reached)
+        if idle := _idle(group):
+            group = _in_order(ahead, {op: axis for op, axis in group.members.items() if op not in idle})
         self._export(group)
-        return group if _measure(group) else None
+        return group
 
     def _export(self, group: Group) -> None:
         """Finds what is needed after the loop. A view is made again there, if that saves storing it."""
@@ -123,6 +131,31 @@ def _is_parallel(op: Op[Any], axis: Axis) -> bool:
 
 def _may_have_halo(op: Op[Any], axis: Axis) -> bool:
     return not axis.reduction and not op.regions and (axis.shift is not None or len(lengths(axis)) == 1)
+
+
+def _with_one_barrier() -> Callable[[Op[Any], Axis], bool]:
+    """A product with what comes just before and after it, for when a larger group has too much that it must export."""
+    found: list[Op[Any]] = []
+
+    def allows(op: Op[Any], axis: Axis) -> bool:
+        if op.name in BARRIERS and axis.shift is None:
+            found.append(op)
+            return op is found[0]
+        return _is_parallel(op, axis)
+
+    return allows
+
+
+def _idle(group: Group) -> set[Op[Any]]:
+    """The members that make data larger for ops outside alone, as the patches of a later convolution do."""
+    needed: set[Value] = set()
+    idle: set[Op[Any]] = set()
+    for op, axis in reversed(group.members.items()):
+        if op.name not in ("pad", "take", *VIEWS) or not needed.isdisjoint(op.outputs):
+            needed.update(x for x, _ in axis.reads)
+        elif typical(op.output.type.size) > typical(op.inputs[0].type.size):
+            idle.add(op)
+    return idle
 
 
 def _is_free(op: Op[Any]) -> bool:

@@ -1,244 +1,20 @@
-// Parallel loops. The calling thread starts on a loop at once, and helpers take what it has not reached yet, so a
-// helper that gets no core holds nobody up. OpenMP only says how many threads there are; without it, there is one.
+// Parallel loops. OpenMP says how many threads they may have; without it, they have one.
 #ifndef JAXTRANS_THREADS_H
 #define JAXTRANS_THREADS_H
 
 #include "jaxtrans/config.h"
-
-#ifdef _OPENMP
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <time.h>
-#endif
+#include "jaxtrans/pool.h"
 
 namespace jt {
-
-// Memory of which each thread of a loop needs its own. This is the caller's, and helpers bring theirs.
-struct Scratch {
-  void* memory;
-  Index bytes;
-};
-
 namespace threads {
 
-// Libraries of different releases may pass this to each other: a change needs a new name for `jaxtrans_threads_1`.
-struct Loop {
-  void (*run)(const void* body, Index first, Index end, void* scratch) noexcept;
-  const void* body;
-  Index start, stop;
-  Index multiple;  // Of the iterations in a piece.
-  Scratch scratch;
-  ThreadState state;
-  int threads;
-};
-
-#ifdef _OPENMP
-
-template <class T>
-JT_INLINE T get(const T& x) { return __atomic_load_n(&x, __ATOMIC_SEQ_CST); }
-
-template <class T>
-JT_INLINE void set(T& x, T value) { __atomic_store_n(&x, value, __ATOMIC_SEQ_CST); }
-
-template <class T>
-JT_INLINE T add(T& x, T value) { return __atomic_add_fetch(&x, value, __ATOMIC_SEQ_CST); }
-
-// A place to wait: first awake, since waking a thread takes tens of microseconds, and then asleep.
-class Signal {
- public:
-  template <class Condition>
-  void await(Condition holds, int64_t nanoseconds_awake) {
-    for (int64_t end = 0; !end || now() < end; sched_yield()) {
-      for (int i = 0; i < 2000; ++i) {
-        if (holds()) return;
-      }
-      if (!end) end = now() + nanoseconds_awake;
-    }
-    pthread_mutex_lock(&mutex_);
-    add(sleepers_, 1);
-    while (!holds()) pthread_cond_wait(&changed_, &mutex_);
-    add(sleepers_, -1);
-    pthread_mutex_unlock(&mutex_);
-  }
-
-  void notify() {
-    if (get(sleepers_) == 0) return;
-    pthread_mutex_lock(&mutex_);
-    pthread_mutex_unlock(&mutex_);
-    pthread_cond_broadcast(&changed_);
-  }
-
- private:
-  static int64_t now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
-  }
-
-  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t changed_ = PTHREAD_COND_INITIALIZER;
-  int sleepers_ = 0;
-};
-
-// Each thread has a share of a loop's pieces, the same from loop to loop so that its cache stays useful. It works from
-// the front of its own share, and then from the back of the others'.
-class Pool {
- public:
-  // False if the pool is taken: by the loop around this one, or by another caller. Null only asks.
-  bool run(const Loop* loop) {
-    if (get(is_taken_) || !loop) return !loop && !get(is_taken_);
-    if (__atomic_exchange_n(&is_taken_, true, __ATOMIC_SEQ_CST)) return false;
-    const int threads = hire(loop->threads < most_threads ? loop->threads : most_threads);
-    const Index count = loop->stop - loop->start, least = count / (threads * pieces_per_thread) / loop->multiple;
-    loop_ = *loop;
-    piece_ = (least ? least : 1) * loop->multiple;
-    const Index pieces = (count + piece_ - 1) / piece_;
-    set(unfinished_, int(pieces));
-    set(threads_, threads);
-    set(scratch_bytes_, loop->scratch.bytes);
-    const uint64_t round = get(round_) + 1;
-    for (int k = 0; k < threads; ++k) {
-      set(members_[k].share, round << 32 | uint64_t(pieces * k / threads) << 16 | uint64_t(pieces * (k + 1) / threads));
-    }
-    set(round_, round);
-    started_.notify();
-    work(0, threads, round, loop->scratch.memory);
-    // Once this thread sleeps, a helper that has lost its core in the middle of a piece gets this one.
-    finished_.await([&] { return get(unfinished_) == 0; }, caller_awake);
-    set(is_taken_, false);
-    return true;
-  }
-
-  // Helpers must be gone before their code is unloaded.
-  void close() {
-    if (__atomic_exchange_n(&is_taken_, true, __ATOMIC_SEQ_CST)) return;
-    set(round_, closed);
-    started_.notify();
-    for (int k = 1; k <= helpers_; ++k) pthread_join(members_[k].thread, nullptr);
-  }
-
- private:
-  static constexpr int most_threads = 256, pieces_per_thread = 16;
-  static constexpr int64_t caller_awake = 50000, helper_awake = 500000;
-  static constexpr uint64_t closed = ~uint64_t(0);
-
-  struct alignas(64) Member {
-    uint64_t share = 0;  // The round, the first piece that is left, and the end of those.
-    pthread_t thread = {};
-  };
-
-  int hire(int threads);
-  void help(int number);
-
-  // The piece that this thread now has to run, or -1. Until that is finished, the loop stays the same.
-  static Index claim(uint64_t& share, uint64_t round, bool is_own) {
-    for (uint64_t seen = get(share);;) {
-      const uint64_t front = seen >> 16 & 0xffff, back = seen & 0xffff, next = is_own ? seen + 0x10000 : seen - 1;
-      if (seen >> 32 != (round & 0xffffffff) || front == back) return -1;
-      if (__atomic_compare_exchange_n(&share, &seen, next, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
-        return Index(is_own ? front : back - 1);
-      }
-    }
-  }
-
-  void work(int number, int threads, uint64_t round, void* scratch) {
-    int done = 0;
-    for (int k = 0; k < threads; ++k) {
-      for (Index piece; (piece = claim(members_[(number + k) % threads].share, round, k == 0)) >= 0; ++done) {
-        const Adopted adopted(loop_.state);
-        const Index first = loop_.start + piece * piece_;
-        loop_.run(loop_.body, first, loop_.stop - first < piece_ ? loop_.stop : first + piece_, scratch);
-      }
-    }
-    if (done && add(unfinished_, -done) == 0) finished_.notify();
-  }
-
-  Member members_[most_threads];
-  Loop loop_ = {};
-  Index piece_ = 0, scratch_bytes_ = 0;
-  int helpers_ = 0, threads_ = 0;
-  bool is_taken_ = false;
-  alignas(64) uint64_t round_ = 0;
-  alignas(64) int unfinished_ = 0;
-  Signal started_, finished_;
-};
-
-inline Pool pool;
-
-// Starts the helpers that are missing, and gives the number of threads that there then are for the loop.
-inline int Pool::hire(int threads) {
-  if (helpers_ + 1 >= threads) return threads;
-  if (static bool is_registered = false; !is_registered) {
-    is_registered = true;
-    pthread_atfork(nullptr, nullptr, [] { pool = Pool(); });
-    atexit([] { pool.close(); });
-  }
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 8 << 20);
-  // Signals are for the host's own threads.
-  sigset_t all, own;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &own);
-  const auto start = [](void* member) -> void* {
-    pool.help(int(static_cast<Member*>(member) - pool.members_));
-    return nullptr;
-  };
-  for (; helpers_ + 1 < threads; ++helpers_) {
-    Member* const next = &members_[helpers_ + 1];
-    if (pthread_create(&next->thread, &attributes, start, next) != 0) break;
-  }
-  pthread_sigmask(SIG_SETMASK, &own, nullptr);
-  pthread_attr_destroy(&attributes);
-  return helpers_ + 1;
-}
-
-inline void Pool::help(int number) {
-  void* scratch = nullptr;
-  Index room = 0;
-  for (uint64_t round = 0; round != closed;) {
-    started_.await([&] { return get(round_) != round; }, helper_awake);
-    round = get(round_);
-    // If these are of a later round, then this one has nothing left to claim.
-    const int threads = get(threads_);
-    if (const Index bytes = get(scratch_bytes_); bytes > room && number < threads) {
-      free(scratch);
-      room = posix_memalign(&scratch, 64, size_t(bytes)) == 0 ? bytes : 0;
-      if (room == 0) {
-        scratch = nullptr;
-        continue;
-      }
-    }
-    if (number < threads) work(number, threads, round, scratch);
-  }
-  free(scratch);
-}
-
-using Runner = bool (*)(const Loop*);
-inline bool run_on_own_pool(const Loop* loop) { return pool.run(loop); }
-inline Runner runner = run_on_own_pool;
-
-// Gives this library's runner. With another library's, which must then stay loaded, the two have one pool.
-extern "C" __attribute__((used, visibility("default"))) inline Runner jaxtrans_threads_1(Runner other) {
-  return other ? runner = other : runner;
-}
-
 // Whether a loop that starts now would get helpers.
-// Without `nothrow`, a caller in C would have to link the C++ library.
-__attribute__((nothrow, noinline)) inline bool are_free() {
-  return thread_count() > 1 && !omp_in_parallel() && runner(nullptr);
-}
-
-__attribute__((nothrow, noinline)) inline bool run_with_helpers(const Loop& loop) { return are_free() && runner(&loop); }
-
-#else
-
-constexpr bool are_free() { return false; }
-constexpr bool run_with_helpers(const Loop&) { return false; }
-
+inline bool are_free() {
+#ifdef _OPENMP
+  if (omp_in_parallel()) return false;
 #endif
+  return thread_count() > 1 && runner(nullptr);
+}
 
 // It stays a call, since the next loop may put other types in the same scratch.
 template <class Piece>
@@ -250,7 +26,7 @@ JT_NOINLINE void run(const void* piece, Index first, Index end, void* scratch) n
 template <class Piece>
 inline void share(Index start, Index stop, bool is_large, Index multiple, Scratch scratch, const Piece& piece) {
   const Loop loop = {run<Piece>, &piece, start, stop, multiple, scratch, ThreadState::now(), thread_count()};
-  if (!is_large || stop - start < 2 || !run_with_helpers(loop)) run<Piece>(&piece, start, stop, scratch.memory);
+  if (!is_large || stop - start < 2 || !are_free() || !runner(&loop)) run<Piece>(&piece, start, stop, scratch.memory);
 }
 
 // The copy of `body` lets what it has captured stay in registers.
