@@ -23,19 +23,6 @@ def f32(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-@pytest.fixture
-def lowered(monkeypatch):
-    """Gives the loop program that the cpp target prints for a function."""
-    programs, lower = [], loops.lower
-    monkeypatch.setattr(loops, "lower", lambda *arguments: programs.append(lower(*arguments)) or programs[-1])
-
-    def run(function, *arguments, **options):
-        jaxtrans.transpile(function, *arguments, target="cpp", options=options)
-        return programs[-1]
-
-    return run
-
-
 def statements(block, kind):
     return [statement for statement in loops.walk(block) if isinstance(statement, kind)]
 
@@ -54,7 +41,7 @@ def test_an_elementwise_graph_is_one_loop_without_buffers(lowered):
 def test_shared_values_need_no_workspace_when_rows_are_long(lowered, shape):
     def f(x, bias):
         shared = jnp.exp(x + bias)
-        return jnp.sin(shared), jnp.cos(shared)
+        return jnp.tanh(shared), jnp.log1p(shared)
 
     assert lowered(f, f32(*shape), f32(shape[1])).main.workspace_bytes == 0
 

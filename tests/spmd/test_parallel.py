@@ -184,7 +184,7 @@ def heavy(x, w):
     return lax.psum(y[:3], "i"), jnp.cumsum(y) / (x - x)
 
 
-@pytest.mark.parametrize(("target", "sign"), [("numpy", "ThreadPoolExecutor"), ("cpp", "JT_PARALLEL_FOR")])
+@pytest.mark.parametrize(("target", "sign"), [("numpy", "ThreadPoolExecutor"), ("cpp", "jt::parallel_for")])
 @pytest.mark.filterwarnings("error")
 def test_large_shards_run_on_threads(target, sign):
     f, x, w = jax.pmap(heavy, "i", in_axes=(0, None)), numbers(4, 100_000), numbers(100_000, seed=1)

@@ -6,6 +6,7 @@ from jaxtrans.ir import Builder, Constant, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.ops import REDUCTIONS
+from jaxtrans.ir.roles import role_name
 from jaxtrans.ir.types import I32
 from jaxtrans.loops.tiles.axes import Axis
 from jaxtrans.loops.tiles.groups import Group
@@ -15,7 +16,10 @@ def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
     """The ops that define the group's exports, by tiles of this size."""
     tile, count = _Tile(group, size), -(-group.length // size)
     body = tile.region()
-    stacks = {y: Value(Type((count, *y.shape), y.dtype), f"partial_{y.name or 'sum'}") for y in tile.whole}
+    for op in group.members:
+        for y in (y for y in op.outputs if y in group.exports):
+            y.name = y.name or role_name(op)
+    stacks = {y: Value(Type((count, *y.shape), y.dtype), f"partial_{y.name}") for y in tile.whole}
     outputs = tuple(stacks.get(y, y) for y in group.exports)
     reads = tuple((k, tile.scale(x, k), low) for x, k, low, _ in tile.windows)
     spec = a.Tiles(group.length, size, reads, tuple(group.exports.values()))

@@ -104,7 +104,7 @@ def test_a_threaded_loop_over_math_functions_keeps_its_outputs_apart():
 
     x = np.linspace(-3, 3, 300_001, dtype=np.float32)
     program = cpp(f, x, 0.5)
-    assert "jt::on_threads" in program.source
+    assert "jt::parallel_simd" in program.source
     np.testing.assert_allclose(program(x, 0.5), f(x, 0.5), rtol=1e-5, atol=1e-6)
 
 
