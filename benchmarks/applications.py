@@ -16,7 +16,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from contenders import CONTENDERS, Batch, normal
+from contenders import CONTENDERS, Batch, normal, race
 from cpp_resources import workspace_bytes
 from jax import lax
 
@@ -164,11 +164,6 @@ def peaks():
         return function(*arguments) / min(timeit.repeat(lambda: function(*arguments), number=1, repeat=20))
 
     return rate(library.multiply, 10**7), rate(library.stream, x.size)
-
-
-def race(*batches):
-    """The best seconds of each, in turns."""
-    return map(min, zip(*([batch.seconds_per_call() for batch in batches] for _ in range(7))))
 
 
 def spin(is_spinning):

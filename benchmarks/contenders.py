@@ -64,6 +64,11 @@ class Batch:
         return timeit.timeit(self.run, number=1) / self.calls
 
 
+def race(*batches):
+    """The best seconds of each, in turns."""
+    return map(min, zip(*([batch.seconds_per_call() for batch in batches] for _ in range(7))))
+
+
 def measure(benchmark, group, contender, function, args, reference):
     """`reference` is jax.jit's result."""
     if group not in _RIVALS:

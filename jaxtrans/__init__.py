@@ -17,8 +17,10 @@ if TYPE_CHECKING:
     from jaxtrans.check import Report
     from jaxtrans.driver.registry import targets
     from jaxtrans.frontend.foreign import register_decomposition
+    from jaxtrans.jitting import jit
     from jaxtrans.nans import find_nan
     from jaxtrans.program import Program
+    from jaxtrans.runtime.loading import load
     from jaxtrans.shrinking import shrink
 
 __all__ = [
@@ -31,6 +33,8 @@ __all__ = [
     "TranspileError",
     "UnsupportedError",
     "find_nan",
+    "jit",
+    "load",
     "register_decomposition",
     "shrink",
     "targets",
@@ -42,6 +46,8 @@ _MODULE_OF = {
     "Program": "program",
     "Report": "check",
     "find_nan": "nans",
+    "jit": "jitting",
+    "load": "runtime.loading",
     "register_decomposition": "frontend.foreign",
     "shrink": "shrinking",
     "targets": "driver.registry",

@@ -7,6 +7,7 @@ from jaxtrans.driver.pipeline import Pass, emit, transform
 from jaxtrans.driver.registry import backend_class
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.program import Program
+from jaxtrans.progress import stage
 
 
 def transpile(
@@ -46,7 +47,8 @@ def transpile(
         TranspileError: `f` cannot be traced, or another argument is not valid.
     """
     backend = backend_class(target)(options)
-    traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
-    with traced.settings.applied():
+    with stage("Tracing"):
+        traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
+    with stage(f"Translating {traced.name}"), traced.settings.applied():
         program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure)
         return Program(emit(program, backend))

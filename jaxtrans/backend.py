@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.ir import Module, Op, leaf_paths, map_tree, sizes
 
-__all__ = ["INTERFACE_VERSION", "Backend", "Example", "Output", "from_flat"]
+__all__ = ["INTERFACE_VERSION", "Backend", "CallContext", "Example", "Output", "from_flat"]
 
 INTERFACE_VERSION = 2
 
@@ -30,6 +30,8 @@ class Output:
     """One text for stdout, if `source` does not work by itself."""
     weights_file: str | None = None
     """The side file that even `standalone` needs."""
+    requirements: tuple[str, ...] | None = None
+    """What pip installs with the saved folder. None if Python cannot import the program."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,18 @@ class Example:
     results: list[Any]
     allowances: list[Any]
     """For each element of each result, how far from it a correct value may lie; infinite where any value will do."""
+
+
+@dataclass(frozen=True)
+class CallContext:
+    """How a compiled function is called, and what must hold beside its arguments' shapes and dtypes."""
+
+    is_flat: bool = False
+    """Whether it takes the leaves as its arguments, and returns a tuple of leaves."""
+    weak_types: Sequence[bool] | None = None
+    """Whether each leaf has to be weakly typed, as Python's numbers are, or must not be. An int is then no float."""
+    settings: Sequence[tuple[Any, object]] = ()
+    """With `weak_types`: JAX's settings, each with the very object that its `value` has to be."""
 
 
 class Backend(ABC):
@@ -85,7 +99,7 @@ class Backend(ABC):
 
         The result takes and returns the trees of `module.signature`. Unless the backend `traces_jax`, each leaf that
         it is given is a NumPy array of the right shape and dtype, in any memory layout. It must not need the files
-        once it has been returned.
+        once it has been returned. For `jaxtrans.load` and after pickling, `module` is an outline, without ops.
         """
 
     def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,6 +107,12 @@ class Backend(ABC):
 
         The result gets the user's arguments as they are, and passes any call that is not an exact fit to `fallback`.
         """
+        return fallback
+
+    def accelerate_in(
+        self, context: CallContext, loaded: Callable[..., Any], fallback: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """As `accelerate`, for large trees and for `jaxtrans.jit`. A call in another context goes to `fallback` too."""
         return fallback
 
     def example_files(self, module: Module, example: Example) -> Mapping[str, str | bytes]:

@@ -5,15 +5,19 @@ import os
 import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from jaxtrans.backend import Backend
+from jaxtrans.backend import Backend, Output
 from jaxtrans.check import Report, running
 from jaxtrans.check.comparison import Tolerance
 from jaxtrans.check.recording import record
-from jaxtrans.driver.pipeline import Emitted
+from jaxtrans.driver.pipeline import Emitted, Transformed
+from jaxtrans.driver.registry import backend_class, target_of
 from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.ir import Module
+from jaxtrans.progress import stage
 from jaxtrans.runtime.calling import Caller, jax_function
+from jaxtrans.runtime.outlines import described, lacks_original, without_original
 from jaxtrans.runtime.saving import save_files
 
 
@@ -57,7 +61,7 @@ class Program:
 
         By default a value may be off by a small multiple of its dtype's precision, or by as much as rounding moves it.
         """
-        return running.check(self._emitted, self._load, None, args, kwargs, Tolerance(rtol, atol), seed)
+        return self._check(None, args, kwargs, Tolerance(rtol, atol), seed)
 
     def verify(
         self,
@@ -74,7 +78,7 @@ class Program:
         file = Path(path, emitted.file_name) if Path(path).is_dir() else Path(path)
         if not file.is_file():
             raise TranspileError(f"no such file: {file}")
-        return running.check(emitted, self._load, file.absolute(), args, kwargs, Tolerance(rtol, atol), seed)
+        return self._check(file.absolute(), args, kwargs, Tolerance(rtol, atol), seed)
 
     def as_jax(self) -> Callable[..., Any]:
         """The compiled code as a function that `jax.jit`, `vmap` and `grad` accept. It needs the cpp target."""
@@ -97,12 +101,15 @@ class Program:
         """
         emitted, path = self._emitted, Path(directory)
         files = dict(emitted.output.side_files)
-        if is_folder := path.suffix != emitted.backend.suffix or path.is_dir():
-            path /= emitted.file_name
-            files |= {**emitted.output.project_files, **(self._example_files() if example else {})}
-        files[path.name] = self.source
-        origin = emitted.program.trace.origin if is_folder else None
-        save_files(path.parent, path.name, files, overwrite=overwrite, origin=origin, is_whole=is_folder)
+        with stage(f"Saving {self.name}"):
+            if is_folder := path.suffix != emitted.backend.suffix or path.is_dir():
+                path /= emitted.file_name
+                files |= {**emitted.output.project_files, **(self._example_files() if example else {})}
+            files[path.name] = self.source
+            origin, program = emitted.program.trace.origin if is_folder else None, self._description(is_folder)
+            save_files(
+                path.parent, path.name, files, overwrite=overwrite, origin=origin, is_whole=is_folder, program=program
+            )
         return path
 
     def __repr__(self) -> str:
@@ -110,17 +117,38 @@ class Program:
         arguments, results = (", ".join(map(str, types)) for types in (program.argument_types, program.result_types))
         return f"<jaxtrans.Program {self._emitted.file_name}: ({arguments}) -> ({results})>"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a jaxtrans.Program cannot be pickled; save() writes it as files")
+    def _repr_html_(self) -> str:
+        from pygments import formatters, highlight, lexers
+
+        lexer = lexers.get_lexer_by_name(self._emitted.backend.language)
+        return str(highlight(self.source, lexer, formatters.HtmlFormatter(noclasses=True, nobackground=True)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        emitted = without_original(self._emitted)
+        backend = emitted.backend
+        return _unpickled, (emitted.program, target_of(backend), backend.options, emitted.lowered, emitted.output)
 
     def __deepcopy__(self, memo: object = None) -> "Program":
         return self
 
     __copy__ = __deepcopy__
 
+    def _check(self, path: Path | None, args: Any, kwargs: Any, tolerance: Tolerance, seed: int) -> Report:
+        if self._emitted.lowered.is_outline:
+            lacks_original()
+        with stage(f"Checking {self.name}"):
+            return running.check(self._emitted, self._load, path, args, kwargs, tolerance, seed)
+
+    def _description(self, is_folder: bool) -> dict[str, Any]:
+        backend, requirements = self._emitted.backend, self._emitted.output.requirements
+        options = {key: x for key, x in backend.options.items() if isinstance(x, int | float | str | None)}
+        packaging = {"requirements": requirements} if is_folder else {}
+        return {"target": target_of(backend), "options": options, **packaging, **described(self._emitted)}
+
     def _example_files(self) -> Mapping[str, str | bytes]:
         emitted = self._emitted
         wants_example = type(emitted.backend).example_files is not Backend.example_files
+        wants_example &= not emitted.lowered.is_outline
         # mpi4jax would wait for the other ranks, which may not be saving anything.
         example = record(emitted.program) if wants_example and not emitted.program.reference_module.ranks else None
         return emitted.backend.example_files(emitted.lowered, example) if example else {}
@@ -132,8 +160,15 @@ class Program:
     def _load(self) -> Caller:
         with self._lock:
             if self._caller is None:
-                caller = Caller(self._emitted, self._emitted.load())
+                with stage(f"Building {self.name}"):
+                    caller = Caller(self._emitted, self._emitted.load())
                 accelerate = self._emitted.backend.accelerate
                 self.__call__ = accelerate(caller.loaded, caller.call) if caller.is_transparent else caller.call
                 self._caller = caller
             return self._caller
+
+
+def _unpickled(
+    program: Transformed, target: str, options: Mapping[str, object], lowered: Module, output: Output
+) -> Program:
+    return Program(Emitted(program, backend_class(target)(options), lowered, output))

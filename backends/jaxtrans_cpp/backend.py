@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans import loops
-from jaxtrans.backend import Backend, Example, Output
+from jaxtrans.backend import Backend, CallContext, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
 from jaxtrans_cpp.codegen import runtime
@@ -72,9 +72,16 @@ class CppBackend(Backend):
         return flat_jax_function(module, loaded)
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
+        if module.is_outline:
+            return Loaded(module, path, release_gil=True, may_loop=True)
         source, is_short = self._source(module)
         is_edited = not path.is_file() or path.read_bytes() != source.output.source.encode()
-        return Loaded(module, path, release_gil=is_edited or not is_short)
+        return Loaded(module, path, is_edited or not is_short, any(op.name == "while" for op in module.walk()))
 
     def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
         return loaded.bind(fallback) if isinstance(loaded, Loaded) else fallback
+
+    def accelerate_in(
+        self, context: CallContext, loaded: Callable[..., Any], fallback: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        return loaded.bind(fallback, context) if isinstance(loaded, Loaded) else fallback

@@ -163,7 +163,14 @@ class Checker:
         return self._summary()
 
     def _differs(self, difference: str, given: Input) -> Report:
-        return self._report("differs", [f"differs from {self._subject}: {difference}", f"on {self._describe(given)}"])
+        lines = [f"differs from {self._subject}: {difference}", f"on {self._describe(given)}"]
+        lines += [
+            f"the program computes in {dtype.name}, which XLA rounds at other steps; if it agrees in float32, this "
+            "difference is rounding"
+            for dtype in sorted(self._program.module.dtypes(), key=str)
+            if dtype.is_narrow_float
+        ]
+        return self._report("differs", lines)
 
     def _difference(self, given: Input, is_trusted: bool) -> str | None:
         try:

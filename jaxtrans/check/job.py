@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import io
 import os
 import pickle
 import socket
@@ -10,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,8 @@ from numpy.typing import NDArray
 from jaxtrans.check.results import WrongResultError
 from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import MissingToolError, ProgramError
-from jaxtrans.ir import DType, dtype_of, map_tree
+from jaxtrans.ir import map_tree
 from jaxtrans.ir.ranks import Shard
-from jaxtrans.ir.types import key_dtype
 from jaxtrans.runtime.leaves import as_numpy
 from jaxtrans.spmd.job import INSTALL_HINT, find_programs, part_of
 
@@ -79,7 +77,7 @@ class Job:
                 command, env=_SHARING_CORES | kept, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=log
             )
         self._resources.callback(self._stop)
-        setup = _pickled(
+        setup = pickle.dumps(
             (
                 type(backend),
                 backend.options,
@@ -177,18 +175,3 @@ def _whole_shape(label: str, shard: Shard, part: Sequence[int]) -> list[int]:
         for name in names:
             shape[axis] *= dict(shard.mesh)[name]
     return shape
-
-
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, thing: object) -> Any:
-        """There is one instance of each dtype."""
-        if not isinstance(thing, DType):
-            return NotImplemented
-        reduced: tuple[Callable[..., DType], tuple[Any, ...]] = dtype_of, (thing.numpy,)
-        return (key_dtype, (thing.name, thing.key_shape)) if thing.kind == "key" else reduced
-
-
-def _pickled(thing: object) -> bytes:
-    file = io.BytesIO()
-    _Pickler(file).dump(thing)
-    return file.getvalue()

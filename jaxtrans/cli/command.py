@@ -19,7 +19,7 @@ from jaxtrans.cli import debugging
 from jaxtrans.cli.bench import bench
 from jaxtrans.cli.examples import choose_examples
 from jaxtrans.cli.exit_code import ExitCode
-from jaxtrans.cli.loading import load_function
+from jaxtrans.cli.loading import EXAMPLES_NAME, load_function
 from jaxtrans.cli.specs import SpecError, SpecReader
 from jaxtrans.cli.terminal import Terminal
 from jaxtrans.cli.transformations import Subject, batched, by_position, differentiated
@@ -190,7 +190,8 @@ def _trace(subject: Subject, name: str, origin: str | None) -> Trace:
     except TranspileError as error:
         if origin is None or type(error) is not TranspileError:
             raise
-        raise TranspileError(f"{error}\n  The example arguments were {_from(origin)}; --arg gives others.") from error
+        advice = f"--arg gives others, and so does {EXAMPLES_NAME} in the module"
+        raise TranspileError(f"{error}\n  The example arguments were {_from(origin)}; {advice}.") from error
 
 
 def _from(origin: str) -> str:
@@ -221,8 +222,7 @@ def _check_and_deliver(emitted: Emitted, target: str, options: Namespace, termin
                 terminal.note("nothing was emitted; --no-check emits it all the same")
             return ExitCode.DISAGREES
     if options.output not in (None, "-"):
-        with stage(f"Saving {program.name}"):
-            path = program.save(options.output, overwrite=options.force, example=not options.no_example)
+        path = program.save(options.output, overwrite=options.force, example=not options.no_example)
         terminal.note(f"saved {path}")
     elif not options.verify:
         output = emitted.output
@@ -240,8 +240,7 @@ def _check(program: Program, options: Namespace, terminal: Terminal) -> Report |
     if options.no_check:
         return None
     try:
-        with stage(f"Building and checking {program.name}"):
-            return program.verify(options.verify) if options.verify else program.check()
+        return program.verify(options.verify) if options.verify else program.check()
     except MissingToolError as error:
         if options.verify:
             raise

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +37,7 @@ def choose_examples(function: Any, name: str, module: ModuleType, specs: Sequenc
     """A call that fits the signature of `function`, with as many arguments as possible given by position."""
     signature = signature_of(function)
     if specs:
-        examples = _from_specs(specs, signature, reader)
+        examples = _from_specs(specs, signature, reader, module)
     elif hasattr(module, EXAMPLES_NAME):
         examples = _from_module(getattr(module, EXAMPLES_NAME), signature)
     else:
@@ -47,19 +48,23 @@ def choose_examples(function: Any, name: str, module: ModuleType, specs: Sequenc
         bound = signature.bind(*examples.args, **examples.kwargs)
     except TypeError as error:
         takes = f"{name}({', '.join(signature.parameters)})"
-        advice = "give one --arg for each argument"
+        advice = f"give one --arg for each argument, or set {EXAMPLES_NAME} in the module"
         raise TranspileError(f"{examples.origin or '--arg'} does not fit {takes}: {error}; {advice}") from None
     return Examples(list(bound.args), bound.kwargs, examples.origin)
 
 
-def _from_specs(specs: Sequence[str], signature: inspect.Signature | None, reader: SpecReader) -> Examples:
+def _from_specs(
+    specs: Sequence[str], signature: inspect.Signature | None, reader: SpecReader, module: ModuleType
+) -> Examples:
     unnamed, named = [], {}
     for spec in specs:
         match = re.fullmatch(r"\s*([^\W\d]\w*)\s*=(.*)", spec, re.DOTALL)
         try:
-            example = reader.read(match[2] if match else spec)
+            example = _read(match[2] if match else spec, reader, module)
         except SpecError as error:
-            raise TranspileError(f"bad --arg {spec!r}: {error}") from None
+            raise TranspileError(
+                f"bad --arg {spec!r}: {error}. Any example can be set as {EXAMPLES_NAME} in the module"
+            ) from None
         if not match:
             unnamed.append(example)
         elif match[1] in named:
@@ -71,6 +76,16 @@ def _from_specs(specs: Sequence[str], signature: inspect.Signature | None, reade
     if unknown := [key for key in named if key not in parameters and not takes_any]:
         raise TranspileError(f"bad --arg: no argument is called {unknown[0]!r}; there are {', '.join(parameters)}")
     return _as_call(signature, unnamed, named)
+
+
+def _read(spec: str, reader: SpecReader, module: ModuleType) -> Any:
+    """A name of the module's, such as `params` or `state.params`, comes after every other reading."""
+    try:
+        return reader.read(spec)
+    except SpecError:
+        with contextlib.suppress(AttributeError):
+            return operator.attrgetter(spec.strip())(module)
+        raise
 
 
 def _as_call(signature: inspect.Signature | None, unnamed: list[Any], named: dict[str, Any]) -> Examples:
@@ -98,7 +113,9 @@ def _from_module(value: Any, signature: inspect.Signature | None) -> Examples:
 def _from_signature(name: str, signature: inspect.Signature | None, module: ModuleType, reader: SpecReader) -> Examples:
     parameters = [each for each in signature.parameters.values() if each.kind not in _VARIADIC] if signature else []
     if signature is None or (signature.parameters and not parameters):
-        raise TranspileError(f"the signature of {name} does not tell its arguments; give them with --arg")
+        raise TranspileError(
+            f"the signature of {name} does not tell its arguments; give them with --arg or {EXAMPLES_NAME}"
+        )
     scalar = _scalar(float)
     values, origins = {}, {}
     for parameter in parameters:

@@ -17,7 +17,7 @@ from typing import Any
 
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.user_errors import explain
-from jaxtrans.runtime.saving import was_emitted
+from jaxtrans.runtime.records import was_emitted
 
 EXAMPLES_NAME = "example_args"
 

@@ -1,4 +1,4 @@
-"""Reads the SPEC of `--arg`: a type, a literal, a NumPy file, or a dict, list or tuple of types and literals."""
+"""Reads the SPEC of `--arg`: a type, a literal, a file of arrays, or a dict, list or tuple of types and literals."""
 
 import ast
 import math
@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
+import safetensors.numpy
 
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.settings import x64_enabled
@@ -28,7 +29,10 @@ _WORDS = {"true": True, "false": False, "nan": math.nan, "inf": math.inf, "none"
 _STRING_OR_TYPE = re.compile(
     r"""(?P<string>'[^']*'|"[^"]*")|(?<![\w.])(?P<dtype>[A-Za-z]\w*(?:<\w+>)?)\s*(?:\[(?P<dims>[^\[\]]*)\])?"""
 )
-_EXPECTED = "expected a type such as f32[3,4], a literal such as 1.5 or [1, 2], or a .npy or .npz file"
+_EXPECTED = (
+    "expected a type such as f32[3,4], a literal such as 1.5 or [1, 2], a .npy, .npz or .safetensors file, "
+    "or a name in the module"
+)
 
 
 class SpecError(TranspileError):
@@ -44,7 +48,7 @@ class SpecReader:
     def read(self, spec: str) -> Any:
         """The example that `spec` stands for."""
         spec = spec.strip()
-        if spec.lower().endswith((".npy", ".npz")):
+        if spec.lower().endswith((".npy", ".npz", ".safetensors")):
             return _load(Path(spec).expanduser())
         named: dict[str, Any] = {}
 
@@ -108,11 +112,12 @@ def _load(path: Path) -> Any:
     """An array, or a dict of them."""
     try:
         with path.open("rb") as file:
-            loaded = np.load(file, allow_pickle=False)
+            is_numpy = path.suffix.lower() != ".safetensors"
+            loaded = np.load(file, allow_pickle=False) if is_numpy else safetensors.numpy.load_file(path)
             arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except FileNotFoundError:
         raise SpecError(f"no such file: {path}") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
         is_pickle = "pickle" in str(error)
         reason = "it holds no plain NumPy array, and jaxtrans never unpickles" if is_pickle else error
         raise SpecError(f"cannot read {path}: {reason}") from None

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jaxtrans.backend import Backend
 
 _GROUP = "jaxtrans.backends"
+_targets: dict[type["Backend"], str] = {}
 
 
 def targets() -> list[str]:
@@ -39,7 +40,13 @@ def backend_class(target: str) -> type["Backend"]:
         )
     if inspect.isabstract(found) or not hasattr(found, "suffix"):
         raise TranspileError(f"{about} does not define {', '.join(sorted(found.__abstractmethods__)) or 'suffix'}")
+    _targets[found] = target
     return found
+
+
+def target_of(backend: "Backend") -> str | None:
+    """The name under which its class was found."""
+    return _targets.get(type(backend))
 
 
 def _entry_point(target: str) -> EntryPoint:

@@ -60,14 +60,17 @@ class Arguments:
         in_order = all(place.position == index for index, place in enumerate(self.places))
         return in_order and all(layout.is_plain for layout in self.layouts)
 
-    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        """What a call has in the arrays' places. It must match in structure and in its static values."""
+    def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any], layouts: Sequence[Any] = ()) -> list[Any]:
+        """What a call has in the arrays' places. It must match in structure and in its static values.
+
+        `layouts` stand in for the arguments' own.
+        """
         if kwargs or not len(args) == self.positional_count == len(self.places):
             args = self._in_order(args, kwargs)
         if self._are_single_arrays:
             return list(args)
-        leaves = []
-        for place, layout, value in zip(self.places, self.layouts, args):
+        leaves: list[Any] = []
+        for place, layout, value in zip(self.places, layouts or self.layouts, args):
             leaves += layout.flatten(value, place.name)
         return leaves
 

@@ -44,7 +44,7 @@ class Trace:
     name: str
     """A valid program name made from the one asked for, or else from the function's."""
     jaxpr: Any
-    """A closed jaxpr from the arguments' arrays to the result's."""
+    """A closed jaxpr from the arguments' arrays to the result's. None once the program has been pickled."""
     arguments: Arguments
     result: Layout
     flat_function: Callable[..., Sequence[Any]]
@@ -58,18 +58,23 @@ class Trace:
     """Set if the name was derived from the function, so that another function may have it too."""
     function: Any = None
     """The callable as the user gave it."""
+    constraints: tuple[Constraint, ...] = ()
+    """What the examples promise about their symbolic dimensions."""
+
+    def __post_init__(self) -> None:
+        if self.jaxpr is not None:
+            object.__setattr__(self, "constraints", _constraints(self.jaxpr))
 
     @property
     def signature(self) -> Signature:
         """The emitted function's parameters and result."""
         return Signature(self.arguments.parameters, self.result.tree)
 
-    @property
-    def constraints(self) -> list[Constraint]:
-        """What the examples promise about their symbolic dimensions."""
-        sizes = (size for aval in self.jaxpr.in_avals for size in aval.shape if jax.export.is_symbolic_dim(size))
-        found = next(map(version.size_constraints, sizes), [])
-        return [Constraint(text, dims.parse(difference), is_equality) for text, difference, is_equality in found]
+
+def _constraints(jaxpr: Any) -> tuple[Constraint, ...]:
+    sizes = (size for aval in jaxpr.in_avals for size in aval.shape if jax.export.is_symbolic_dim(size))
+    found = next(map(version.size_constraints, sizes), [])
+    return tuple(Constraint(text, dims.parse(difference), is_equality) for text, difference, is_equality in found)
 
 
 def trace(

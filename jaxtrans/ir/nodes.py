@@ -227,6 +227,8 @@ class Module:
     pullback: Module | None = None
     """For the option `custom_vjp`: the program with the result's cotangent as its last parameter, which returns the
     result and the cotangents of the other parameters."""
+    is_outline: bool = False
+    """Whether only the name, the signature and the types of the main function are known, as of a saved program."""
 
     def walk(self) -> Iterator[Op[Any]]:
         """Every op of every function."""

@@ -75,6 +75,9 @@ class DType:
             return np.asarray(np.invert(np.zeros((), self.numpy)))
         return np.asarray(int(combiner == "mul"), self.numpy)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (key_dtype, (self.name, self.key_shape)) if self.kind == "key" else (dtype_of, (self.numpy,))
+
     def __repr__(self) -> str:
         if self.kind == "key":
             return "key" if self.name == "threefry2x32" else f"key<{self.name}>"

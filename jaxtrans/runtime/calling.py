@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 
+from jaxtrans.backend import CallContext
 from jaxtrans.driver.pipeline import Emitted
-from jaxtrans.errors import ProgramError
+from jaxtrans.errors import ArgumentError, ProgramError
 from jaxtrans.frontend.settings import x64_enabled
 from jaxtrans.ir import leaf_paths, map_tree
+from jaxtrans.runtime.frozen import FrozenLayout
 from jaxtrans.runtime.leaves import Converter, is_key, typed
 
 
@@ -22,7 +24,7 @@ class Caller:
         self._run = emitted.backend.accelerate(loaded, loaded)
         self._trace = program.trace
         self._is_jax = emitted.backend.traces_jax
-        self._x64 = _runs_in_x64(emitted)
+        self._x64 = runs_in_x64(emitted)
         labels, constraints = self._trace.arguments.labels, self._trace.constraints
         self._convert = Converter(program.argument_types, labels, constraints, for_jax=self._is_jax)
         self._argument_tree = signature.arguments
@@ -40,21 +42,45 @@ class Caller:
             and not any(type_.dtype.kind == "key" for type_ in program.argument_types)
         )
         """Whether the loaded function takes and returns just what the original does."""
+        # A backend that checks arguments itself is much faster at it.
+        shortcut = emitted.backend.accelerate_in(CallContext(is_flat=True), loaded, declined)
+        self._shortcut = None if shortcut is declined or constraints else shortcut
+        layouts = self._trace.arguments.layouts
+        self._layouts = [x if x.is_plain or not self._shortcut else FrozenLayout(x) for x in layouts]
 
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the loaded function like the original."""
         options = {self._communicator: kwargs.pop(self._communicator)} if self._communicator in kwargs else {}
-        arrays = self._convert(self._trace.arguments.flatten(args, kwargs))
+        return self.call_flat(self._trace.arguments.flatten(args, kwargs, self._layouts), **options)
+
+    def call_through(
+        self, shortcut: Callable[..., Any], fallback: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Runs a flat `shortcut`. A call of another structure, or one that it declines, goes to `fallback`."""
         try:
-            result = self.run(arrays, **options)
-        except RuntimeError as error:
-            # Emitted Python stands alone, so it can raise only the base class.
-            if type(error) is RuntimeError and not self._is_jax:
-                raise ProgramError(*error.args) from error
-            raise
-        if self._has_plain_result:
-            return result
-        leaves = self._result_leaves(result)
+            leaves = shortcut(*self._trace.arguments.flatten(args, kwargs, self._layouts))
+        except ArgumentError:
+            leaves = None
+        return fallback(*args, **kwargs) if leaves is None else self._unflatten(leaves)
+
+    def call_flat(self, arguments: Sequence[Any], /, **options: Any) -> Any:
+        """The same, for what a call has in the arrays' places."""
+        leaves = self._shortcut(*arguments) if self._shortcut and not options else None
+        if leaves is None:
+            arrays = self._convert(arguments)
+            try:
+                result = self.run(arrays, **options)
+            except RuntimeError as error:
+                # Emitted Python stands alone, so it can raise only the base class.
+                if type(error) is RuntimeError and not self._is_jax:
+                    raise ProgramError(*error.args) from error
+                raise
+            if self._has_plain_result:
+                return result
+            leaves = self._result_leaves(result)
+        return self._unflatten(leaves)
+
+    def _unflatten(self, leaves: Sequence[Any]) -> Any:
         if self._returns_keys:
             leaves = list(map(typed, leaves, self._result_dtypes))
         return self._trace.result.unflatten(iter(leaves))
@@ -77,8 +103,13 @@ class Caller:
         return leaves
 
 
-def _runs_in_x64(emitted: Emitted) -> bool:
-    """The function may have switched 64-bit mode on for a part of itself."""
+def declined(*_: Any) -> Any:
+    """The fallback of a flat shortcut."""
+    return None
+
+
+def runs_in_x64(emitted: Emitted) -> bool:
+    """Whether it needs 64-bit mode, which the function may have switched on for a part of itself."""
     return emitted.program.trace.settings.x64 or any(dtype.needs_x64 for dtype in emitted.lowered.dtypes())
 
 

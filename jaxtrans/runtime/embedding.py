@@ -112,6 +112,8 @@ def differentiable(emitted: Emitted, built: FlatFunction) -> FlatFunction:
         results = jax_core.jaxpr_as_fun(jaxpr)(*map(typed, arrays, dtypes))
         return [jax.random.key_data(result) if is_key(result) else result for result in results]
 
+    if emitted.lowered.is_outline:
+        return built
     types = (list(map(_stored_type, jaxpr.in_avals)), list(map(_stored_type, jaxpr.out_avals)))
     program = _Compiled(emitted, emitted.name, original, types, built)
 

@@ -61,6 +61,7 @@ def test_sourcerize_keeps_name_and_pytrees():
     assert run(compat.sourcerize(affine)(LAYER, x=1.0), "affine", LAYER, 5.0) == {"y": 16, "twice": 10}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", jaxtrans.targets())
 def test_the_example_pass_inverts_a_chain(target):
     def chain(x):

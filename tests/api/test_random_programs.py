@@ -1,6 +1,7 @@
 """Every target against JAX on random programs. JAXTRANS_EXAMPLES=1000 makes it a long run."""
 
 import jax
+import pytest
 from hypothesis import given
 from support.cpp import cpp, run_sanitized
 from support.random_programs import examples, programs
@@ -30,6 +31,7 @@ def test_cpp(program):
     program.assert_matches(transpiled(program, "cpp"))
 
 
+@pytest.mark.slow
 @examples(4)
 @given(programs)
 def test_cpp_under_sanitizers(tmp_path_factory, program):

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_allclose
 from support import ROOT
 
@@ -324,3 +325,21 @@ def test_verify_ends_although_edited_cpp_does_not(cli):
     environment = os.environ | {"JAXTRANS_VERIFY_SECONDS": "0.5"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert result.returncode == 1 and "has not returned" in result.stdout + result.stderr
+
+
+def test_arguments_from_safetensors_and_from_the_module(cli):
+    Path("layer.py").write_text("import numpy as np\nbatch = np.ones((4, 2), 'f')\ndef f(p, x): return x @ p['w']\n")
+    safetensors.numpy.save_file({"w": np.ones((2, 3), jax.numpy.bfloat16)}, "p.safetensors")
+    code, out, _ = cli("layer.py:f", "--arg", "p.safetensors", "--arg", "x=batch", "--show", "ir")
+    assert code == 0 and "bf16[2,3]" in out and "f32[4,2]" in out
+    Path("p.safetensors").write_text("no tensors")
+    for spec, message in [("p.safetensors", "cannot read"), ("absent", "example_args")]:
+        code, _, err = cli("layer.py:f", "--arg", spec)
+        assert code != 0 and message in err
+
+
+def test_a_difference_in_bfloat16_mentions_rounding(cli):
+    Path("square.py").write_text(SQUARE)
+    assert cli("square.py", "--arg", "bf16[4]", "-o", "out.py")[0] == 0
+    Path("out.py").write_text(Path("out.py").read_text().replace("return ", "return 1 + "))
+    assert "computes in bfloat16" in cli("square.py", "--arg", "bf16[4]", "--verify", "out.py")[2]

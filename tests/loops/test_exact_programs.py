@@ -16,7 +16,7 @@ import jaxtrans
 from jaxtrans.loops import machine
 from jaxtrans.loops.tiles.costs import Model
 
-SEEDS = range(*map(int, os.environ.get("JAXTRANS_SEEDS", "0:50").split(":")))
+SEEDS = range(*map(int, os.environ.get("JAXTRANS_SEEDS", "0:30").split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

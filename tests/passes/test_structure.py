@@ -114,6 +114,7 @@ def test_python_output_does_not_grow_and_keeps_every_bit(make):
     assert max(map(len, program.source.splitlines())) <= 120
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [transformer_gradient, closed_over, recurrence, leapfrog])
 def test_cpp_has_the_loops_too(make):
     f, *args = make(4)

@@ -6,23 +6,22 @@ import shlex
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support import ROOT
+from support.docs import blocks, run_readme
+
+import jaxtrans
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+def keeping(functions):
+    return lambda f, *args, **kwargs: functions.append(f) or jaxtrans.transpile(f, *args, **kwargs)
 
 
 def test_the_readmes_examples(tmp_path):
-    model, script, mending = blocks(ROOT / "README.md", "python")
-    (tmp_path / "model.py").write_text(model)
-    command, _, shown = blocks(ROOT / "README.md", "console")[0].partition("\n")
-    printed = subprocess.check_output([sys.executable, "-m", *shlex.split(command)[1:]], cwd=tmp_path, text=True)
-    assert printed.endswith(shown)
-    subprocess.run([sys.executable, "-c", script + mending], cwd=tmp_path, check=True)
+    run_readme(tmp_path)
     assert (tmp_path / "slope" / "CMakeLists.txt").exists()
 
 
@@ -34,6 +33,18 @@ def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
     exec(script, {})
 
 
+@pytest.mark.parametrize("number", range(3), ids=["nnx", "linen", "equinox"])
+def test_a_models_recipe(number, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shared, *recipes = blocks(ROOT / "docs" / "models.md", "python")
+    exec(
+        shared + recipes[number].replace("jaxtrans.transpile(", "transpile("),
+        scope := {"transpile": keeping(kept := [])},
+    )
+    np.testing.assert_allclose(jaxtrans.load("predict")(scope["x"]), kept[0](scope["x"]), rtol=1e-5)
+
+
+@pytest.mark.slow
 def test_the_walk_through(tmp_path):
     page = ROOT / "docs" / "mending-a-gradient.md"
     model, training = blocks(page, "python")

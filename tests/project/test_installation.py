@@ -8,6 +8,7 @@ import zipfile
 
 import pytest
 from support import ROOT
+from support.docs import run_readme
 
 pytestmark = pytest.mark.toolchains
 
@@ -54,6 +55,7 @@ def test_all_targets_run_when_installed(source, tmp_path):
         assert "grad_softplus(" in run(
             sys.executable, "-m", "jaxtrans", "softplus", "--grad", "--target", target, **options
         )
+    run_readme(tmp_path, options["env"])
 
 
 def test_a_saved_numpy_file_needs_numpy_alone(tmp_path):

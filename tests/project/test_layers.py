@@ -9,7 +9,7 @@ from support import ROOT
 
 # Each imports only those before it.
 ORDER = """errors progress ir simplify spmd passes backend emit interpreter frontend legalize loops driver runtime
-sparse nans check program api shrinking compat testing cli""".split()
+sparse nans check program api jitting shrinking compat testing cli""".split()
 FOR_BACKENDS = {"backend", "emit", "errors", "ir", "legalize", "loops", "simplify", "spmd"}
 BACKENDS = ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp"]
 MODULES = {

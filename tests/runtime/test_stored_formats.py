@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import ROOT
-from support.agreement import TARGETS
+from support.agreement import TARGETS, assert_close
 
 import jaxtrans
 
@@ -33,3 +33,14 @@ def test_an_archived_program_verifies_and_can_be_saved_over(archive, target, tmp
     (main,) = (path for path in (tmp_path / target).glob("stored.*") if path.suffix in (".py", ".cpp"))
     assert program.verify(main, {"gain": 0.5}, TABLE[:5])
     assert program.save(main).read_text() == program.source
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.stem)
+def test_an_archived_program_loads(archive, target, tmp_path):
+    zipfile.ZipFile(archive).extractall(tmp_path)
+    if (archive.stem, target) == ("format-1", "cpp"):
+        with pytest.raises(jaxtrans.TranspileError, match="Save the function again"):
+            jaxtrans.load(tmp_path / target)
+    else:
+        assert_close(jaxtrans.load(tmp_path / target)({"gain": 0.5}, TABLE[:5]), stored({"gain": 0.5}, TABLE[:5]))

@@ -80,6 +80,7 @@ def test_an_inf_that_is_meant_is_not_the_fault():
     assert "/" in jaxtrans.shrink(f, normal(4)).source.partition("return")[2].splitlines()[0]
 
 
+@pytest.mark.slow
 def test_a_fault_of_the_compiler():
     """Where this JAX compiles it correctly, a failure that depends on the same ops stands in."""
 

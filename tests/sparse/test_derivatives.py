@@ -98,6 +98,7 @@ def test_hessians_of_random_programs(steps, lower):
     assert_covers(hessian, lambda x: jnp.tril(jax.hessian(f)(x), 0 if lower else SIZE))
 
 
+@pytest.mark.slow
 @settings(max_examples=6, deadline=None, derandomize=True)
 @given(programs(STEPS.keys() - {"cond", "scan", "fori", "solve", "sort", "index"}), st.sampled_from([1, 9, 16]))
 def test_random_stages_in_cpp(steps, stages):

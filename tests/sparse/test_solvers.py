@@ -77,6 +77,7 @@ def test_what_casadi_cannot_hold():
         cpp(jnp.conj, np.complex64(1j), casadi=True)
 
 
+@pytest.mark.slow
 def test_the_quadrotor_reaches_casadis_optimum():
     ours, theirs = runpy.run_path(str(ROOT / "examples" / "quadrotor_ipopt.py"))["main"](stages=6)
     assert ours[-1, 2] > 0.2

@@ -89,6 +89,7 @@ def test_a_data_parallel_step_needs_no_jax(tmp_path, ranks):
     assert float(losses[-1]) < float(losses[0]) / 4
 
 
+@pytest.mark.slow
 @needs_mpi
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_a_saved_project_runs_on_ranks(tmp_path):
@@ -106,6 +107,7 @@ def test_a_saved_project_runs_on_ranks(tmp_path):
     assert "0 tests failed out of 2" in result.stdout
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_cpp_makes_every_kind_of_call():
     cases = [case(name) for name in ("every_collective", "index_groups", "partly_replicated", "other_dtypes")]
@@ -215,6 +217,7 @@ program(own - 1, comm=pair)
 """
 
 
+@pytest.mark.slow
 @needs_mpi
 def test_a_communicator_of_ones_own_and_one_build_for_all_ranks(tmp_path):
     never_built = f"-DRUN_{uuid.uuid4().hex}"

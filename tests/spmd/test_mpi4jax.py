@@ -9,6 +9,7 @@ import pytest
 from support.mpi import assert_succeeds, launch, needs_mpi
 
 
+@pytest.mark.slow
 @needs_mpi
 @pytest.mark.skipif(not importlib.util.find_spec("mpi4jax"), reason="needs mpi4jax")
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -46,6 +46,7 @@ def run(*command, **options):
     return result.stdout
 
 
+@pytest.mark.slow
 @needs("cmake")
 @each_compiler
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrans import loops
-from jaxtrans.backend import from_flat
+from jaxtrans.backend import CallContext, from_flat
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, Type
 from jaxtrans.spmd.job import load_mpi
@@ -34,7 +34,7 @@ def _build(module: Module, path: Path) -> Path:
 class Loaded:
     """A compiled program. It takes and returns the trees of the module's signature."""
 
-    def __init__(self, module: Module, path: Path, release_gil: bool) -> None:
+    def __init__(self, module: Module, path: Path, release_gil: bool, may_loop: bool) -> None:
         self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
         self._inputs = [value.type for value in module.main.body.params]
         self._outputs = [value.type for value in module.main.body.results]
@@ -67,7 +67,7 @@ class Loaded:
                 self.messages,
                 release_gil or bool(module.ranks),
                 # One rank cannot start a call again alone. Ctrl-C ends a job through its launcher.
-                is_interruptible=not module.ranks and any(op.name == "while" for op in module.walk()),
+                is_interruptible=may_loop and not module.ranks,
             )
 
         self._call_on = functools.cache(lambda kernel: from_flat(module, functools.partial(self._run, kernel)))
@@ -86,11 +86,15 @@ class Loaded:
             for result, shape, type_ in zip(results, shapes, self._outputs)
         ]
 
-    def bind(self, fallback: Callable[..., Any]) -> Callable[..., Any]:
+    def bind(self, fallback: Callable[..., Any], context: CallContext | None = None) -> Callable[..., Any]:
         """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""
         if self._size_names or any(map(_is_float0, self._inputs + self._outputs)):
             return fallback
-        return self._kernel.bind(self._signature.arguments, self._signature.result, fallback)
+        if context and context.is_flat:
+            return self._kernel.bind(
+                tuple(range(len(self._inputs))), tuple(range(len(self._outputs))), fallback, context
+            )
+        return self._kernel.bind(self._signature.arguments, self._signature.result, fallback, context)
 
 
 def _is_float0(type_: Type) -> bool:

@@ -7,12 +7,14 @@ from jaxtrans.emit.templates import render
 from jaxtrans.ir import Module
 from jaxtrans_cpp.codegen.interface import Interface
 from jaxtrans_cpp.project.binding import binding_source
+from jaxtrans_cpp.project.structs import structs_header
 from jaxtrans_templates import TEMPLATES
 
 # These are the same for every program, so several programs can share a folder.
 _COPIED = {
     "CMakeLists.txt": "project/CMakeLists.txt",
     "jaxtrans/library.cmake": "cmake/library.cmake",
+    "jaxtrans/install.cmake": "cmake/install.cmake",
     "jaxtrans/compiler_flags.txt": "cmake/compiler_flags.txt",
     "jaxtrans/interrupt.h": "caller/interrupt.h",
     "jaxtrans/binding.h": "project/binding.h",
@@ -30,4 +32,8 @@ def with_project(output: Output, module: Module, interface: Interface) -> Output
     for suffix in ("h", "cpp") if interface.weights_file else ():
         template = f"project/weights.{suffix}.jinja"
         files[f"{name}_weights.{suffix}"] = render("jaxtrans_templates", template, interface=interface)
-    return dataclasses.replace(output, project_files=files)
+    if not interface.is_plain:
+        files[f"{name}_structs.h"] = structs_header(module, interface)
+    has_bfloat16 = any(x.type.dtype.name == "bfloat16" for x in interface.arguments + interface.results)
+    requirements = ("numpy", *["ml-dtypes"] * has_bfloat16, *["mpi4py>=4"] * bool(interface.ranks))
+    return dataclasses.replace(output, project_files=files, requirements=requirements)

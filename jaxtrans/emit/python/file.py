@@ -24,6 +24,7 @@ from jaxtrans.ir import Module
 
 OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True}
 
+_PACKAGES = {"np": "numpy>=2", "jax": "jax>=0.10.2", "ml_dtypes": "ml-dtypes", "MPI": "mpi4py>=4"}
 _PLACEHOLDER = "\0"
 _TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
@@ -58,7 +59,8 @@ def emit_file(module: Module, printer: type[FunctionPrinter], options: Mapping[s
     )
     arrays = {name: constant.array for constant, name in scope.weights.items()}
     side_files = {weights_file: weights_archive(arrays)} if weights_file else {}
-    return Output(formatted(source), side_files, weights_file=weights_file)
+    requirements = tuple(dict.fromkeys(package for name, package in _PACKAGES.items() if name in used))
+    return Output(formatted(source), side_files, weights_file=weights_file, requirements=requirements)
 
 
 def _functions(scope: FileScope, printer: type[FunctionPrinter]) -> list[str]:

@@ -14,7 +14,8 @@ PYBIND11_MODULE(jaxtrans_caller, module) {
                     py::object, py::type, bool, std::uintptr_t>())
       .def("call", &Kernel::call)
       .def("call_sized", &Kernel::call_sized)
-      .def("bind", [bound_type](py::object kernel, py::tuple in_spec, py::object out_spec, py::object fallback) {
-        return make_bound(bound_type, std::make_unique<Binding>(kernel, in_spec, out_spec), fallback);
+      .def("bind", [bound_type](py::object kernel, py::tuple in_spec, py::object out_spec, py::object fallback,
+                                Context context) {
+        return make_bound(bound_type, std::make_unique<Binding>(kernel, in_spec, out_spec, std::move(context)), fallback);
       });
 }

@@ -73,8 +73,10 @@ class SmallArray {
 // One call: set every input, run, then take the results.
 class Call {
  public:
-  explicit Call(const Kernel& kernel)
+  // With `weak_types`, each input must be weakly typed just if this says so.
+  explicit Call(const Kernel& kernel, const char* weak_types = nullptr)
       : kernel_(kernel),
+        weak_types_(weak_types),
         inputs_(kernel.inputs.size() + kernel.weights.size()),
         outputs_(kernel.outputs.size()),
         results_(kernel.outputs.size()),
@@ -89,6 +91,11 @@ class Call {
   bool set_input(std::size_t position, PyObject* value) {
     inputs_[position] = kernel_.inputs[position].read(value, scalars_[position]);
     if (!inputs_[position]) return set_jax_input(position, value);
+    if (weak_types_) {
+      const bool is_int = PyLong_CheckExact(value);
+      if (weak_types_[position] != (is_int || PyFloat_CheckExact(value))) return false;
+      if (is_int && !kernel_.inputs[position].is_integer()) return false;
+    }
     // Another thread may drop the value from its list or dict while the kernel runs.
     hold(Py_NewRef(value));
     return true;
@@ -149,7 +156,11 @@ class Call {
       return false;
     }
     inputs_[position] = kernel_.inputs[position].read(*PyMemoryView_GET_BUFFER(hold(view)));
-    return inputs_[position] != nullptr;
+    if (!inputs_[position] || !weak_types_) return inputs_[position] != nullptr;
+    static PyObject* const weak_type = PyUnicode_InternFromString("weak_type");
+    static PyObject* const aval = PyUnicode_InternFromString("aval");
+    const py::object type = own(PyObject_GetAttr(value, aval));
+    return weak_types_[position] == (own(PyObject_GetAttr(type.ptr(), weak_type)).ptr() == Py_True);
   }
 
   [[noreturn]] void raise(int status) const {
@@ -162,6 +173,7 @@ class Call {
   }
 
   const Kernel& kernel_;
+  const char* const weak_types_;
   SmallArray<const void*> inputs_;
   SmallArray<void*> outputs_;
   SmallArray<PyObject*> results_;  // null for a scalar

@@ -47,6 +47,8 @@ class LeafType {
   const Shape& shape() const { return shape_; }
   bool is_symbolic() const { return std::count(shape_.begin(), shape_.end(), any_size) != 0; }
 
+  bool is_integer() const { return PyDataType_ISINTEGER(descr()); }
+
   bool fits(const npy_intp* sizes, std::size_t rank) const {
     const auto same = [](npy_intp expected, npy_intp size) { return expected == size || expected == any_size; };
     return std::equal(shape_.begin(), shape_.end(), sizes, sizes + rank, same);

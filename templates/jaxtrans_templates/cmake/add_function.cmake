@@ -1,7 +1,7 @@
 # jaxtrans_add_function(<name> <file.py>[:<function>] [OPTIONS <option>...] [DEPENDS <file>...])
 #
 # Defines the library <name>, with the header <name>.h, from a JAX function. OPTIONS go to the jaxtrans command. The
-# C++ is generated again when the Python file, a .npy or .npz file among the OPTIONS, or a file in DEPENDS changes.
+# C++ is generated again when the Python file, a file of arrays among the OPTIONS, or a file in DEPENDS changes.
 #
 # This happens while CMake configures, because the program decides which files there are.
 function(jaxtrans_add_function name function)
@@ -14,7 +14,7 @@ function(jaxtrans_add_function name function)
   endif()
   set(inputs "${CMAKE_MATCH_1}" ${given_DEPENDS})
   foreach(option IN LISTS given_OPTIONS)
-    if(option MATCHES "([^=]+\\.np[yz])$")
+    if(option MATCHES "([^=]+\\.(np[yz]|safetensors))$")
       list(APPEND inputs "${CMAKE_MATCH_1}")
     endif()
   endforeach()

@@ -73,6 +73,7 @@ function(_jaxtrans_add_program name)
   set(folder "${CMAKE_CURRENT_SOURCE_DIR}")
 
   add_library(${name} ${name}.cpp)
+  add_library(${name}::${name} ALIAS ${name})
   target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${folder}>")
   _jaxtrans_configure(${name} PRIVATE)
   # An enclosing project that names no build type would get no optimization at all.
@@ -95,7 +96,7 @@ function(_jaxtrans_add_program name)
     target_link_libraries(${name} PUBLIC MPI::MPI_CXX)
   endif()
 
-  if((PROJECT_IS_TOP_LEVEL OR JAXTRANS_BUILD_EXAMPLES) AND EXISTS "${folder}/${name}_example.cpp")
+  if((PROJECT_IS_TOP_LEVEL OR JAXTRANS_BUILD_EXAMPLES) AND NOT SKBUILD AND EXISTS "${folder}/${name}_example.cpp")
     add_executable(${name}_example ${name}_example.cpp)
     _jaxtrans_keep_values(${name}_example PRIVATE)
     target_link_libraries(${name}_example PRIVATE ${name})

@@ -56,6 +56,7 @@ def test_a_recipe_is_built_once():
     assert cached_text("second", "another recipe").read_text() == "second"
 
 
+@pytest.mark.slow
 def test_parallel_processes_build_once():
     first = start_builder()
     assert first.stdout.readline() == "building\n"

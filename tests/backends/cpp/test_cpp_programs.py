@@ -92,6 +92,7 @@ PROGRAMS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("function", "arguments"), PROGRAMS, ids=[function.__name__ for function, _ in PROGRAMS])
 def test_programs_under_sanitizers(function, arguments, tmp_path):
     want = jax.jit(function)(*arguments)
@@ -135,6 +136,7 @@ def test_one_build_serves_every_size(tmp_path):
     assert_close(run_sanitized(program, (w, normal(1, 4)), want, tmp_path, sizes=[1]), want, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_huge_function_is_split():
     def f(x):
         history = []
