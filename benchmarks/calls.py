@@ -36,7 +36,8 @@ def main():
     calls["mjx.step"] = mjx.step, trees, {}
     for name, (f, args, kwargs) in calls.items():
         program, jitted = jaxtrans.transpile(f, *args, kwargs=kwargs, target="cpp"), jaxtrans.jit(f)
-        jax.tree.map(np.testing.assert_array_equal, program(*args, **kwargs), jitted(*args, **kwargs))
+        for _ in range(3):
+            jax.tree.map(np.testing.assert_array_equal, program(*args, **kwargs), jitted(*args, **kwargs))
         own, through_jit = race(*(Batch(functools.partial(g, *args, **kwargs)) for g in (program, jitted)))
         print(f"{name}: jaxtrans.jit takes {through_jit / own:.2f} times the Program's {own * 1e6:.3g} µs")
 

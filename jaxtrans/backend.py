@@ -73,6 +73,8 @@ class Backend(ABC):
     """The options that users may set, with their defaults."""
     traces_jax: ClassVar[bool] = False
     """Whether the output is JAX code. It then gets tracers and typed keys, and the IR keeps derivative rules."""
+    has_autograd: ClassVar[bool] = False
+    """Whether another library differentiates the output. Each custom rule is then kept, as a `CustomVjp`."""
     idioms: ClassVar[frozenset[str]] = frozenset()
     """Public JAX functions, such as `jax.numpy.linalg.solve`, that it wants as one `library` op. JAX code gets all."""
     flat_ops: ClassVar[int] = 0
@@ -84,6 +86,18 @@ class Backend(ABC):
             known = ", ".join(self.default_options) or "none"
             raise TranspileError(f"unknown option {unknown[0]!r}; this target's options are: {known}")
         self.options = {**self.default_options, **(options or {})}
+
+    @property
+    def lifts_weights(self) -> bool:
+        """Whether it wants `Module.functional`, in which closed-over weights are parameters."""
+        return False
+
+    def stand_in(self, leaf: Any) -> Any:
+        """For an array of the target's own library, any NumPy array of its shape and dtype; else None.
+
+        That is checked in its place, and the loaded function gets `leaf` itself.
+        """
+        return None
 
     @abstractmethod
     def supports(self, op: Op[Any]) -> bool:

@@ -11,6 +11,7 @@ from jaxtrans.loops.rules import RULES as LOOP_RULES
 from jaxtrans_cpp.codegen.expressions import can_print
 from jaxtrans_numpy.printer import NumpyPrinter
 from jaxtrans_python.printer import JaxPrinter
+from jaxtrans_torch.printer import TorchPrinter
 
 PAGE = Path(__file__).parent.parent / "docs" / "coverage.md"
 
@@ -42,7 +43,7 @@ def direct_rules():
         return any(can_print(Op(name, inputs, inputs[:1], None)) for inputs in scalars)
 
     cpp = {name for name in LOOP_RULES if name in OPS and (not OPS[name].elementwise or cpp_prints(name))}
-    return {"python": JaxPrinter.rules, "numpy": NumpyPrinter.rules, "cpp": cpp}
+    return {"python": JaxPrinter.rules, "numpy": NumpyPrinter.rules, "cpp": cpp, "torch": TorchPrinter.rules}
 
 
 def quoted(names):

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.expressions import Expr, binary, call, method, sequence
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Rule, binary, call, method, sequence
+from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Dim, Op, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer

@@ -1,31 +1,29 @@
 """What NumPy's rules need from their printer."""
 
+import functools
 from collections import defaultdict
 from typing import Any
 
-from jaxtrans.emit.python.constants import is_native
-from jaxtrans.emit.python.expressions import Expr
-from jaxtrans.emit.python.printer import Block, FunctionPrinter
-from jaxtrans.emit.python.scope import FileScope
-from jaxtrans.ir import Constant, DType, Function, Op, Region, Value
-from jaxtrans_numpy.buffers import plan_buffers
+from jaxtrans import dialect
+from jaxtrans.dialect import Block, Expr, is_native
+from jaxtrans.ir import DType, Op, Region, Value
+from jaxtrans_numpy.buffers import Plan, plan_buffers
 from jaxtrans_templates import TEMPLATES
 
 # A variable of this many bytes is deleted after its last use.
 _LARGE = 1 << 20
 
 
-class Printer(FunctionPrinter):
+class Printer(dialect.Printer):
     module_name = "np"
-    helper_folders = (TEMPLATES / "tree_helpers", TEMPLATES / "numpy_helpers", TEMPLATES / "mpi_helpers")
+    helper_folders = (TEMPLATES / "numpy_helpers",)
     requirement = """\
 if np.lib.NumpyVersion(np.__version__).major < 2:
     raise ImportError("this file needs NumPy 2 or later, for its rules of type promotion")"""
 
-    def __init__(self, file: FileScope, function: Function) -> None:
-        super().__init__(file, function)
-        self.plan = plan_buffers(file.module, function)
-        self.loop_depth = 0
+    @functools.cached_property
+    def plan(self) -> Plan:
+        return plan_buffers(self.file.module, self.function)
 
     def dtype(self, dtype: DType) -> str:
         if dtype.kind == "float0":
@@ -39,9 +37,6 @@ if np.lib.NumpyVersion(np.__version__).major < 2:
         if value.dtype.kind == "float0" and not value.shape:
             return self.library("zeros", "()", self.dtype(value.dtype))
         return super().expr(value)
-
-    def array_constant(self, constant: Constant) -> Expr:
-        return self.file.constant(self.block.namer, constant)
 
     def is_copied(self, owner: Op[Any] | Region, place: int) -> bool:
         return (owner, place) in (self.plan.copied_results if isinstance(owner, Region) else self.plan.copied_inputs)

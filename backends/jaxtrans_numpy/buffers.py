@@ -15,9 +15,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtrans.ir import OPS, Dim, Function, Module, Op, Region, Value
-from jaxtrans.ir.ops import MPI_OPS
-from jaxtrans.loops.indices import typical
+from jaxtrans.ir import MPI_OPS, OPS, Dim, Function, Module, Op, Region, Value
+from jaxtrans.loops import typical
 
 _UPDATES = ("put", "update_slice")
 _WHOLE_VIEWS = ("reshape", "transpose", "rev")

@@ -6,10 +6,8 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.constants import is_native
-from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Precedence, Rule, binary, call, is_native, method
+from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Op
 from jaxtrans_numpy.base import Printer
 

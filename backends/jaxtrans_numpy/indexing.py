@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript
-from jaxtrans.emit.python.printer import Rule, indented
-from jaxtrans.ir import Constant, Op, Shape, Value
+from jaxtrans.dialect import Expr, Precedence, Rule, binary, call, indented, method, number_text, sequence, subscript
+from jaxtrans.dialect import rules as shared
+from jaxtrans.ir import Constant, Op, Shape, Value, broadcast_shapes
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import taken_shape
 from jaxtrans_numpy.base import Printer
 
 _UFUNCS = {"add": "np.add", "sub": "np.subtract", "mul": "np.multiply", "min": "np.minimum", "max": "np.maximum"}
@@ -130,7 +127,8 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
         return
     index = subscript(places, len(x.shape))
     index = f"np.s_[{index}]" if put.axis else f"({index})" if len(indices) > 1 else index
-    if updates.shape not in ((), shape := taken_shape(x, indices, put.axis)):
+    shape = x.shape[: put.axis] + broadcast_shapes(i.shape for i in indices) + x.shape[put.axis + len(indices) :]
+    if updates.shape not in ((), shape):
         # `ufunc.at` reads past the end of updates that it has to broadcast itself.
         new = p.library("broadcast_to", new, p.shape(shape))
     p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), index, new).text)

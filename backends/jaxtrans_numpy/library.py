@@ -1,7 +1,6 @@
 """Public functions of JAX that are one call in NumPy."""
 
-from jaxtrans.emit.python.expressions import Expr, call, method
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Rule, call, method
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.arrays import needs_wide_sum

@@ -3,9 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrans.emit.python.expressions import Expr, call, method
-from jaxtrans.emit.python.fourier import fft
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Rule, call, method
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer
@@ -46,7 +44,6 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(("cholesky", "lu", "geqrf"), _helper),
     "eig": lambda p, op: call("_eig" if op.attrs.compute_right_eigenvectors else "_eigvals", p.expr(op.inputs[0])),
     "eigh": lambda p, op: call("_eigh", p.expr(op.inputs[0]), triangle=None if op.attrs.lower else '"U"'),
-    "fft": fft,
     "qr": _qr,
     "svd": _svd,
     "triangular_solve": _triangular_solve,

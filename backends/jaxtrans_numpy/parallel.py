@@ -2,12 +2,9 @@
 
 from typing import Any
 
-from jaxtrans.emit.python import mpi
-from jaxtrans.emit.python.expressions import Expr, call
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Rule, call, mpi
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
-from jaxtrans.legalize.threads import Cost
 from jaxtrans_numpy.base import Printer
 
 # Starting threads takes as long as this many operations on one element.
@@ -16,9 +13,9 @@ _LEAST_WORK = 500_000
 _LEAST_WORK_PER_OP = 10_000
 
 
-def is_worth_threads(shard: Cost) -> bool:
+def is_worth_threads(ops: int, work: int) -> bool:
     """Whether shards of this cost finish sooner on threads."""
-    return shard.work >= max(_LEAST_WORK, _LEAST_WORK_PER_OP * shard.ops)
+    return work >= max(_LEAST_WORK, _LEAST_WORK_PER_OP * ops)
 
 
 def _parallel_for(p: Printer, op: Op[a.Scan]) -> None:

@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, call, sequence
-from jaxtrans.emit.python.printer import Rule
-from jaxtrans.ir import Dim, Op, Value
+from jaxtrans.dialect import Expr, Rule, call, number_text, sequence
+from jaxtrans.dialect import rules as shared
+from jaxtrans.ir import REDUCTIONS, Dim, Op, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans_numpy.base import Printer
 
 _UFUNCS = {"window_sum": "np.add", "window_max": "np.maximum", "window_min": "np.minimum"}

@@ -2,14 +2,10 @@
 
 from typing import Any
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.constants import number_text
-from jaxtrans.emit.python.expressions import Expr, binary, call, method, sequence, subscript
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule
-from jaxtrans.ir import Constant, DType, Op, Value, dims
+from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method, number_text, sequence, subscript
+from jaxtrans.dialect import rules as shared
+from jaxtrans.ir import REDUCTIONS, Constant, DType, Op, Value, dims
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans_python.control import function_of, packed
 
 _UPDATES = {"set": "set", "add": "add", "sub": "subtract", "mul": "multiply", "min": "min", "max": "max"}

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.expressions import Expr, call, sequence
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule, indented
+from jaxtrans.dialect import Expr, Printer, Rule, call, indented, sequence
+from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Constant, Op, Region, Value
 from jaxtrans.ir import attrs as a
 

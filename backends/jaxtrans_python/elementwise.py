@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.expressions import Expr, binary, call, method
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method
+from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Constant, Op, Value
 from jaxtrans.ir import attrs as a
 

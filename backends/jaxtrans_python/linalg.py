@@ -3,10 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from jaxtrans.emit.python.expressions import Expr, call
-from jaxtrans.emit.python.fourier import fft
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Printer, Rule, call
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 
@@ -58,5 +55,4 @@ RULES: dict[str, Rule] = {
     "geqrf": lambda p, op: call("_geqrf", p.expr(op.inputs[0])),
     "lu_pivots_to_permutation": _pivots_to_permutation,
     "svd": _svd,
-    "fft": fft,
 }

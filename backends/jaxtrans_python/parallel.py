@@ -3,10 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtrans.emit.python import mpi
-from jaxtrans.emit.python.expressions import Expr, call, sequence
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.dialect import Expr, Printer, Rule, call, mpi, sequence
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 from jaxtrans_python.control import function_of

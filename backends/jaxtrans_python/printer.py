@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
-from jaxtrans.emit.python import rules as shared
-from jaxtrans.emit.python.constants import array_text
-from jaxtrans.emit.python.expressions import Expr, call, sequence
-from jaxtrans.emit.python.printer import FunctionPrinter, Rule, indented
+from jaxtrans.dialect import Expr, Printer, Rule, array_text, call, indented, sequence
+from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
 from jaxtrans_python import arrays, control, elementwise, linalg, parallel, settings
 from jaxtrans_templates import TEMPLATES
@@ -16,9 +14,9 @@ _LONGEST_LOCAL_ROW = 8
 _LONGEST_INLINED_CONSTANT = 50
 
 
-class JaxPrinter(FunctionPrinter):
+class JaxPrinter(Printer):
     module_name = "jnp"
-    helper_folders = (TEMPLATES / "tree_helpers", TEMPLATES / "python_helpers", TEMPLATES / "mpi_helpers")
+    helper_folders = (TEMPLATES / "python_helpers",)
     requirement = """\
 if jax.__version_info__ < (0, 10, 2):
     raise ImportError("this file needs JAX 0.10.2 or later")"""
@@ -30,6 +28,8 @@ if jax.__version_info__ < (0, 10, 2):
         **linalg.RULES,
         **parallel.RULES,
     }
+    # It is printed as the gradient of pooling, and only floats have one.
+    conditions: ClassVar = {"select_and_scatter_add": lambda op: op.output.dtype.kind == "float"}
 
     def dtype(self, dtype: DType) -> str:
         if dtype.kind == "key":
@@ -48,7 +48,7 @@ if jax.__version_info__ < (0, 10, 2):
         if constant.array.size <= _LARGEST_LOCAL_CONSTANT and constant.array.shape[-1] <= _LONGEST_LOCAL_ROW:
             expr = call("jnp.array", array_text(constant.array, constant.dtype, "jnp"), self.dtype(constant.dtype))
         else:
-            expr = call("jnp.asarray", self.file.constant(self.block.namer, constant))
+            expr = call("jnp.asarray", super().array_constant(constant))
         if self.uses[constant] == 1 and len(expr.text) <= _LONGEST_INLINED_CONSTANT and not constant.name:
             return expr
         # The open block may already use any name that its own namer would allow.
@@ -62,7 +62,7 @@ if jax.__version_info__ < (0, 10, 2):
     def main_decorators(self) -> list[str]:
         return settings.decorators(self.file.module, self.function)
 
-    def main_checks(self) -> list[str]:
+    def main_start(self, parameters: Sequence[str]) -> list[str]:
         return ["_require_x64()"] if any(dtype.needs_x64 for dtype in self.file.module.dtypes()) else []
 
     def definition(self, name: str) -> str:

@@ -124,7 +124,8 @@ def _target_of(edited: Path) -> str:
     sources = [file.read_bytes() for file in files if file.suffix == ".py"]
     if not sources:
         raise TranspileError(f"cannot tell which target {edited} is for; give --target")
-    return "python" if any(re.search(rb"^(import|from) jax\b", text, re.MULTILINE) for text in sources) else "numpy"
+    imported = {name for text in sources for name in re.findall(rb"^(?:import|from) (\w+)", text, re.MULTILINE)}
+    return "python" if b"jax" in imported else "torch" if b"torch" in imported else "numpy"
 
 
 def _backend_option(text: str, kind: type[Backend]) -> tuple[str, object]:

@@ -43,6 +43,8 @@ class Transformed:
     """Whether the user's functions and loops are to be recovered."""
     pullback: "Transformed | None" = None
     """For the option `custom_vjp`: the function with its backward pass."""
+    functional: "Transformed | None" = None
+    """For a backend that `lifts_weights`: the function that takes them."""
 
     @property
     def is_sparse(self) -> bool:
@@ -83,7 +85,7 @@ class Emitted:
     def build_alike(self, module: Module) -> Callable[..., Any]:
         """Emits, builds and loads another module, for the same target with the same options."""
         backend = type(self.backend)(self.backend.options)
-        return emit(replace(self.program, module=module, pullback=None), backend).load()
+        return emit(replace(self.program, module=module, pullback=None, functional=None), backend).load()
 
     def load_file(self, path: Path) -> Callable[..., Any]:
         """Builds and loads a saved main file."""
@@ -120,6 +122,21 @@ def transform(
         pullback = transform(trace_pullback(trace), plain, stabilize=stabilize, structure=structure)
         function = transform(trace, plain, stabilize=stabilize, structure=structure)
         return replace(function, rewrites=pullback.rewrites, pullback=pullback)
+    program = _transformed(trace, backend, stabilize, passes, mpi, structure, lifts_weights=False)
+    if backend.lifts_weights:
+        return replace(program, functional=_transformed(trace, backend, stabilize, passes, mpi, structure, True))
+    return program
+
+
+def _transformed(
+    trace: Trace,
+    backend: Backend,
+    stabilize: bool,
+    passes: Sequence[Pass],
+    mpi: bool,
+    structure: bool,
+    lifts_weights: bool,
+) -> Transformed:
     # Passes have to see inside the library functions that a backend would rather keep whole.
     idioms = frozenset[str]() if stabilize or passes else backend.idioms
     module = translate(
@@ -127,6 +144,8 @@ def transform(
         trace.name,
         trace.signature,
         traces_jax=backend.traces_jax,
+        has_autograd=backend.has_autograd,
+        lifts_weights=lifts_weights,
         idioms=idioms,
         closed_over=trace.closed_over,
         builder=MaskKeeper if stabilize else Simplifier,
@@ -151,6 +170,7 @@ def emit(program: Transformed, backend: Backend) -> Emitted:
     """Brings the program down to what `backend` supports, and has it write the source."""
     lowered = _lowered(program, backend)
     lowered = replace(lowered, pullback=_lowered(program.pullback, backend)) if program.pullback else lowered
+    lowered = replace(lowered, functional=_lowered(program.functional, backend)) if program.functional else lowered
     return Emitted(program, backend, lowered, backend.emit(lowered))
 
 

@@ -44,12 +44,12 @@ def _cannot_be_transposed(body: version.Jaxpr, rule: version.Jaxpr) -> bool:
 def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: bool) -> Sequence[Value] | None:
     """A call of `body` as a function with the equation's own derivative; None if the plain body is to be used."""
     translator = step.translator
-    if not translator.traces_jax or name in _PLAIN or not any(each.dtype.is_inexact for each in step.types):
+    if not translator.keeps_rules or name in _PLAIN or not any(each.dtype.is_inexact for each in step.types):
         return None
     places = [place for place, value in enumerate(step.inputs) if _can_vary(step, value)]
     if not places:
         return None
-    depth = translator.memo.get(_DEPTH, 0)
+    depth, reverse_only = translator.memo.get(_DEPTH, 0), reverse_only or not translator.traces_jax
     try:
         rules = _trace_rules(step, places, reverse_only)
         if not reverse_only and _cannot_be_transposed(body, rules[0]):

@@ -88,6 +88,10 @@ _IDIOMS: dict[str, _Idiom] = {
 
 # Other libraries agree with JAX on these only for arrays of one usual dtype that are not empty.
 _ON_PLAIN_NUMBERS = {f"jax.numpy.{name}" for name in "median var std cov diff searchsorted interp".split()}
+_ON_PLAIN_NUMBERS |= {
+    "jax.numpy.logaddexp",
+    *(f"jax.nn.{name}" for name in "relu silu softplus softmax log_softmax".split()),
+}
 _USUAL_DTYPES = ("float32", "float64", "int32", "int64")
 
 

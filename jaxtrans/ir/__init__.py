@@ -16,14 +16,17 @@ from jaxtrans.ir.nodes import (
     Span,
     Value,
 )
-from jaxtrans.ir.ops import OPS
+from jaxtrans.ir.ops import MPI_OPS, OPS, REDUCTIONS
 from jaxtrans.ir.printer import show
+from jaxtrans.ir.ranks import Ranks
 from jaxtrans.ir.signature import Parameter, Signature, Tree, leaf_paths, map_tree
 from jaxtrans.ir.types import DType, Shape, Type, broadcast_shapes, dtype_of
 from jaxtrans.ir.verifier import verify
 
 __all__ = [
+    "MPI_OPS",
     "OPS",
+    "REDUCTIONS",
     "Builder",
     "Checkpoint",
     "Constant",
@@ -36,6 +39,7 @@ __all__ = [
     "Op",
     "Parameter",
     "Pattern",
+    "Ranks",
     "Region",
     "Shape",
     "Signature",

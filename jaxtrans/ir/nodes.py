@@ -194,7 +194,7 @@ class Function:
     name: str
     body: Region
     derivative: CustomJvp | CustomVjp | Checkpoint | None = None
-    """How JAX differentiates it, if not by its body. Only a backend with `traces_jax` sees one."""
+    """How JAX differentiates it, if not by its body. Only a backend with `traces_jax` or `has_autograd` sees one."""
 
 
 class Pattern(NamedTuple):
@@ -227,6 +227,10 @@ class Module:
     pullback: Module | None = None
     """For the option `custom_vjp`: the program with the result's cotangent as its last parameter, which returns the
     result and the cotangents of the other parameters."""
+    functional: Module | None = None
+    """For a backend that `lifts_weights`: the program with its closed-over weights as its last parameter."""
+    weights: tuple[Constant, ...] | None = None
+    """Of such a program: the leaves of that parameter, each with its `path`."""
     is_outline: bool = False
     """Whether only the name, the signature and the types of the main function are known, as of a saved program."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -162,6 +163,9 @@ class _Legalizer:
         body = self._translator.body(jaxpr, params, shapes, span=op.span)
         if [result.type for result in body.results] != [output.type for output in op.outputs]:
             return None
+        makes_floats = any(each.name == "bitcast" and each.output.dtype.is_inexact for each in body.walk())
+        if self.backend.has_autograd and makes_floats and any(x.dtype.is_inexact for x in op.inputs):
+            warnings.warn(f"{op.span}: {op.name} is computed on bits here, so autograd cannot follow it", stacklevel=1)
         function = Function(op.name, body)
         is_static = all(value.type.is_static for value in op.inputs + op.outputs)
         is_large = sum(1 for _ in body.walk()) > _LARGEST_INLINED

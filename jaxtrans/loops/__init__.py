@@ -8,7 +8,7 @@ An index is a `jaxtrans.ir.Dim` whose factors are `Variable`s and the names in `
 """
 
 from jaxtrans.loops.compiler import lower, supports, symbolic_sizes
-from jaxtrans.loops.indices import axes_of
+from jaxtrans.loops.indices import axes_of, typical
 from jaxtrans.loops.nodes import (
     INDEX,
     SCRATCH,
@@ -42,7 +42,7 @@ from jaxtrans.loops.nodes import (
     While,
 )
 from jaxtrans.loops.target import Target
-from jaxtrans.loops.traverse import accumulations, can_fail, reads, walk, writes
+from jaxtrans.loops.traverse import accumulations, can_fail, operands, parts, reads, walk, writes
 
 __all__ = [
     "INDEX",
@@ -80,9 +80,12 @@ __all__ = [
     "axes_of",
     "can_fail",
     "lower",
+    "operands",
+    "parts",
     "reads",
     "supports",
     "symbolic_sizes",
+    "typical",
     "walk",
     "writes",
 ]

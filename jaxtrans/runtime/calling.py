@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jaxtrans.backend import CallContext
+from jaxtrans.backend import Backend, CallContext
 from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import ArgumentError, ProgramError
 from jaxtrans.frontend.settings import x64_enabled
@@ -26,6 +26,7 @@ class Caller:
         self._is_jax = emitted.backend.traces_jax
         self._x64 = runs_in_x64(emitted)
         labels, constraints = self._trace.arguments.labels, self._trace.constraints
+        self._stand_in = None if type(emitted.backend).stand_in is Backend.stand_in else emitted.backend.stand_in
         self._convert = Converter(program.argument_types, labels, constraints, for_jax=self._is_jax)
         self._argument_tree = signature.arguments
         self._takes_only_arrays = signature.arguments == tuple(range(len(signature.parameters)))
@@ -67,7 +68,7 @@ class Caller:
         """The same, for what a call has in the arrays' places."""
         leaves = self._shortcut(*arguments) if self._shortcut and not options else None
         if leaves is None:
-            arrays = self._convert(arguments)
+            arrays = self._converted(arguments, self._stand_in) if self._stand_in else self._convert(arguments)
             try:
                 result = self.run(arrays, **options)
             except RuntimeError as error:
@@ -79,6 +80,11 @@ class Caller:
                 return result
             leaves = self._result_leaves(result)
         return self._unflatten(leaves)
+
+    def _converted(self, arguments: Sequence[Any], stand_in: Callable[[Any], Any]) -> list[Any]:
+        stand_ins = list(map(stand_in, arguments))
+        arrays = self._convert([x if other is None else other for x, other in zip(arguments, stand_ins)])
+        return [array if other is None else x for x, other, array in zip(arguments, stand_ins, arrays)]
 
     def _unflatten(self, leaves: Sequence[Any]) -> Any:
         if self._returns_keys:

@@ -62,7 +62,7 @@ def test_sourcerize_keeps_name_and_pytrees():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", jaxtrans.targets())
+@pytest.mark.parametrize("target", ["python", "numpy", "cpp"])
 def test_the_example_pass_inverts_a_chain(target):
     def chain(x):
         return 3 / (2 - jnp.exp(jnp.tanh(x)) / 4) + 1

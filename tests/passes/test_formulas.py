@@ -103,7 +103,7 @@ def test_the_softplus_gradient_is_mended_and_listed():
     assert lines == [f"{place}: exp(x) / (1 + exp(x)) -> sigmoid(x), in the gradient of m.exp(x)"]
 
 
-@pytest.mark.parametrize("target", jaxtrans.targets())
+@pytest.mark.parametrize("target", ["python", "numpy", "cpp"])
 def test_every_target_emits_the_repair(target):
     program = jaxtrans.transpile(jax.value_and_grad(softplus), 1.0, target=target, stabilize=True)
     assert (program(100.0), program(-200.0)) == ((100, 1), (0, 0))

@@ -6,6 +6,8 @@ import shlex
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import ROOT
@@ -25,7 +27,7 @@ def test_the_readmes_examples(tmp_path):
     assert (tmp_path / "slope" / "CMakeLists.txt").exists()
 
 
-@pytest.mark.parametrize("name", ["api", "compat", "passes", "sparse"])
+@pytest.mark.parametrize("name", ["api", "compat", "passes", "sparse", pytest.param("torch", marks=pytest.mark.torch)])
 def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = blocks(ROOT / "docs" / f"{name}.md", "python")[0]
@@ -42,6 +44,17 @@ def test_a_models_recipe(number, tmp_path, monkeypatch):
         scope := {"transpile": keeping(kept := [])},
     )
     np.testing.assert_allclose(jaxtrans.load("predict")(scope["x"]), kept[0](scope["x"]), rtol=1e-5)
+
+
+def test_the_dialect_in_the_manual(monkeypatch):
+    exec(blocks(ROOT / "docs" / "backends.md", "python")[-1], scope := {})
+    monkeypatch.setattr("jaxtrans.api.backend_class", lambda target: scope["Xp"])
+
+    def f(tree):
+        return jax.lax.fori_loop(0, 3, lambda i, x: jnp.maximum(jnp.sin(x), x.sum() / 9), tree["x"])
+
+    program = jaxtrans.transpile(f, {"x": np.ones(4, np.float32)}, target="xp")
+    assert "xp.maximum(" in program.source and program.check()
 
 
 @pytest.mark.slow

@@ -3,15 +3,15 @@
 import ast
 import functools
 import graphlib
+import re
 
 import pytest
 from support import ROOT
 
 # Each imports only those before it.
-ORDER = """errors progress ir simplify spmd passes backend emit interpreter frontend legalize loops driver runtime
-sparse nans check program api jitting shrinking compat testing cli""".split()
-FOR_BACKENDS = {"backend", "emit", "errors", "ir", "legalize", "loops", "simplify", "spmd"}
-BACKENDS = ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp"]
+ORDER = """errors progress ir simplify spmd passes backend emit interpreter frontend legalize loops dialect driver
+runtime sparse nans check program api jitting shrinking compat testing cli""".split()
+BACKENDS = ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp", "jaxtrans_torch"]
 MODULES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
     for root in (ROOT, ROOT / "backends")
@@ -64,7 +64,9 @@ def test_the_core_names_no_backend_and_no_template():
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_backend_knows_neither_the_frontend_nor_another_backend(backend):
+def test_a_backend_imports_only_what_the_manual_calls_public(backend):
     names = imports_under(backend)
-    assert layers(names) <= FOR_BACKENDS
+    table = (ROOT / "docs" / "backends.md").read_text().partition("| Module | For |")[2].partition("\n\n")[0]
+    public = set(re.findall(r"`(jaxtrans[.\w]+)`", table)) | {"jaxtrans.ir.attrs", "jaxtrans.ir.dims"}
+    assert {name for name in names if name.startswith("jaxtrans.")} <= public
     assert {name.split(".")[0] for name in names if name.startswith("jaxtrans_")} <= {backend, "jaxtrans_templates"}

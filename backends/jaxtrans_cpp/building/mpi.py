@@ -9,8 +9,7 @@ import subprocess
 from pathlib import Path
 
 from jaxtrans.errors import MissingToolError
-from jaxtrans.ir import attrs
-from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ir import Ranks, attrs
 from jaxtrans.spmd.job import INSTALL_HINT, find_programs, load_mpi
 from jaxtrans_cpp.building.toolchain import LATE_BINDING_FLAGS
 

@@ -5,8 +5,7 @@ from typing import Literal
 
 from jaxtrans import loops
 from jaxtrans.emit.names import Namer
-from jaxtrans.ir import Module, Type, leaf_paths
-from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ir import Module, Ranks, Type, leaf_paths
 from jaxtrans_cpp.codegen.spelling import C_TYPES, fresh, global_name
 
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from jaxtrans import loops
-from jaxtrans.ir import Dim, DType
-from jaxtrans.ir.ops import MPI_OPS
-from jaxtrans.loops.traverse import operands, parts
+from jaxtrans.ir import MPI_OPS, Dim, DType
+from jaxtrans.loops import operands, parts
 from jaxtrans_cpp.building.toolchain import RUNTIME
 from jaxtrans_cpp.codegen import scratch
 from jaxtrans_cpp.codegen.expressions import plain_halves

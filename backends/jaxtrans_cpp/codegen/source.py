@@ -8,9 +8,7 @@ from jaxtrans import loops
 from jaxtrans.backend import Output
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.templates import render
-from jaxtrans.ir import Module, dims
-from jaxtrans.ir.ops import MPI_OPS
-from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ir import MPI_OPS, Module, Ranks, dims
 from jaxtrans.loops import Buffer, Procedure, Variable
 from jaxtrans_cpp.building import mpi
 from jaxtrans_cpp.codegen import constants, runtime, solvers

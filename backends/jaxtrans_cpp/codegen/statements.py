@@ -9,8 +9,7 @@ from typing import Any
 
 from jaxtrans import loops
 from jaxtrans.emit.names import Namer
-from jaxtrans.ir import Dim, dims
-from jaxtrans.ir.ops import MPI_OPS
+from jaxtrans.ir import MPI_OPS, Dim, dims
 from jaxtrans.loops import Apply, Block, Buffer, Expression, Procedure, Statement, Variable
 from jaxtrans_cpp.building import mpi
 from jaxtrans_cpp.codegen.expressions import Expressions, Level, accumulator_type, call, ordering_key

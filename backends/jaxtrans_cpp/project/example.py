@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from jaxtrans.backend import Example
 from jaxtrans.emit.templates import render
-from jaxtrans.ir import dtype_of, sizes
-from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ir import Ranks, dtype_of, sizes
 from jaxtrans.spmd.job import part_of
 from jaxtrans_cpp.codegen import runtime
 from jaxtrans_cpp.codegen.interface import Interface, Parameter

@@ -77,6 +77,7 @@ def structs_header(module: Module, interface: Interface) -> str:
         lines=[
             *wrapped(f"static inline int {function}_structs({', '.join(parameters)}) {{"),
             *wrapped(f"return {interface.symbol}({', '.join([*passed, *rest])});", "  "),
+            "}",
         ],
     )
 

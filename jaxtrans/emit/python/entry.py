@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.emit.python import displays, mpi
-from jaxtrans.emit.python.expressions import Expr, call, named, sequence
+from jaxtrans.emit.python.expressions import Expr, named, sequence
 from jaxtrans.emit.python.holders import Holder, children, leaves
-from jaxtrans.emit.python.printer import FunctionPrinter, indented
+from jaxtrans.emit.python.printer import Printer, indented
 from jaxtrans.ir import DType, Value, sizes
 
 _WIDTH = 80
 _COUNTERS = ("i", "j", "k")
 
 
-def main_definition(p: FunctionPrinter) -> str:
+def main_definition(p: Printer) -> str:
     """The text of the main function."""
     module, trees = p.file.module, p.file.trees
     names = [p.block.namer.fresh(holder.name) for holder in trees.parameters]
@@ -33,10 +33,10 @@ def main_definition(p: FunctionPrinter) -> str:
     return "\n".join([*above, indented(f"def {module.main.name}({', '.join(names)}):", [documentation, *statements])])
 
 
-def receive_arguments(p: FunctionPrinter, names: Sequence[str], result: Any) -> str:
+def receive_arguments(p: Printer, names: Sequence[str], result: Any) -> str:
     """Converts and checks the first parameters, which have these `names`. Gives the docstring."""
     holders = dict(zip(names, p.file.trees.parameters))
-    p.block.statements += p.main_checks()
+    p.block.statements += p.main_start(names)
     # By the text of a tree's types: the constant that holds them, if they are too many for a line.
     constants: dict[str, str] = {}
     _convert_arrays(p, {name: holder.tree for name, holder in holders.items() if isinstance(holder.tree, Value)})
@@ -73,7 +73,7 @@ def _text(tree: Any, leaf_text: Callable[[Value], str]) -> str:
     return displays.text(node(tree), _COUNTERS)
 
 
-def _types(p: FunctionPrinter, tree: Any) -> str:
+def _types(p: Printer, tree: Any) -> str:
     """As `_checked` takes them."""
 
     def leaf_text(x: Value) -> str:
@@ -94,7 +94,7 @@ def _docstring(given: list[str], result: str, notes: Sequence[str]) -> str:
     return '"""' + text.replace("\\", "\\\\").replace('"', '\\"') + '"""'
 
 
-def _convert_arrays(p: FunctionPrinter, params: dict[str, Value]) -> None:
+def _convert_arrays(p: Printer, params: dict[str, Value]) -> None:
     groups: defaultdict[DType, list[str]] = defaultdict(list)
     for name, param in params.items():
         if p.uses[param] or not param.type.is_static:
@@ -103,22 +103,20 @@ def _convert_arrays(p: FunctionPrinter, params: dict[str, Value]) -> None:
             groups[param.dtype] += [name] * (param.dtype.kind not in ("key", "float0"))
     for dtype, group in groups.items():
         if group:
-            converted = (
-                f"map({p.dtype(dtype)}, {sequence(group)})" if len(group) > 1 else f"{p.dtype(dtype)}({group[0]})"
-            )
-            p.write(f"{', '.join(group)} = {converted}")
+            p.write(f"{', '.join(group)} = {p.cast(dtype, *group)}")
 
 
-def _convert_tree(p: FunctionPrinter, name: str, holder: Holder, constants: dict[str, str]) -> None:
+def _convert_tree(p: Printer, name: str, holder: Holder, constants: dict[str, str]) -> None:
     types = _types(p, holder.tree)
     if len(types) > _WIDTH // 2 and types not in constants:
         constants[types] = p.file.namer.reserve(p.block.namer.fresh(f"{name}_types".upper()))
         p.file.globals.append(f"{constants[types]} = {types}")
-    p.write(f"{name} = {call('_checked', name, constants.get(types, types), repr(name))}")
+    if (converted := p.cast_tree(name, constants.get(types, types))).text != name:
+        p.write(f"{name} = {converted}")
     p.unpack(holder, name)
 
 
-def bind_sizes(p: FunctionPrinter) -> None:
+def bind_sizes(p: Printer) -> None:
     """Gives each symbolic size a variable."""
     for rule in sizes.definitions([param.type for param in p.function.body.params]):
         size = p.measured(rule)
@@ -126,7 +124,7 @@ def bind_sizes(p: FunctionPrinter) -> None:
         p.write(f"{name} = {size}")
 
 
-def _check_shapes(p: FunctionPrinter, holders: dict[str, Holder]) -> None:
+def _check_shapes(p: Printer, holders: dict[str, Holder]) -> None:
     """Sizes are fixed in the code, as in a mean's divisor, so another shape could broadcast to a wrong answer."""
     fixed: defaultdict[str, list[str]] = defaultdict(list)
     for name, holder in holders.items():

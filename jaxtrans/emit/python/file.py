@@ -6,7 +6,7 @@ import inspect
 import re
 import subprocess
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ruff.__main__ import find_ruff_bin
 from jaxtrans.backend import Output
 from jaxtrans.emit.python.constants import weights_archive
 from jaxtrans.emit.python.entry import main_definition
-from jaxtrans.emit.python.printer import FunctionPrinter
+from jaxtrans.emit.python.printer import Printer
 from jaxtrans.emit.python.pullback import with_backward_pass
 from jaxtrans.emit.python.scope import IMPORTS, FileScope
 from jaxtrans.emit.templates import render
@@ -25,6 +25,7 @@ from jaxtrans.ir import Module
 OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True}
 
 _PACKAGES = {"np": "numpy>=2", "jax": "jax>=0.10.2", "ml_dtypes": "ml-dtypes", "MPI": "mpi4py>=4"}
+_HELPERS = Path(__file__).with_name("shared_helpers")
 _PLACEHOLDER = "\0"
 _TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
@@ -35,35 +36,39 @@ def names_in(code: str) -> set[str]:
     return set(_NAME.findall(_TEXT.sub("", code)))
 
 
-def emit_file(module: Module, printer: type[FunctionPrinter], options: Mapping[str, object]) -> Output:
+def emit_file(module: Module, printer: type[Printer], options: Mapping[str, object]) -> Output:
     """The formatted file, and its weights."""
-    scope = FileScope(module.pullback or module, options)
+    scope = FileScope(module.pullback or module, options, printer.imports)
     if module.pattern:
         scope.define_pattern(module.pattern)
     main = with_backward_pass if module.pullback else main_definition
-    definitions = [*_functions(scope, printer), main(printer(scope, scope.module.main))]
+    definitions, last = _functions(scope, printer), printer(scope, scope.module.main)
+    definitions += [main(last), *last.file_end()]
+    available = _helpers_in(_HELPERS / "trees.py", *_files_in(printer.helper_folders), _HELPERS / "exchanges.py")
     weights_file = f"{module.main.name}.npz" if scope.weights else None
     # Like a linker, this brings in whatever the finished code leaves undefined.
     used = names_in("\n".join([printer.requirement, *scope.globals, *definitions, "np Path" * bool(weights_file)]))
-    helpers = _used_helpers(_helpers_in(*printer.helper_folders), used)
+    helpers = _used_helpers(available, used)
     imports = [[line for name, line in group.items() if name in used] for group in IMPORTS]
+    imports[-1] += [line for name, (line, _) in printer.imports.items() if name in used]
     source = render(
         "jaxtrans.emit.python",
         "module.py.jinja",
         imports=[group for group in imports if group],
         requirement=printer.requirement,
         weights_file=weights_file,
-        nesting=_helpers_in(*printer.helper_folders)["_nested"] if scope.trees.weights else "",
+        nesting=available["_nested"] if scope.trees.weights else "",
         constants=scope.globals,
         definitions=[*helpers, *definitions],
     )
     arrays = {name: constant.array for constant, name in scope.weights.items()}
     side_files = {weights_file: weights_archive(arrays)} if weights_file else {}
-    requirements = tuple(dict.fromkeys(package for name, package in _PACKAGES.items() if name in used))
+    packages = _PACKAGES | {name: package for name, (_, package) in printer.imports.items()}
+    requirements = tuple(dict.fromkeys(package for name, package in packages.items() if name in used))
     return Output(formatted(source), side_files, weights_file=weights_file, requirements=requirements)
 
 
-def _functions(scope: FileScope, printer: type[FunctionPrinter]) -> list[str]:
+def _functions(scope: FileScope, printer: type[Printer]) -> list[str]:
     """Functions that differ in their shapes alone often have the same text, and are then written once."""
     functions, names = scope.module.functions, scope.function_names
     for key, function in functions.items():
@@ -97,15 +102,19 @@ def _used_helpers(helpers: Mapping[str, str], used: set[str]) -> list[str]:
     return [text for name, text in helpers.items() if name in used]
 
 
+def _files_in(folders: Iterable[Path]) -> list[Path]:
+    return [file for folder in folders for file in sorted(folder.glob("*.py"))]
+
+
 @functools.cache
-def _helpers_in(*folders: Path) -> dict[str, str]:
-    """The source of each function in these folders. Their names start with `_`, as no user's name does."""
+def _helpers_in(*files: Path) -> dict[str, str]:
+    """The source of each function and class in these files. Their names start with `_`, as no user's name does."""
     helpers = {}
-    for file in (file for folder in folders for file in sorted(folder.glob("*.py"))):
+    for file in files:
         text = file.read_text(encoding="utf-8")
         lines = text.splitlines()
         for node in ast.parse(text).body:
-            if isinstance(node, ast.FunctionDef):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
                 helpers[node.name] = "\n".join(lines[first - 1 : node.end_lineno])
     return helpers

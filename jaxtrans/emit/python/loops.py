@@ -9,8 +9,7 @@ import numpy as np
 from jaxtrans.emit.python import displays
 from jaxtrans.emit.python.expressions import Expr, Precedence, call, method, named
 from jaxtrans.emit.python.holders import Holder, mapped
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import indented
+from jaxtrans.emit.python.printer import Printer, indented
 from jaxtrans.ir import Constant, Op, Region, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.progressions import progression

@@ -3,13 +3,14 @@
 from typing import Any
 
 from jaxtrans.emit.python.expressions import Expr, call
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule, indented
+from jaxtrans.emit.python.printer import Printer, Rule, indented
 from jaxtrans.ir import Op
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.ops import MPI_OPS
 from jaxtrans.ir.ranks import Ranks
 from jaxtrans.ir.roles import role_name
+
+__all__ = ["helper_call", "in_order", "rules"]
 
 _OPS = {"prod": "PROD", "max": "MAX", "min": "MIN", "and": "BAND", "or": "BOR", "xor": "BXOR"}
 

@@ -63,16 +63,25 @@ def _part_name(expr: Expr) -> str | None:
     return name if is_plain and len(name := f"{base}_at_{index}") <= _LONGEST_PART_NAME else None
 
 
-class FunctionPrinter:
-    """A target's subclass has a table of rules, and says how dtypes and constants are written."""
+class Printer:
+    """Prints one function. A dialect's subclass has a table of rules, and says how dtypes and constants are written.
+
+    docs/backends.md lists the members that are public.
+    """
 
     module_name: ClassVar[str]
     """What the array library is imported as."""
-    requirement: ClassVar[str]
+    imports: ClassVar[Mapping[str, tuple[str, str]]] = {}
+    """By the name that it binds: an import statement, and what pip installs for it. NumPy's and JAX's are known."""
+    requirement: ClassVar[str] = ""
     """A statement that ends the import under a version of the library that would give other results."""
-    helper_folders: ClassVar[tuple[Path, ...]]
-    """The functions that rules may call, which are copied into the file."""
+    helper_folders: ClassVar[tuple[Path, ...]] = ()
+    """The functions and classes that rules may call, which are copied into the file. Their names start with `_`."""
     rules: ClassVar[Mapping[str, Rule]]
+    conditions: ClassVar[Mapping[str, Callable[[Op[Any]], bool]]] = {}
+    """For a rule that is right for only some ops of its name: which."""
+    axis_keywords: ClassVar[tuple[str, str]] = ("axis", "keepdims")
+    """Those of the library's reductions."""
 
     def __init__(self, file: FileScope, function: Function) -> None:
         self.file = file
@@ -95,6 +104,7 @@ class FunctionPrinter:
             # Their shapes give the sizes.
             self.uses.update(param for param in function.body.params if not param.type.is_static)
         self._uses_left = self.uses.copy()
+        self.loop_depth = 0
         self._has_forward_pass = not function.name.endswith("_backward")
 
     def _count_uses(self, region: Region) -> None:
@@ -111,12 +121,21 @@ class FunctionPrinter:
     # What a target decides
 
     def dtype(self, dtype: DType) -> str:
-        """The expression for a dtype, which can also be called to make a scalar."""
-        raise NotImplementedError
+        """The expression for a dtype."""
+        return f"{self.module_name}.{dtype.name}"
+
+    def cast(self, dtype: DType, *sources: Expr | str) -> Expr:
+        """Python numbers or arguments as arrays of `dtype`; several give something to unpack."""
+        spelled = self.dtype(dtype)
+        return call(spelled, *sources) if len(sources) == 1 else call("map", spelled, sequence(list(sources)))
+
+    def cast_tree(self, name: str, types: str) -> Expr:
+        """The same for an argument that is a tree, whose shapes it checks. `types` has (dtype, *shape) as leaves."""
+        return call("_checked", name, types, repr(name))
 
     def array_constant(self, constant: Constant) -> Expr:
         """The expression for a constant that is not a scalar."""
-        raise NotImplementedError
+        return self.file.constant(self.block.namer, constant)
 
     def takes_python_numbers(self, dtype: DType) -> bool:
         """Whether an array of `dtype` keeps it when it meets a Python number."""
@@ -147,11 +166,15 @@ class FunctionPrinter:
     def expr(self, value: Value) -> Expr:
         """The expression for `value`, with its dtype."""
         expr = self.weak(value)
-        return replace(call(self.dtype(value.dtype), expr), reads=expr.reads) if expr.is_weak else expr
+        return replace(self.cast(value.dtype, expr), reads=expr.reads) if expr.is_weak else expr
 
     def exprs_of(self, values: Iterable[Value]) -> list[Expr]:
         """`expr` of each."""
         return [self.expr(value) for value in values]
+
+    def listed(self, values: Sequence[Value]) -> str:
+        """A list of these values."""
+        return self.packer.listed(values)
 
     def results(self, region: Region, places: Iterable[int] | None = None) -> list[Expr]:
         """A region's results, or some of them, copied where they must not share memory."""
@@ -234,7 +257,7 @@ class FunctionPrinter:
             return Expr(text, precedence, is_weak=True, negated=negated)
         number = int(text)
         is_small = -(2**31) <= number < 2**31
-        return Expr(text, precedence, True, (number, number)) if is_small else call(self.dtype(constant.dtype), text)
+        return Expr(text, precedence, True, (number, number)) if is_small else self.cast(constant.dtype, text)
 
     # Writing statements
 
@@ -394,6 +417,7 @@ class FunctionPrinter:
         for holder, variable in zip(holders, names):
             if not isinstance(holder.tree, Value):
                 self.unpack(holder, variable)
+        self.block.statements += self.function_start()
         # The backward pass unpacks the residuals in this order, and so comes by the same names.
         for holder in unit.returned if unit else ():
             own = (
@@ -409,6 +433,14 @@ class FunctionPrinter:
         """The lines above the main function."""
         return []
 
-    def main_checks(self) -> list[str]:
-        """The statements that start the main function."""
+    def main_start(self, parameters: Sequence[str]) -> list[str]:
+        """The statements that start the main function, before its arguments are converted."""
+        return []
+
+    def function_start(self) -> list[str]:
+        """The statements that start any other function, once its parameters can be read."""
+        return []
+
+    def file_end(self) -> list[str]:
+        """The definitions that follow the main function."""
         return []

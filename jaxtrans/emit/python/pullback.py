@@ -5,11 +5,11 @@ from typing import Any
 from jaxtrans.emit.python.entry import bind_sizes, receive_arguments
 from jaxtrans.emit.python.expressions import named, sequence
 from jaxtrans.emit.python.holders import leaves
-from jaxtrans.emit.python.printer import FunctionPrinter, indented
+from jaxtrans.emit.python.printer import Printer, indented
 from jaxtrans.ir import OPS, Constant, Op, Value, sizes
 
 
-def with_backward_pass(p: FunctionPrinter) -> str:
+def with_backward_pass(p: Printer) -> str:
     """For a module's `pullback`. The residuals are the variables that both passes read, and they keep their names."""
     body, trees, name = p.function.body, p.file.trees, p.function.name
     (result, cotangents), seeds = trees.result, trees.parameters[-1]
@@ -49,7 +49,7 @@ def with_backward_pass(p: FunctionPrinter) -> str:
     return "\n\n\n".join(map("\n".join, definitions))
 
 
-def _passes(p: FunctionPrinter, results: list[Value]) -> tuple[list[Op[Any]], list[Op[Any]]]:
+def _passes(p: Printer, results: list[Value]) -> tuple[list[Op[Any]], list[Op[Any]]]:
     """Whatever the results can do without, such as a derivative's factor, belongs to the backward pass."""
     needed, forward = set(results), set[Op[Any]]()
     for op in reversed(p.function.body.ops):

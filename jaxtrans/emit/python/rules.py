@@ -1,4 +1,4 @@
-"""Rules for the ops that jax.numpy and NumPy spell alike."""
+"""Rules for the ops that jax.numpy and NumPy spell alike, and the parts that a dialect's own rules are made of."""
 
 import operator
 import string
@@ -8,11 +8,29 @@ from typing import Any
 
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript, unary
 from jaxtrans.emit.python.loops import repeat
-from jaxtrans.emit.python.printer import FunctionPrinter as Printer
-from jaxtrans.emit.python.printer import Rule
+from jaxtrans.emit.python.printer import Printer, Rule
 from jaxtrans.ir import Constant, Dim, Op, Shape, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import without_units
+
+__all__ = [
+    "RULES",
+    "at_axis",
+    "axis_argument",
+    "constant_windows",
+    "einsum_formula",
+    "format_string",
+    "function",
+    "has_value",
+    "indexed",
+    "infix",
+    "matrix_product",
+    "message",
+    "pad_config",
+    "plain_pad",
+    "reduction",
+    "transposed",
+]
 
 _OPERATORS = {
     **{"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^", "shift_left": "<<"},
@@ -20,7 +38,7 @@ _OPERATORS = {
 }
 _ON_LIMITS: dict[str, Callable[[int, int], int]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
-FUNCTIONS = {
+_FUNCTIONS = {
     **{name: name for name in "abs floor ceil square sqrt cbrt exp exp2 expm1 log log2 log1p".split()},
     **{name: name for name in "sin cos tan sinh cosh tanh real imag conj nextafter".split()},
     **{f"a{name}": f"arc{name}" for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")},
@@ -64,13 +82,14 @@ def reduction(p: Printer, op: Op[a.Axes], name: str) -> Expr:
     """The library's reduction `name`, which would widen small integers unless it is told their dtype."""
     (x,) = op.inputs
     dtype = p.dtype(x.dtype) if x.dtype.is_integer and name in ("sum", "prod") else None
-    keywords = {"axis": axis_argument(op.attrs.axes, len(x.shape)), "dtype": dtype, "initial": _initial(p, op)}
-    keeping_dims = p.library(name, p.expr(x), **keywords, keepdims="True")
+    axis, keep = p.axis_keywords
+    keywords = {axis: axis_argument(op.attrs.axes, len(x.shape)), "dtype": dtype, "initial": _initial(p, op)}
+    keeping_dims = p.library(name, p.expr(x), **keywords, **{keep: "True"})
     total = replace(p.library(name, p.expr(x), **keywords), kept_shape=_kept_shape(op))
     count = dims.product(x.shape[axis] for axis in op.attrs.axes)
     if name != "sum" or x.dtype.name not in ("float32", "float64") or not isinstance(count, int):
         return replace(total, keeping_dims=keeping_dims)
-    means = [p.library("mean", p.expr(x), **keywords, keepdims=flag) for flag in (None, "True")]
+    means = [p.library("mean", p.expr(x), **keywords, **{keep: flag}) for flag in (None, "True")]
     keeping_dims = replace(keeping_dims, mean=(means[1], count))
     return replace(
         total,
@@ -88,7 +107,7 @@ def _initial(p: Printer, op: Op[a.Axes]) -> str | None:
     return p.weak(Constant(x.dtype.identity(kind))).text
 
 
-def slice_text(p: Printer, start: Dim, stop: Dim, size: Dim, stride: int = 1) -> str:
+def _slice_text(p: Printer, start: Dim, stop: Dim, size: Dim, stride: int = 1) -> str:
     """`start:stop:stride` without the parts that go without saying. An end near the last element counts from there."""
     gap = size - stop
     is_near_end = isinstance(gap, int) and (not isinstance(stop, int) or (gap <= 2 and gap < stop - 1))
@@ -104,7 +123,7 @@ def indexed(x: Expr, indices: list[str], rank: int) -> Expr:
 
 def _slice_indices(p: Printer, op: Op[a.Slice]) -> list[str]:
     bounds = zip(op.attrs.starts, op.attrs.stops, op.inputs[0].shape, op.attrs.strides)
-    return [slice_text(p, *each) for each in bounds]
+    return [_slice_text(p, *each) for each in bounds]
 
 
 def _reshape(p: Printer, op: Op[None]) -> Expr:
@@ -237,7 +256,7 @@ def constant_windows(p: Printer, op: Op[a.UpdateSlice]) -> list[str] | None:
     for axis, start in zip(op.attrs.axes, starts):
         if op.attrs.bounds != "inside" or not isinstance(start, Constant):
             return None
-        indices[axis] = slice_text(p, int(start.array), int(start.array) + update.shape[axis], x.shape[axis])
+        indices[axis] = _slice_text(p, int(start.array), int(start.array) + update.shape[axis], x.shape[axis])
     return indices
 
 
@@ -273,7 +292,16 @@ def _divide(p: Printer, op: Op[None]) -> Expr | None:
     return infix("/")(p, op)
 
 
-def power(base: Expr, exponent: int) -> Expr:
+def _fft(p: Printer, op: Op[a.Fft]) -> Expr:
+    """Only the inverse of a real transform has to be told its lengths."""
+    (x,), kind, lengths = op.inputs, op.attrs.kind, op.attrs.lengths
+    sizes = [p.shape(lengths, bare=True)] if kind == "irfft" else []
+    if len(lengths) <= 2:
+        return p.library(f"fft.{kind}{'2' if len(lengths) == 2 else ''}", p.expr(x), *sizes)
+    return p.library(f"fft.{kind}n", p.expr(x), *sizes, axes=repr(tuple(range(-len(lengths), 0))))
+
+
+def _power(base: Expr, exponent: int) -> Expr:
     """`base` to a fixed integer power."""
     return binary(base, "**", Expr(str(exponent), Precedence.UNARY))
 
@@ -285,10 +313,10 @@ def has_value(value: Value, test: Callable[[Any], Any]) -> bool:
 
 RULES: dict[str, Rule] = {
     **{name: infix(symbol) for name, symbol in _OPERATORS.items()},
-    **{name: function(spelling) for name, spelling in FUNCTIONS.items()},
+    **{name: function(spelling) for name, spelling in _FUNCTIONS.items()},
     "neg": lambda p, op: unary("-", p.expr(op.inputs[0])),
     "not": lambda p, op: unary("~", p.expr(op.inputs[0])),
-    "integer_pow": lambda p, op: power(p.expr(op.inputs[0]), op.attrs.exponent),
+    "integer_pow": lambda p, op: _power(p.expr(op.inputs[0]), op.attrs.exponent),
     "where": lambda p, op: p.library("where", p.expr(op.inputs[0]), *p.operands(*op.inputs[1:])),
     "reshape": _reshape,
     "transpose": _transpose,
@@ -303,4 +331,5 @@ RULES: dict[str, Rule] = {
     "call": _call,
     "repeat": repeat,
     "div": _divide,
+    "fft": _fft,
 }

@@ -2,7 +2,7 @@
 
 import builtins
 import keyword
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_literal, is_native
@@ -50,12 +50,14 @@ _RESERVED = {
 class FileScope:
     """What the functions of one file share."""
 
-    def __init__(self, module: Module, options: Mapping[str, object]) -> None:
+    def __init__(self, module: Module, options: Mapping[str, object], imported: Iterable[str]) -> None:
         self.module = module
         self.source_comments = bool(options["source_comments"])
         self._has_weights_file = bool(options["weights_file"])
         self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
-        self.namer = Namer([*_RESERVED, module.main.name, *["ROWS", "COLUMNS", "SHAPE"] * bool(module.pattern)])
+        self.namer = Namer(
+            [*_RESERVED, *imported, module.main.name, *["ROWS", "COLUMNS", "SHAPE"] * bool(module.pattern)]
+        )
         self.function_names: dict[str, str] = {}
         # Statements that run once, on import.
         self.globals: list[str] = []

@@ -43,6 +43,12 @@ class ClosedOver:
             words = ["_".join(re.findall(r"\w+", str(key), re.ASCII)) or "key" for key in path]
             constant.path = tuple(int(word) if word.isdecimal() else word for word in words)
 
+    def paths_of(self, array: NDArray[Any]) -> list[_Path]:
+        """Of the array in this very memory, or else of all that have these elements."""
+        alike = [(path, candidate) for path, candidate in self._by_size[array.size] if _are_same(candidate, array)]
+        same = [path for path, candidate in alike if np.shares_memory(np.asarray(candidate), array)]
+        return same[:1] or [path for path, _ in alike]
+
     @functools.cached_property
     def _by_size(self) -> dict[int, list[tuple[_Path, Any]]]:
         found = defaultdict(list)

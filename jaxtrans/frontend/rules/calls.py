@@ -92,7 +92,7 @@ def _custom_derivative(reverse_only: bool) -> Rule:
 def _linear_solve(step: Step, const_lengths: Any, jaxprs: Any) -> Results:
     first = const_lengths.matvec + const_lengths.vecmat
     used = [*range(first, first + const_lengths.solve), *range(sum(const_lengths), len(step.inputs))]
-    if step.translator.traces_jax:
+    if step.translator.keeps_rules:
         solve = jaxpr_as_fun(jaxprs.solve)
         whole = step.retrace(lambda *inputs: solve(*(inputs[place] for place in used)))
         if (kept := derivatives.call_with_rule(step, "linear_solve", whole, reverse_only=False)) is not None:

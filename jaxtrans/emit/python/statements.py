@@ -6,10 +6,9 @@ from typing import Any
 from jaxtrans.emit.python import rules as shared
 from jaxtrans.emit.python.expressions import Expr, Precedence, call, named
 from jaxtrans.emit.python.loops import assign_all, enter_carries, start_carries
-from jaxtrans.emit.python.printer import Rule, indented
+from jaxtrans.emit.python.printer import Printer, Rule, indented
 from jaxtrans.ir import Constant, Op, Region
 from jaxtrans.ir import attrs as a
-from jaxtrans_numpy.base import Printer
 
 # Python allows 20 loops inside each other in one function.
 _DEEPEST_LOOP = 16
@@ -98,6 +97,32 @@ def _while(p: Printer, op: Op[None]) -> None:
     _write_loop(p, op, names, build)
 
 
+def _scan(p: Printer, op: Op[a.Scan]) -> None:
+    """New rows are collected in lists, since an array that is changed in place may have no derivative."""
+    (body,), scan, count = op.regions, op.attrs, op.attrs.carries
+    stacks = [p.variable(x).atom for x in op.inputs[count:]]
+    names = start_carries(p, op, 0, body.params[:count])
+    lists = [p.name(output, "rows") for output in op.outputs[count:]]
+    for name in lists:
+        p.write(f"{name} = []")
+
+    def build() -> str:
+        with p.inside(body) as block:
+            rows = [p.name(row, "row") for row in body.params[count:]]
+            enter_carries(p, body, body.params[:count], names)
+            p.print_ops()
+            for name, row in zip(lists, p.results(body, range(count, len(body.results)))):
+                p.write(f"{name}.append({row})")
+            assign_all(p, names, p.results(body, range(count)))
+        sources = [call("reversed", stack).text if scan.reverse else stack for stack in stacks]
+        steps = call("zip", *sources) if len(rows) > 1 else sources[0] if rows else call("range", p.dim(scan.length))
+        return indented(f"for {', '.join(rows) or '_'} in {steps}:", p.finish(block))
+
+    _write_loop(p, op, names, build)
+    for name in lists:
+        p.write(f"{name} = {p.library('stack', name + '[::-1]' * scan.reverse)}")
+
+
 def _check(p: Printer, op: Op[a.Messages]) -> None:
     failed = p.expr(op.inputs[0]).within(Precedence.COMPARISON)
     p.write(indented(f"if {failed}:", [f"raise RuntimeError({shared.message(p, op)})"]))
@@ -109,4 +134,6 @@ def _print(p: Printer, op: Op[a.Print]) -> Expr:
     return call("print", call(f"{shared.format_string(op.attrs)}.format", *p.exprs_of(op.inputs)))
 
 
-RULES: dict[str, Rule] = {"cond": _cond, "while": _while, "for": _for, "check": _check, "print": _print}
+STATEMENTS: dict[str, Rule] = {"cond": _cond, "while": _while, "for": _for, "check": _check, "print": _print}
+SCAN: dict[str, Rule] = {"scan": _scan}
+"""For arrays that are never changed in place. It needs at least one step."""

@@ -1,0 +1,144 @@
+"""Dtypes, devices, constants, derivative rules and modules in PyTorch."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from jaxtrans.dialect import SCAN, STATEMENTS, Block, Expr, Printer, Rule, call, indented, is_native
+from jaxtrans.dialect import rules as shared
+from jaxtrans.errors import UnsupportedError
+from jaxtrans.ir import Constant, CustomVjp, DType, Op, Type, Value, dtype_of
+from jaxtrans.ir import attrs as a
+from jaxtrans_templates import TEMPLATES
+from jaxtrans_torch import arrays, elementwise, indexing, library
+
+_DTYPES = {
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *"bool float16 bfloat16 float32 float64 complex64 complex128".split(),
+}
+# PyTorch rounds these as JAX does; all else is done in float32.
+_ON_NARROW_FLOATS = {
+    *"add sub mul div neg abs eq ne lt le gt ge where convert bitcast stop_gradient call repeat scan".split(),
+    *"reshape transpose rev broadcast slice concatenate stack pad take dynamic_slice update_slice".split(),
+    *STATEMENTS,
+}
+_FLOAT = Type((), dtype_of("float32"))
+# It holds the place of the statement that finds the device.
+_DEVICE_LINE = "device = ..."
+
+
+def is_right_for_types(op: Op[Any]) -> bool:
+    """Whether a rule for `op` would be."""
+    dtypes = {value.dtype for value in op.inputs + op.outputs}
+    is_narrow = any(dtype.is_narrow_float for dtype in dtypes)
+    return all(dtype.name in _DTYPES for dtype in dtypes) and (op.name in _ON_NARROW_FLOATS or not is_narrow)
+
+
+def _call(p: Printer, op: Op[a.Call]) -> Expr | None:
+    rule = p.file.module.callee(op).derivative
+    if not isinstance(rule, CustomVjp):
+        return shared.RULES["call"](p, op)
+    functions = [p.file.function_names[key] for key in (op.attrs.function, *rule.functions)]
+    return call("_WithRule.apply", *functions, *p.exprs_of(op.inputs))
+
+
+def _print(p: Printer, op: Op[a.Print]) -> Expr:
+    return call(
+        "print", call(f"{shared.format_string(op.attrs)}.format", *(call("_shown", p.expr(x)) for x in op.inputs))
+    )
+
+
+class TorchPrinter(Printer):
+    module_name = "torch"
+    imports: ClassVar = {
+        "torch": ("import torch", "torch>=2.13"),
+        "F": ("import torch.nn.functional as F", "torch>=2.13"),
+    }
+    helper_folders = (TEMPLATES / "torch_helpers",)
+    axis_keywords = ("dim", "keepdim")
+    rules: ClassVar[Mapping[str, Rule]] = {
+        **{name: rule for name, rule in shared.RULES.items() if name not in ("cbrt", "eye")},
+        **STATEMENTS,
+        **SCAN,
+        **{name: rule for module in (elementwise, arrays, indexing, library) for name, rule in module.RULES.items()},
+        "call": _call,
+        "print": _print,
+    }
+    conditions = elementwise.CONDITIONS | arrays.CONDITIONS | indexing.CONDITIONS | library.CONDITIONS
+
+    _device: str | None = None
+    _start: str | None = None
+    _parameters: Sequence[str] = ()
+
+    @property
+    def device(self) -> str:
+        """The variable that holds the arguments' device. It is set only in a function that asks for it."""
+        self._device = self._device or self.outermost.namer.reserve(self.block.namer.fresh("device"))
+        return self._device
+
+    def cast(self, dtype: DType, *sources: Expr | str) -> Expr:
+        return Expr(", ".join(call("_tensor", x, self.dtype(dtype), self.device).text for x in sources))
+
+    def cast_tree(self, name: str, types: str) -> Expr:
+        is_weights = self._is_functional and name == self._parameters[-1]
+        return Expr(name) if is_weights else call("_tensors", name, types, self.device, repr(name))
+
+    def takes_python_numbers(self, dtype: DType) -> bool:
+        return not dtype.is_narrow_float
+
+    def weak(self, value: Value) -> Expr:
+        """The short literal of the largest float32 is a little larger, which PyTorch takes for an overflow."""
+        if isinstance(value, Constant) and value.type == _FLOAT and abs(value.array) == np.finfo(np.float32).max:
+            return Expr(f"torch.finfo(torch.float32).{'max' if value.array > 0 else 'min'}", is_weak=True)
+        return super().weak(value)
+
+    def array_constant(self, constant: Constant) -> Expr:
+        """It is a NumPy array until a call tells its device."""
+        stored = constant if is_native(constant.dtype) else Constant(constant.array.astype(np.float32))
+        return call(
+            "torch.as_tensor", super().array_constant(stored), dtype=self.dtype(constant.dtype), device=self.device
+        )
+
+    def weights_tree(self, stored: Expr) -> Expr:
+        return call("_tree_map", f"functools.partial(torch.as_tensor, device={self.device})", stored)
+
+    def main_start(self, parameters: Sequence[str]) -> list[str]:
+        self._parameters, self._start = parameters, call("_device_of", *parameters).text
+        return [_DEVICE_LINE]
+
+    def function_start(self) -> list[str]:
+        given = next((self.exprs[x] for x in self.function.body.params if x in self.exprs), None)
+        self._start = f"{given.atom}.device" if given else "None"
+        return [_DEVICE_LINE]
+
+    def finish(self, block: Block) -> list[str]:
+        line = f"{self._device} = {self._start}"
+        return [
+            line if each is _DEVICE_LINE else each
+            for each in block.statements
+            if each is not _DEVICE_LINE or self._device
+        ]
+
+    @property
+    def _is_functional(self) -> bool:
+        return self.file.module.weights is not None
+
+    def file_end(self) -> list[str]:
+        """The class, and an instance that takes the function's name."""
+        if (weights := self.file.module.weights) is None:
+            return []
+        for weight in weights:
+            if not is_native(weight.dtype):
+                raise UnsupportedError(f"a module cannot store {weight.dtype.name} weights; pass them as arguments")
+            self.file.weights[weight] = "/".join(map(str, ("weights", *weight.path)))
+        name, given = self.function.name, self._parameters[:-1]
+        kind = self.file.global_name("".join(word[:1].upper() + word[1:] for word in name.split("_")))
+        function, this = self.file.global_name(f"{name}_functional"), self.block.namer.fresh("self")
+        registered = [f"_register({this}, WEIGHTS)"] * bool(weights)
+        result = call(function, *given, f"_parameters({this})")
+        methods = [
+            indented(f"def __init__({this}):", ["super().__init__()", *registered]),
+            indented(f"def forward({', '.join([this, *given])}):", [f"return {result}"]),
+        ]
+        return [f"{function} = {name}", indented(f"class {kind}(torch.nn.Module):", methods), f"{name} = {kind}()"]
