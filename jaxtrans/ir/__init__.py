@@ -1,6 +1,6 @@
 """The typed intermediate representation that passes rewrite and backends read. It does not import JAX."""
 
-from jaxtrans.ir import attrs, dims
+from jaxtrans.ir import attrs, dims, sizes
 from jaxtrans.ir.builder import Builder, rewrite
 from jaxtrans.ir.dims import Dim
 from jaxtrans.ir.nodes import (
@@ -55,5 +55,6 @@ __all__ = [
     "map_tree",
     "rewrite",
     "show",
+    "sizes",
     "verify",
 ]

@@ -16,7 +16,9 @@ import jaxtrans
 from jaxtrans.loops import machine
 from jaxtrans.loops.tiles.costs import Model
 
-SEEDS = range(*map(int, os.environ.get("JAXTRANS_SEEDS", "0:30").split(":")))
+# In 827 XLA loses a NaN; 1798 has a residual that no op makes.
+LONG_RUN = os.environ.get("JAXTRANS_SEEDS")
+SEEDS = range(*map(int, LONG_RUN.split(":"))) if LONG_RUN else [*range(30), 827, 1798]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -38,8 +40,10 @@ def test_exact_program(seed, monkeypatch, tmp_path):
         try:
             assert_close(results, [want] * len(results), 0, 0)
         except AssertionError:
-            # XLA's fusion miscompiles some shifts in place (openxla/xla 49176). Op by op it is right, but slow.
-            want = program.expected(function, xla_disable_hlo_passes="fusion,algsimp")
+            # XLA's fusion miscompiles some shifts in place (openxla/xla 49176), and the library that JAX 0.10.2
+            # calls for a long maximum loses NaNs. Op by op it is right, but slow.
+            plain = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_ynn_fusion_type": ""}
+            want = program.expected(function, **plain)
             assert_close(results, [want] * len(results), 0, 0)
         assert_close(given, program.arguments, 0)
     if seed % 50 == 0:

@@ -8,6 +8,8 @@ import re
 import pytest
 from support import ROOT
 
+from jaxtrans import ir
+
 # Each imports only those before it.
 ORDER = """errors progress ir simplify spmd passes backend emit interpreter frontend legalize loops dialect driver
 runtime sparse nans check program api jitting shrinking compat testing cli""".split()
@@ -67,6 +69,6 @@ def test_the_core_names_no_backend_and_no_template():
 def test_a_backend_imports_only_what_the_manual_calls_public(backend):
     names = imports_under(backend)
     table = (ROOT / "docs" / "backends.md").read_text().partition("| Module | For |")[2].partition("\n\n")[0]
-    public = set(re.findall(r"`(jaxtrans[.\w]+)`", table)) | {"jaxtrans.ir.attrs", "jaxtrans.ir.dims"}
+    public = set(re.findall(r"`(jaxtrans[.\w]+)`", table)) | {f"jaxtrans.ir.{name}" for name in ir.__all__}
     assert {name for name in names if name.startswith("jaxtrans.")} <= public
     assert {name.split(".")[0] for name in names if name.startswith("jaxtrans_")} <= {backend, "jaxtrans_templates"}

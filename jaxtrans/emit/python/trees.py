@@ -172,7 +172,8 @@ class Trees:
         positions = {unit.results[k]: k for k in unit.residuals}
         parts: dict[object, Any] = {}
         for k in unit.residuals:
-            place = self.places.of([value := unit.results[k]])[0] if self._producers.get(unit.results[k]) else None
+            value = unit.results[k]
+            place = self.places.of([value])[0] if self._producers.get(value) else None
             if place and place.holder.is_residual and positions[value] == k:
                 parts[place.holder] = parts.get(place.holder) or mapped(positions.get, place.holder.tree)
             else:
