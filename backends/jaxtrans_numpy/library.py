@@ -7,7 +7,7 @@ from jaxtrans_numpy.arrays import needs_wide_sum
 from jaxtrans_numpy.base import Printer
 
 _SAME = "median var std cov diff"
-_HELPERS = "linalg.solve linalg.inv searchsorted interp"
+_HELPERS = "linalg.solve linalg.inv searchsorted"
 
 IDIOMS = frozenset(f"jax.numpy.{name}" for name in f"{_SAME} {_HELPERS}".split())
 

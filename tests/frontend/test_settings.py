@@ -98,5 +98,5 @@ def test_a_missing_private_name_costs_only_its_feature(monkeypatch):
 
 
 def test_importing_needs_no_private_name():
-    script = "import jax; del jax._src.state.types.AbstractRef; import jaxtrans; jaxtrans.transpile(jax.lax.sin, 1.0)"
+    script = "import jax.extend; del jax._src.state.types.AbstractRef\nimport jaxtrans; jaxtrans.transpile(abs, 1.0)"
     subprocess.run([sys.executable, "-c", script], check=True)

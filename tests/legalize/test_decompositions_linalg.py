@@ -78,8 +78,11 @@ def test_cholesky_reads_the_lower_triangle_and_fails_per_matrix(n, dtype):
     a = random((3, n, n), dtype)
     a = np.tril(a @ adjoint(a) + n * np.eye(n, dtype=dtype)) + np.triu(np.full_like(a, np.nan), 1)
     a[1, -1:, -1:] = -1
-    a[2, -1:, -1:] = np.nan
     assert_matches_lax("cholesky", a)
+    # Builds of LAPACK differ in whether a NaN pivot spoils the columns before it. Here it does not.
+    want = np.array(lax.linalg.cholesky(a, symmetrize_input=False))
+    a[2, -1:, -1:] = want[2, -1:, -1:] = np.nan
+    assert_near(np.asarray(compiled("cholesky")(a)), want)
 
 
 def test_cholesky_update():

@@ -37,6 +37,9 @@ def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("number", range(3), ids=["nnx", "linen", "equinox"])
 def test_a_models_recipe(number, tmp_path, monkeypatch):
+    if number == 0:
+        # Flax 0.12.12 cannot import NNX under JAX 0.12.2.
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     shared, *recipes = blocks(ROOT / "docs" / "models.md", "python")
     exec(

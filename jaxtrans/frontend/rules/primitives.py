@@ -23,6 +23,8 @@ REFUSED = {
         dot_product_attention_fp8_bwd dot_product_attention_fp8_fwd dot_product_attention_bwd_wrapper
         dot_product_attention_fwd_wrapper dot_product_attention_fp8_bwd_wrapper
         dot_product_attention_fp8_fwd_wrapper""",
+    "runs on a TPU only": "dynamic_update_slice_async_start dynamic_update_slice_async_done",
+    "is a product with block scales or structured sparsity": "dot_general_ext",
     "is a collective that JAX cannot run on a CPU": """all_gather_start all_gather_done all_gather_reduced_start
         all_to_all_start all_to_all_done pbroadcast_start pbroadcast_done pbroadcast_dynamic ppermute_start
         ppermute_done psum_start psum_done psum_invariant_start reduce_scatter_start reduce_scatter_done psend precv

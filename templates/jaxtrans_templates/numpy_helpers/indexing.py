@@ -79,12 +79,3 @@ def _searchsorted(a, v, side="left"):
         is_left = (v <= x) | (x != x) if side == "left" else ~(v >= x) & (v == v)
         low, high = np.where(is_left, low, middle), np.where(is_left, middle, high)
     return high[()]
-
-
-def _interp(x, xp, fp):
-    """np.interp in the arguments' own precision, with JAX's answer also where `xp` is not sorted."""
-    i = np.minimum(np.maximum(_searchsorted(xp, x, "right"), 1), len(xp) - 1)
-    width, rise = xp[i] - xp[i - 1], fp[i] - fp[i - 1]
-    is_point = abs(width) <= np.spacing(np.finfo(xp.dtype).eps)
-    y = np.where(is_point, fp[i - 1], fp[i - 1] + (x - xp[i - 1]) / width * rise)
-    return np.where(x > xp[-1], fp[-1], np.where(x < xp[0], fp[0], y))[()]
