@@ -19,6 +19,9 @@ from jaxtrans.loops.tiles.costs import Model
 # In 827 XLA loses a NaN; 1798 has a residual that no op makes.
 LONG_RUN = os.environ.get("JAXTRANS_SEEDS")
 SEEDS = range(*map(int, LONG_RUN.split(":"))) if LONG_RUN else [*range(30), 827, 1798]
+OP_BY_OP = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_ynn_fusion_type": ""}
+# XLA's simplifier ends the process at the gradient of this seed's convolution.
+FIRST_OPTIONS = {4332: OP_BY_OP}
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -34,7 +37,8 @@ def test_exact_program(seed, monkeypatch, tmp_path):
         function = jax.jit(program.function)
         given = [x.copy() for x in program.arguments]
         targets = [jaxtrans.transpile(function, *program.types, target=t, name="subject") for t in ("numpy", "cpp")]
-        results, want = [emitted(*given) for emitted in targets], program.expected(function)
+        results = [emitted(*given) for emitted in targets]
+        want = program.expected(function, **FIRST_OPTIONS.get(seed, {}))
         if seed % 10 == 0:
             results.append(run_sanitized(targets[1], given, want, tmp_path, program.sizes))
         try:
@@ -42,8 +46,7 @@ def test_exact_program(seed, monkeypatch, tmp_path):
         except AssertionError:
             # XLA's fusion miscompiles some shifts in place (openxla/xla 49176), and the library that JAX 0.10.2
             # calls for a long maximum loses NaNs. Op by op it is right, but slow.
-            plain = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_ynn_fusion_type": ""}
-            want = program.expected(function, **plain)
+            want = program.expected(function, **OP_BY_OP)
             assert_close(results, [want] * len(results), 0, 0)
         assert_close(given, program.arguments, 0)
     if seed % 50 == 0:
