@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrans.dialect import Expr, Precedence, Rule, binary, call, indented, method, number_text, sequence, subscript
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import Constant, Op, Shape, Value, broadcast_shapes
+from jaxtrans.ir import Constant, Op, Shape, Value, taken_shape
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer
 
@@ -127,8 +127,7 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
         return
     index = subscript(places, len(x.shape))
     index = f"np.s_[{index}]" if put.axis else f"({index})" if len(indices) > 1 else index
-    shape = x.shape[: put.axis] + broadcast_shapes(i.shape for i in indices) + x.shape[put.axis + len(indices) :]
-    if updates.shape not in ((), shape):
+    if updates.shape not in ((), shape := taken_shape(x, indices, put.axis)):
         # `ufunc.at` reads past the end of updates that it has to broadcast itself.
         new = p.library("broadcast_to", new, p.shape(shape))
     p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), index, new).text)

@@ -7,10 +7,11 @@ import numpy as np
 
 from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method, sequence
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import REDUCTIONS, Constant, Op, Value
+from jaxtrans.ir import REDUCTIONS, Constant, Dim, Op, Value
 from jaxtrans.ir import attrs as a
 
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "amax", "reduce_min": "amin", "reduce_and": "all", "reduce_or": "any"}
+_FOLDS = {"mul": "torch.mul", "and": "torch.bitwise_and", "or": "torch.bitwise_or"}
 _POOLS = {"window_sum": ".sum(-1, dtype={})", "window_max": ".max(-1).values", "window_min": ".min(-1).values"}
 
 
@@ -58,14 +59,10 @@ def _bitcast(p: Printer, op: Op[None]) -> Expr:
 
 
 def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
-    if op.name == "reduce_prod" or (op.name in ("reduce_and", "reduce_or") and op.output.dtype.is_integer):
-        return call(
-            "_fold",
-            f"torch.{'mul' if op.name == 'reduce_prod' else 'bitwise_' + op.name[7:]}",
-            p.expr(op.inputs[0]),
-            repr(op.attrs.axes),
-            p.weak(Constant(op.output.dtype.identity(REDUCTIONS[op.name[7:]]))),
-        )
+    dtype, combine = op.output.dtype, REDUCTIONS[op.name.removeprefix("reduce_")]
+    if combine == "mul" or (combine in _FOLDS and dtype.is_integer):
+        identity = p.weak(Constant(dtype.identity(combine)))
+        return call("_fold", _FOLDS[combine], p.expr(op.inputs[0]), repr(op.attrs.axes), identity)
     return shared.reduction(p, op, _REDUCTIONS[op.name])
 
 
@@ -95,39 +92,41 @@ def _sort(p: Printer, op: Op[a.Sort]) -> Expr:
     return tensors if len(op.inputs) > 1 else Expr(f"{tensors}[0]")
 
 
-def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
+def _batched_product(p: Printer, op: Op[a.Dot]) -> Expr | None:
+    """Matrices whose batch axes lie anywhere."""
     (lhs, rhs), spec = op.inputs, op.attrs
-    if lhs.dtype.kind == "bool":
-        return binary(
-            p.library("einsum", shared.einsum_formula(op), *(method(x, "float") for x in p.exprs_of(op.inputs))),
-            ">",
-            Expr("0"),
-        )
-    if product := shared.matrix_product(p, op):
-        return product
     batch, rank = spec.lhs_batch, len(lhs.shape)
-    if batch and len(spec.lhs_contracting) == 1 and rank == len(rhs.shape) == len(batch) + 2:
-        free = [
-            [k for k in range(rank) if k not in used]
-            for used in (batch + spec.lhs_contracting, spec.rhs_batch + spec.rhs_contracting)
-        ]
-        left = _permuted(p.expr(lhs), [*batch, *free[0], *spec.lhs_contracting])
-        return binary(left, "@", _permuted(p.expr(rhs), [*spec.rhs_batch, *spec.rhs_contracting, *free[1]]))
-    count = len(spec.lhs_contracting)
-    if (
-        0 < count < len(rhs.shape)
-        and not batch
-        and spec.lhs_contracting + spec.rhs_contracting == (*range(rank - count, rank), *range(count))
-    ):
-        # A dense layer with several axes, for which tensordot takes longer.
-        x, kernel = p.exprs_of(op.inputs)
-        x, kernel = (
-            (method(x, "flatten", -count), method(kernel, "flatten", 0, count - 1)) if count > 1 else (x, kernel)
-        )
-        if len(rhs.shape) == count + 1:
-            return binary(x, "@", kernel)
-        return method(binary(x, "@", method(kernel, "flatten", 1)), "reshape", *map(p.dim, op.output.shape))
-    if spec.lhs_contracting and not batch and lhs.dtype.is_inexact:
+    if not (batch and len(spec.lhs_contracting) == 1 and rank == len(rhs.shape) == len(batch) + 2):
+        return None
+    rows = set(range(rank)).difference(batch, spec.lhs_contracting)
+    columns = set(range(rank)).difference(spec.rhs_batch, spec.rhs_contracting)
+    left = _permuted(p.expr(lhs), [*batch, *rows, *spec.lhs_contracting])
+    return binary(left, "@", _permuted(p.expr(rhs), [*spec.rhs_batch, *spec.rhs_contracting, *columns]))
+
+
+def _dense_layer(p: Printer, op: Op[a.Dot]) -> Expr | None:
+    """The last axes of `x` with the first of a kernel, for which tensordot takes longer."""
+    (lhs, rhs), spec = op.inputs, op.attrs
+    rank, count = len(lhs.shape), len(spec.lhs_contracting)
+    are_adjacent = spec.lhs_contracting + spec.rhs_contracting == (*range(rank - count, rank), *range(count))
+    if spec.lhs_batch or not are_adjacent or not 0 < count < len(rhs.shape):
+        return None
+    x, kernel = p.exprs_of(op.inputs)
+    if count > 1:
+        x, kernel = method(x, "flatten", -count), method(kernel, "flatten", 0, count - 1)
+    if len(rhs.shape) == count + 1:
+        return binary(x, "@", kernel)
+    return method(binary(x, "@", method(kernel, "flatten", 1)), "reshape", *map(p.dim, op.output.shape))
+
+
+def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
+    lhs, spec = op.inputs[0], op.attrs
+    if lhs.dtype.kind == "bool":
+        numbers = [method(x, "float") for x in p.exprs_of(op.inputs)]
+        return binary(p.library("einsum", shared.einsum_formula(op), *numbers), ">", Expr("0"))
+    if product := shared.matrix_product(p, op) or _batched_product(p, op) or _dense_layer(p, op):
+        return product
+    if spec.lhs_contracting and not spec.lhs_batch and lhs.dtype.is_inexact:
         return p.library("tensordot", *p.exprs_of(op.inputs), repr((spec.lhs_contracting, spec.rhs_contracting)))
     product = p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
     return product if lhs.dtype.is_inexact else method(product, "to", p.dtype(lhs.dtype))
@@ -169,12 +168,13 @@ def _has_elements(op: Op[Any]) -> bool:
     return all(value.type.is_static and value.type.size != 0 for value in op.inputs + op.outputs)
 
 
+def _is_never_zero(size: Dim) -> bool:
+    """A size such as `n - 1` may turn out to be 0, which PyTorch's extremes and `stack` refuse."""
+    return size != 0 and (isinstance(size, int) or str(size).isidentifier())
+
+
 def _is_ordered(op: Op[Any]) -> bool:
-    """A size such as `n - 1` may turn out to be 0, which PyTorch's extremes refuse."""
-    sizes = op.inputs[0].shape
-    return op.output.dtype.kind != "complex" and all(
-        size != 0 and (isinstance(size, int) or str(size).isidentifier()) for size in sizes
-    )
+    return op.output.dtype.kind != "complex" and all(map(_is_never_zero, op.inputs[0].shape))
 
 
 RULES: dict[str, Rule] = {
@@ -208,7 +208,5 @@ CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {
         and op.attrs.batch_groups == 1
         and 1 <= len(op.attrs.strides) <= 3
     ),
-    "scan": lambda op: (
-        op.attrs.length != 0 and (isinstance(op.attrs.length, int) or str(op.attrs.length).isidentifier())
-    ),
+    "scan": lambda op: _is_never_zero(op.attrs.length),
 }

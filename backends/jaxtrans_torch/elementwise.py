@@ -5,13 +5,18 @@ from typing import Any
 
 from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import Constant, Op
+from jaxtrans.ir import Constant, Op, Value
 
 _FUNCTIONS = {
     **{name: name for name in "rsqrt erf erfc asin acos atan asinh acosh atanh atan2 nextafter complex".split()},
     **{"logistic": "sigmoid", "conj": "conj_physical", "erf_inv": "erfinv"},
     **{"bessel_i0e": "special.i0e", "bessel_i1e": "special.i1e"},
 }
+
+
+def is_number(p: Printer, value: Value) -> bool:
+    """Whether it is written as a Python number."""
+    return not value.shape if isinstance(value, Constant) else p.exprs[value].is_weak
 
 
 def _function(name: str) -> Rule:
@@ -37,9 +42,8 @@ def _div(p: Printer, op: Op[None]) -> Expr | None:
     if op.output.dtype.is_integer:
         return p.library("div", *p.operands(*op.inputs), rounding_mode='"trunc"')
     # `3.0 / x` would multiply by the reciprocal.
-    if p.exprs.get(x := op.inputs[0], Expr("", is_weak=not x.shape)).is_weak and not shared.has_value(
-        x, lambda x: x == 1
-    ):
+    numerator = op.inputs[0]
+    if is_number(p, numerator) and not shared.has_value(numerator, lambda x: x == 1):
         return p.library("div", *p.operands(*op.inputs))
     return shared.RULES["div"](p, op)
 
@@ -61,7 +65,8 @@ def _shift_right_logical(p: Printer, op: Op[None]) -> Expr | None:
 
 def _convert(p: Printer, op: Op[None]) -> Expr:
     (x,), target = op.inputs, op.output.dtype
-    source = Expr(f"{p.expr(x).atom}.real") if x.dtype.kind == "complex" != target.kind != "bool" else p.expr(x)
+    drops_imaginary = x.dtype.kind == "complex" and target.kind not in ("complex", "bool")
+    source = Expr(f"{p.expr(x).atom}.real") if drops_imaginary else p.expr(x)
     if x.dtype.is_inexact and target.is_integer:
         return call("_saturate", source, p.dtype(target))
     return method(source, "to", p.dtype(target))

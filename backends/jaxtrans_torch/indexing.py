@@ -8,6 +8,7 @@ from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method, number_t
 from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Builder, Constant, Op, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans_torch.elementwise import is_number
 
 
 def without_combining(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
@@ -20,10 +21,9 @@ def without_combining(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
     return [b.op(op.name, [x, new, *starts], x.type, replace(old, combine="set"))]
 
 
-def _is_number(p: Printer, op: Op[Any], index: Value) -> bool:
+def _is_plain_index(p: Printer, op: Op[Any], index: Value) -> bool:
     """Whether it is a Python integer within range. A tensor would have to be fetched from its device."""
-    is_weak = not index.shape if isinstance(index, Constant) else p.exprs[index].is_weak
-    return op.attrs.bounds == "inside" and is_weak
+    return op.attrs.bounds == "inside" and is_number(p, index)
 
 
 def _options(attrs: Any) -> dict[str, str | None]:
@@ -33,7 +33,7 @@ def _options(attrs: Any) -> dict[str, str | None]:
 def _take(p: Printer, op: Op[a.Take]) -> Expr:
     (x, *indices), take = op.inputs, op.attrs
     is_plain = take.bounds == "inside" and all(i.shape and i.dtype.name in ("int32", "int64") for i in indices)
-    if is_plain or all(_is_number(p, op, index) for index in indices):
+    if is_plain or all(_is_plain_index(p, op, index) for index in indices):
         return shared.indexed(
             p.expr(x), shared.at_axis(take.axis, list(map(p.weak, indices)), len(x.shape)), len(x.shape)
         )
@@ -46,7 +46,7 @@ def _take(p: Printer, op: Op[a.Take]) -> Expr:
 def _put(p: Printer, op: Op[a.Put]) -> Expr:
     (x, updates, *indices), put = op.inputs, op.attrs
     row = x.shape[: put.axis] + x.shape[put.axis + 1 :]
-    if put.combine == "set" and len(indices) == 1 and updates.shape == row and _is_number(p, op, indices[0]):
+    if put.combine == "set" and len(indices) == 1 and updates.shape == row and _is_plain_index(p, op, indices[0]):
         return method(p.expr(x), "select_scatter", p.expr(updates), put.axis, p.weak(indices[0]))
     options = {"combine": repr(put.combine), "drop": "True" if put.bounds == "drop" else None, **_options(put)}
     return call("_put", p.expr(x), put.axis, p.listed(indices), p.expr(updates), **options)
@@ -58,7 +58,7 @@ def _starts(p: Printer, op: Op[Any], starts: Sequence[Value]) -> str:
 
 def _dynamic_slice(p: Printer, op: Op[a.DynamicSlice]) -> Expr:
     x, *starts = op.inputs
-    if not all(_is_number(p, op, start) for start in starts):
+    if not all(_is_plain_index(p, op, start) for start in starts):
         return call("_slice", p.expr(x), _starts(p, op, starts), p.shape(op.output.shape), **_options(op.attrs))
     window = p.expr(x)
     for axis, start, size in zip(op.attrs.axes, starts, op.attrs.sizes):
@@ -68,7 +68,7 @@ def _dynamic_slice(p: Printer, op: Op[a.DynamicSlice]) -> Expr:
 
 def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> Expr:
     (x, update, *starts), axes = op.inputs, op.attrs.axes
-    if len(starts) != 1 or not _is_number(p, op, starts[0]):
+    if len(starts) != 1 or not _is_plain_index(p, op, starts[0]):
         return call("_update_slice", p.expr(x), _starts(p, op, starts), p.expr(update), **_options(op.attrs))
     start, length = p.weak(starts[0]), update.shape[axes[0]]
     stop = (

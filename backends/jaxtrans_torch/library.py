@@ -98,13 +98,6 @@ def _triangular_solve(p: Printer, op: Op[a.TriangularSolve]) -> Expr:
     return p.library("linalg.solve_triangular", matrix, right, upper=repr(solve.lower == solve.transpose_a), **options)
 
 
-def _fft(p: Printer, op: Op[a.Fft]) -> Expr:
-    kind, rank = op.attrs.kind, len(op.attrs.lengths)
-    sizes = [p.shape(op.attrs.lengths, bare=True)] if kind == "irfft" else []
-    axes = repr(tuple(range(-rank, 0))) if rank > 2 else None
-    return p.library(f"fft.{kind}{('', '2', 'n')[min(rank, 3) - 1]}", p.expr(op.inputs[0]), *sizes, dim=axes)
-
-
 def _svd(p: Printer, op: Op[a.Svd]) -> Expr:
     x = p.expr(op.inputs[0])
     return call("_svd", x, full_matrices=repr(op.attrs.full_matrices)) if op.attrs.compute_uv else call("_svdvals", x)
@@ -120,7 +113,6 @@ RULES: dict[str, Rule] = {
     ),
     "svd": _svd,
     "triangular_solve": _triangular_solve,
-    "fft": _fft,
 }
 
 CONDITIONS: dict[str, Callable[[Op[Any]], bool]] = {

@@ -56,7 +56,7 @@ class TorchPrinter(Printer):
         "F": ("import torch.nn.functional as F", "torch>=2.13"),
     }
     helper_folders = (TEMPLATES / "torch_helpers",)
-    axis_keywords = ("dim", "keepdim")
+    axis_keywords = ("dim", "keepdim", "dim")
     rules: ClassVar[Mapping[str, Rule]] = {
         **{name: rule for name, rule in shared.RULES.items() if name not in ("cbrt", "eye")},
         **STATEMENTS,
@@ -81,7 +81,7 @@ class TorchPrinter(Printer):
         return Expr(", ".join(call("_tensor", x, self.dtype(dtype), self.device).text for x in sources))
 
     def cast_tree(self, name: str, types: str) -> Expr:
-        is_weights = self._is_functional and name == self._parameters[-1]
+        is_weights = self.file.module.weights is not None and name == self._parameters[-1]
         return Expr(name) if is_weights else call("_tensors", name, types, self.device, repr(name))
 
     def takes_python_numbers(self, dtype: DType) -> bool:
@@ -119,10 +119,6 @@ class TorchPrinter(Printer):
             for each in block.statements
             if each is not _DEVICE_LINE or self._device
         ]
-
-    @property
-    def _is_functional(self) -> bool:
-        return self.file.module.weights is not None
 
     def file_end(self) -> list[str]:
         """The class, and an instance that takes the function's name."""

@@ -1,7 +1,7 @@
 """The typed intermediate representation that passes rewrite and backends read. It does not import JAX."""
 
 from jaxtrans.ir import attrs, dims, sizes
-from jaxtrans.ir.builder import Builder, rewrite
+from jaxtrans.ir.builder import Builder, rewrite, taken_shape
 from jaxtrans.ir.dims import Dim
 from jaxtrans.ir.nodes import (
     Checkpoint,
@@ -56,5 +56,6 @@ __all__ = [
     "rewrite",
     "show",
     "sizes",
+    "taken_shape",
     "verify",
 ]

@@ -80,8 +80,8 @@ class Printer:
     rules: ClassVar[Mapping[str, Rule]]
     conditions: ClassVar[Mapping[str, Callable[[Op[Any]], bool]]] = {}
     """For a rule that is right for only some ops of its name: which."""
-    axis_keywords: ClassVar[tuple[str, str]] = ("axis", "keepdims")
-    """Those of the library's reductions."""
+    axis_keywords: ClassVar[tuple[str, str, str]] = ("axis", "keepdims", "axes")
+    """The library's words for a reduction's axes, for keeping them, and for a Fourier transform's axes."""
 
     def __init__(self, file: FileScope, function: Function) -> None:
         self.file = file

@@ -82,7 +82,7 @@ def reduction(p: Printer, op: Op[a.Axes], name: str) -> Expr:
     """The library's reduction `name`, which would widen small integers unless it is told their dtype."""
     (x,) = op.inputs
     dtype = p.dtype(x.dtype) if x.dtype.is_integer and name in ("sum", "prod") else None
-    axis, keep = p.axis_keywords
+    axis, keep, _ = p.axis_keywords
     keywords = {axis: axis_argument(op.attrs.axes, len(x.shape)), "dtype": dtype, "initial": _initial(p, op)}
     keeping_dims = p.library(name, p.expr(x), **keywords, **{keep: "True"})
     total = replace(p.library(name, p.expr(x), **keywords), kept_shape=_kept_shape(op))
@@ -298,7 +298,7 @@ def _fft(p: Printer, op: Op[a.Fft]) -> Expr:
     sizes = [p.shape(lengths, bare=True)] if kind == "irfft" else []
     if len(lengths) <= 2:
         return p.library(f"fft.{kind}{'2' if len(lengths) == 2 else ''}", p.expr(x), *sizes)
-    return p.library(f"fft.{kind}n", p.expr(x), *sizes, axes=repr(tuple(range(-len(lengths), 0))))
+    return p.library(f"fft.{kind}n", p.expr(x), *sizes, **{p.axis_keywords[-1]: repr(tuple(range(-len(lengths), 0)))})
 
 
 def _power(base: Expr, exponent: int) -> Expr:
