@@ -39,7 +39,8 @@ def _take(p: Printer, op: Op[a.Take]) -> Expr:
         )
     outside = '"detach"' if take.bounds == "promise" else None
     if take.bounds == "drop":
-        outside = number_text(x.dtype.numpy.type(take.fill), x.dtype, "torch")
+        fill = Constant(x.dtype.numpy.type(take.fill))
+        outside = p.weak(fill).text if x.dtype.kind == "float" else number_text(fill.array[()], x.dtype, "torch")
     return call("_take", p.expr(x), take.axis, p.listed(indices), outside=outside, **_options(take))
 
 

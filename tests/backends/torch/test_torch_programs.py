@@ -114,6 +114,14 @@ def test_edges_where_pytorch_differs():
     assert_close(jaxtrans.transpile(f, a, b, target="torch")(a, b), f(a, b), 0)
 
 
+def test_the_least_float_as_a_fill_value():
+    def f(x, places):
+        return jnp.take(x, places, fill_value=float(np.finfo(np.float32).min))
+
+    arguments = normal(3), np.int32([1, 7])
+    assert_close(jaxtrans.transpile(f, *arguments, target="torch")(*arguments), f(*arguments), 0)
+
+
 def test_tensors_are_checked_like_arrays(torch):
     program = jaxtrans.transpile(lambda tree: tree["x"] * tree["n"], {"x": normal(2), "n": 1}, target="torch")
     assert type(program({"x": normal(2), "n": 2})) is np.ndarray
