@@ -11,7 +11,7 @@ from support import ROOT
 from jaxtrans import ir
 
 # Each imports only those before it.
-ORDER = """errors progress ir simplify spmd passes backend emit interpreter frontend legalize loops dialect driver
+ORDER = """errors progress cache ir simplify spmd passes backend emit interpreter frontend legalize loops dialect driver
 runtime sparse nans check program api jitting shrinking compat testing cli""".split()
 BACKENDS = ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp", "jaxtrans_torch"]
 MODULES = {

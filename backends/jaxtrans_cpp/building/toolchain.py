@@ -19,9 +19,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from jaxtrans.cache import cached_file
 from jaxtrans.emit.files import write_files
 from jaxtrans.errors import BuildError, MissingToolError
-from jaxtrans_cpp.building.cache import cached_file
 from jaxtrans_cpp.building.threads import available_cores
 from jaxtrans_templates import TEMPLATES
 

@@ -6,14 +6,14 @@ import sys
 
 import pytest
 
+from jaxtrans.cache import cached_file
 from jaxtrans.errors import BuildError, MissingToolError, TranspileError
 from jaxtrans_cpp.building import toolchain
-from jaxtrans_cpp.building.cache import cached_file
 
 # Says when it starts to build, and finishes once its input closes.
 BUILDER = """
 import sys
-from jaxtrans_cpp.building.cache import cached_file
+from jaxtrans.cache import cached_file
 def build(folder):
     (folder / "file").write_text("half")
     print("building", flush=True)
