@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,6 +18,7 @@ from jaxtrans.frontend.translate import translate
 from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.legalize.repeats import stack_lists
+from jaxtrans.passes.donation import with_aliases
 from jaxtrans.passes.structure import Wishes, recover_structure
 from jaxtrans.simplify.hoist import hoist_invariants
 from jaxtrans.simplify.simplifier import MaskKeeper, Simplifier
@@ -109,8 +110,12 @@ def transform(
     passes: Sequence[Pass] = (),
     mpi: bool = False,
     structure: bool = True,
+    donated: Collection[int] = (),
 ) -> Transformed:
-    """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI."""
+    """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI.
+
+    `donated` has the positions of the flat arguments whose memory a result may take.
+    """
     if trace.lost_changes.affect_results:
         raise UnsupportedError(trace.lost_changes.message(trace.name))
     if trace.lost_changes.labels:
@@ -120,12 +125,18 @@ def transform(
             raise TranspileError("the option custom_vjp cannot be combined with passes or with MPI")
         plain = type(backend)({**backend.options, "custom_vjp": False})
         pullback = transform(trace_pullback(trace), plain, stabilize=stabilize, structure=structure)
-        function = transform(trace, plain, stabilize=stabilize, structure=structure)
+        function = transform(trace, plain, stabilize=stabilize, structure=structure, donated=donated)
         return replace(function, rewrites=pullback.rewrites, pullback=pullback)
     program = _transformed(trace, backend, stabilize, passes, mpi, structure, lifts_weights=False)
+    program = _donating(program, donated)
     if backend.lifts_weights:
-        return replace(program, functional=_transformed(trace, backend, stabilize, passes, mpi, structure, True))
+        functional = _transformed(trace, backend, stabilize, passes, mpi, structure, lifts_weights=True)
+        return replace(program, functional=_donating(functional, donated))
     return program
+
+
+def _donating(program: Transformed, donated: Collection[int]) -> Transformed:
+    return replace(program, module=with_aliases(program.module, donated))
 
 
 def _transformed(

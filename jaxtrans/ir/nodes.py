@@ -231,6 +231,8 @@ class Module:
     """For a backend that `lifts_weights`: the program with its closed-over weights as its last parameter."""
     weights: tuple[Constant, ...] | None = None
     """Of such a program: the leaves of that parameter, each with its `path`."""
+    aliases: Mapping[int, int] = field(default_factory=dict)
+    """From the position of a result to that of the donated parameter, of the same type, whose memory it may take."""
     is_outline: bool = False
     """Whether only the name, the signature and the types of the main function are known, as of a saved program."""
 

@@ -26,7 +26,7 @@ def _outline(
 def _outline_of(module: Module) -> Module:
     body = module.main.body
     types = [x.type for x in body.params], [y.type for y in body.results]
-    return _outline(module.main.name, module.signature, *types, module.ranks)
+    return replace(_outline(module.main.name, module.signature, *types, module.ranks), aliases=module.aliases)
 
 
 def lacks_original(*_: object) -> NoReturn:
@@ -59,6 +59,7 @@ def described(emitted: Emitted) -> dict[str, Any]:
         "result_types": types(module.main.body.results),
         "constraints": [[c.text, str(c.difference), c.is_equality] for c in emitted.program.trace.constraints],
         "ranks": ranks and [ranks.size, ranks.rank, ranks.parameter],
+        "aliases": list(module.aliases.items()),
     }
 
 
@@ -74,4 +75,5 @@ def from_description(description: Mapping[str, Any]) -> tuple[Module, list[Const
     signature, ranks = Signature(parameters, ast.literal_eval(description["result"])), description["ranks"]
     arguments, results = (list(map(read_type, description[key])) for key in ("argument_types", "result_types"))
     constraints = [Constraint(text, dims.parse(size), is_equal) for text, size, is_equal in description["constraints"]]
-    return _outline(description["name"], signature, arguments, results, ranks and Ranks(*ranks)), constraints
+    outline = _outline(description["name"], signature, arguments, results, ranks and Ranks(*ranks))
+    return replace(outline, aliases=dict(description.get("aliases", ()))), constraints
