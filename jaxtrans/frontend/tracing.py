@@ -68,7 +68,7 @@ class Trace:
     @property
     def signature(self) -> Signature:
         """The emitted function's parameters and result."""
-        return Signature(self.arguments.parameters, self.result.tree)
+        return Signature(self.arguments.parameters, self.result.tree, self.constraints)
 
 
 def _constraints(jaxpr: Any) -> tuple[Constraint, ...]:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from jaxtrans.ir.sizes import Constraint
+
 Tree: TypeAlias = "int | dict[Any, Tree] | list[Tree] | tuple[Tree, ...] | None"
 """Plain containers around leaves, each of which is a position among the flat values.
 
@@ -25,6 +27,8 @@ class Signature:
 
     parameters: tuple[Parameter, ...]
     result: Tree
+    constraints: tuple[Constraint, ...] = ()
+    """What the program assumes of its symbolic sizes. Its source must refuse sizes that break one."""
 
     @property
     def arguments(self) -> tuple[Tree, ...]:
