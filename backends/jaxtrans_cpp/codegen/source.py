@@ -8,16 +8,16 @@ from jaxtrans import loops
 from jaxtrans.backend import Output
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.templates import render
-from jaxtrans.ir import MPI_OPS, Module, Ranks, dims
+from jaxtrans.ir import MPI_OPS, Module, Ranks
 from jaxtrans.loops import Buffer, Procedure, Variable
 from jaxtrans_cpp.building import mpi
-from jaxtrans_cpp.codegen import constants, runtime, solvers
+from jaxtrans_cpp.codegen import constants, runtime, size_guard, solvers
 from jaxtrans_cpp.codegen.expressions import Expressions
 from jaxtrans_cpp.codegen.interface import Interface, Parameter, describe
 from jaxtrans_cpp.codegen.spelling import comment, fresh, global_name, new_namer, string, type_name
 from jaxtrans_cpp.codegen.statements import Body, Names, wrapped
 
-_COMPANIONS = "entry message workspace_bytes weights_bytes on_rank".split()
+_COMPANIONS = "entry check_sizes message workspace_bytes weights_bytes on_rank".split()
 _MOST_WRITTEN_ENTRIES = 1 << 17
 
 
@@ -51,6 +51,12 @@ class _Writer:
         if for_casadi:
             self.interface = replace(self.interface, suffix="_arrays")
         self._names: Names = dict(zip(program.sizes, self.interface.sizes))
+        self.messages = [*program.messages, *([module.ranks.requirement] if module.ranks else [])]
+        """That of each status, from 1 on."""
+        self._refusals: dict[int, str] = {}
+        for refusal in size_guard.refusals(module, program, self._names):
+            self.messages.append(refusal.message)
+            self._refusals[len(self.messages)] = refusal.condition
         self._passed_on: dict[Procedure, list[str]] = {}
         self.tables = [
             constants.definition(buffer, self._name(buffer, buffer.name, self._globals))
@@ -122,6 +128,9 @@ class _Writer:
     def main(self) -> str:
         interface, main, namer = self.interface, self._program.main, self._globals.child()
         body = self._body(main, namer)
+        if interface.sizes:
+            body.line(f"if (const int status = {self._check_of_sizes()}) return status;")
+            body.sizes.update(self._program.sizes)
         used = _touched(main)
         for parameter, storage in zip(interface.arguments + interface.results, main.inputs + main.outputs):
             self._names[storage] = parameter.name
@@ -206,10 +215,22 @@ class _Writer:
     def workspace_bytes(self) -> str:
         total = self._program.main.workspace_bytes
         size = Expressions(self._names, {}).index(total).text
-        unused = [self._names[name] for name in self._program.sizes if name not in dims.variables(total)]
         head = f'extern "C" size_t {self.interface.function}_workspace_bytes'
-        lines = wrapped(f"return size_t({size});" if self.interface.sizes else f"return {size};", "  ")
-        return _function(head, [f"int64_t {name}" for name in self.interface.sizes], lines, unused)
+        if not self.interface.sizes:
+            return _function(head, [], [f"  return {size};"])
+        lines = [f"  if ({self._check_of_sizes()} != 0) return 0;", *wrapped(f"return size_t({size});", "  ")]
+        return _function(head, [f"int64_t {name}" for name in self.interface.sizes], lines)
+
+    def check_sizes(self) -> str:
+        lines = [f"if ({condition}) return {status};" for status, condition in self._refusals.items()]
+        return _function(
+            f'extern "C" int {self.interface.function}_check_sizes',
+            [f"int64_t {name}" for name in self.interface.sizes],
+            [part for line in [*lines, "return 0;"] for part in wrapped(line, "  ")],
+        )
+
+    def _check_of_sizes(self) -> str:
+        return f"{self.interface.function}_check_sizes({', '.join(self.interface.sizes)})"
 
 
 def _touched(procedure: Procedure) -> set[Variable | Buffer]:
@@ -239,14 +260,15 @@ def write(module: Module, program: loops.Program, for_casadi: bool = False) -> S
         descriptions=[
             comment(f"{p.name:{width}}  {p.type}{'' if p.path == p.name else f', {p.path}'}") for p in parameters
         ],
+        constraints=[comment(constraint.text) for constraint in module.signature.constraints],
         weights_bytes=len(writer.weights),
         stack_bytes=program.main.stack_bytes,
         pattern=solvers.pattern_arrays(interface.function, module.pattern) if module.pattern else "",
         for_casadi=for_casadi,
     )
-    messages = [string(message) for message in program.messages]
-    messages += [string(module.ranks.requirement)] if module.ranks else []
+    messages = list(map(string, writer.messages))
     context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
+    context["check_sizes"] = writer.check_sizes() if interface.sizes else ""
     context["casadi"] = solvers.casadi_interface(module, interface, program) if for_casadi else ""
     source = render(
         "jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, weights_bytes=len(writer.weights), **context

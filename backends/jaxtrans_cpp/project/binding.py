@@ -1,5 +1,6 @@
 """The pybind11 module of a saved project. It takes and returns the same trees as a saved Python file."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from jaxtrans.emit.templates import render
@@ -9,7 +10,7 @@ from jaxtrans_cpp.codegen.interface import Interface
 from jaxtrans_cpp.codegen.spelling import fresh, new_namer, string
 from jaxtrans_cpp.codegen.statements import wrapped
 
-_OWN_NAMES = ("py", "Input", "inputs", "outputs", "output", "result", "dict", "call", "extent")
+_OWN_NAMES = "py Input inputs outputs output result dict call extent require_items require_keys require_sizes".split()
 # Stands for the length of an axis in the formula of a size. No size has this name.
 _EXTENT = "#"
 
@@ -29,7 +30,13 @@ def binding_source(module: Module, interface: Interface) -> str:
     def shape(dimensions: Shape) -> str:
         return f"{{{', '.join(map(size, dimensions))}}}"
 
-    paths, lines, pointers = dict(leaf_paths(signature.arguments)), ["const std::vector<Input> inputs = {"], []
+    lines = [
+        line
+        for name, parameter in zip(parameters, signature.parameters)
+        for line in _structure_checks(parameter.tree, name, parameter.name)
+    ]
+    lines.append("const std::vector<Input> inputs = {")
+    paths, shapes = dict(leaf_paths(signature.arguments)), []
     for position, argument in enumerate(interface.arguments):
         first, *keys = paths[position]
         value = parameters[first] + "".join(f"[{_key(key)}]" for key in keys)
@@ -38,12 +45,18 @@ def binding_source(module: Module, interface: Interface) -> str:
         texts = ", ".join(map(string, (argument.path, str(argument.type), _dtype_name(argument.type.dtype.name))))
         lines.append(f"    {{{value}, {texts}}},")
         is_empty = argument.type.dtype.kind == "float0"
-        pointers.append(f"inputs[{position}].data({shape(() if is_empty else argument.type.shape)})")
+        shapes.append(shape(() if is_empty else argument.type.shape))
     lines.append("};")
     for rule in definitions:
         size_names[_EXTENT] = f"inputs[{rule.leaf}].extent({rule.axis})"
         lines.append(f"const jt::Index {size_names[rule.name]} = {size(rule.formula(dims.variable(_EXTENT)))};")
         lines.append(f"inputs[{rule.leaf}].require({size_names[rule.name]} >= 1);")
+    values = ", ".join(size_names[rule.name] for rule in definitions)
+    if definitions:
+        labels = string(", ".join(rule.name for rule in definitions))
+        lines.append(f"require_sizes({function}_check_sizes({values}), {function}_message, {labels}, {{{values}}});")
+    lines += [f"inputs[{position}].require_shape({wanted});" for position, wanted in enumerate(shapes)]
+    pointers = [f"inputs[{position}].data()" for position in range(len(shapes))]
     outputs = [f'output("{_dtype_name(r.type.dtype.name)}", {shape(r.type.shape)})' for r in interface.results]
     pointers += [f"{function}_weights()"] * bool(interface.weights_file)
     declared = [f"py::object {name}" for name in parameters]
@@ -53,7 +66,6 @@ def binding_source(module: Module, interface: Interface) -> str:
         lines.append('if (comm.is_none()) comm = py::module_::import("mpi4py.MPI").attr("COMM_WORLD");')
         lines.append(f'const MPI_Fint {handle} = comm.attr("py2f")().cast<MPI_Fint>();')
         pointers.append(f"&{handle}")
-    values = ", ".join(size_names[rule.name] for rule in definitions)
     lines += [
         f"std::vector<py::array> outputs = {{{', '.join(outputs)}}};",
         f"call({function}_entry, {function}_message, {function}_workspace_bytes({values}),",
@@ -69,6 +81,18 @@ def binding_source(module: Module, interface: Interface) -> str:
         lines=[part for line in lines for part in wrapped(line, "  ")],
         keywords=[string(parameter.name) for parameter in signature.parameters],
     )
+
+
+def _structure_checks(tree: Tree, value: str, label: str) -> Iterator[str]:
+    """The statements that refuse a `value` whose containers are not those of `tree`, the outer ones first."""
+    if tree is None or isinstance(tree, int) or not any(leaf_paths(tree)):
+        return
+    if isinstance(tree, dict):
+        yield f"require_keys({value}, {string(label)}, py::make_tuple({', '.join(map(_key, tree))}));"
+    else:
+        yield f"require_items({value}, {string(label)}, {len(tree)});"
+    for key, child in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        yield from _structure_checks(child, f"{value}[{_key(key)}]", f"{label}[{key!r}]")
 
 
 def _dtype_name(name: str) -> str:

@@ -17,6 +17,7 @@ _COPIED = {
     "jaxtrans/install.cmake": "cmake/install.cmake",
     "jaxtrans/compiler_flags.txt": "cmake/compiler_flags.txt",
     "jaxtrans/interrupt.h": "caller/interrupt.h",
+    "jaxtrans/buffer.h": "caller/pool.h",
     "jaxtrans/binding.h": "project/binding.h",
     "jaxtrans/example.h": "project/example.h",
 }

@@ -18,6 +18,8 @@
 
 namespace caller {
 
+using jt::Buffer;
+
 namespace py = pybind11;
 
 using Shape = std::vector<npy_intp>;

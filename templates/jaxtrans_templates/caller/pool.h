@@ -11,7 +11,7 @@
 #include <new>
 #include <vector>
 
-namespace caller {
+namespace jt {
 
 // A 64-byte aligned block that returns to the pool when it dies. The GIL guards the pool.
 class Buffer {
@@ -89,6 +89,6 @@ class Buffer {
   Block block_;
 };
 
-}  // namespace caller
+}  // namespace jt
 
 #endif

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "jaxtrans/buffer.h"
 #include "jaxtrans/interrupt.h"
 #include "jaxtrans/kernel.h"
 
@@ -33,24 +34,57 @@ inline int kind_order(const py::dtype& type) {
   }
 }
 
+inline std::string text(const py::handle& value) { return py::str(value).cast<std::string>(); }
+
+inline std::string text(const Shape& shape) {
+  py::list lengths;
+  for (const py::ssize_t length : shape) lengths.append(length);
+  return text(py::tuple(py::object(lengths)));
+}
+
+inline std::string type_of(const py::handle& value) { return text(py::type::handle_of(value).attr("__name__")); }
+
+inline void require_items(const py::object& value, const char* label, size_t count) {
+  if (!PySequence_Check(value.ptr())) {
+    throw py::type_error(label + (" is of type " + type_of(value)) + ", but the program takes a list or tuple");
+  }
+  if (py::len(value) != count) {
+    throw py::value_error(label + (" has " + std::to_string(py::len(value))) + " items, but the program takes " +
+                          std::to_string(count));
+  }
+}
+
+inline void require_keys(const py::object& value, const char* label, const py::tuple& keys) {
+  if (!py::hasattr(value, "keys")) {
+    throw py::type_error(label + (" is of type " + type_of(value)) + ", but the program takes a dict");
+  }
+  bool fits = py::len(value) == keys.size();
+  for (const py::handle key : keys) fits = fits && value.contains(key);
+  if (!fits) {
+    throw py::value_error(label + (" has the keys " + text(py::list(value))) + ", but the program takes " +
+                          text(py::list(py::object(keys))));
+  }
+}
+
+inline void require_sizes(int status, const char* (*message)(int), const char* names, const Shape& sizes) {
+  if (status == 0) return;
+  const std::string values = sizes.size() == 1 ? std::to_string(sizes[0]) : text(sizes);
+  throw py::value_error(message(status) + (", but the arguments have " + std::string(names)) + " = " + values);
+}
+
 // One argument, as a contiguous array of the program's dtype.
 class Input {
  public:
   Input(const py::object& value, const char* label, const char* type_name, const char* dtype_name)
       : label_(label), type_name_(type_name), array_(py::array::ensure(value)) {
     if (!array_) throw py::type_error(problem("is not an array"));
-    const py::dtype wanted = dtype(dtype_name);
-    constexpr int layout = py::array::c_style | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
-    if (!array_.dtype().equal(wanted)) {
-      if (kind_order(array_.dtype()) > kind_order(wanted)) {
-        throw py::type_error(problem("has the dtype " + py::str(array_.dtype()).cast<std::string>()));
-      }
-      const py::array converted = array_.attr("astype")(wanted);
-      if (kind_order(wanted) == 1 && !py::module_::import("numpy").attr("array_equal")(array_, converted).cast<bool>()) {
-        throw py::value_error(problem("holds a value that is out of range"));
-      }
-      array_ = converted;
+    const bool is_subclass = !value.is(array_) && py::isinstance<py::array>(value);
+    if (is_subclass && py::isinstance(value, py::module_::import("numpy.ma").attr("MaskedArray"))) {
+      throw py::type_error(problem("is a masked array (.filled() gives a plain one)"));
     }
+    const py::dtype wanted = dtype(dtype_name);
+    if (!array_.dtype().equal(wanted)) convert(wanted, PyLong_Check(value.ptr()));
+    constexpr int layout = py::array::c_style | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
     if ((array_.flags() & layout) != layout) array_ = array_.attr("copy")("C");
   }
 
@@ -60,15 +94,35 @@ class Input {
   }
 
   void require(bool fits) const {
-    if (!fits) throw py::value_error(problem("has the shape " + py::str(array_.attr("shape")).cast<std::string>()));
+    if (!fits) throw py::value_error(problem("has the shape " + text(shape())));
   }
 
-  const void* data(const Shape& shape) const {
-    require(shape == Shape(array_.shape(), array_.shape() + array_.ndim()));
-    return array_.data();
+  void require_shape(const Shape& wanted) const {
+    if (wanted == shape()) return;
+    throw py::value_error(problem("has the shape " + text(shape())) + ", of the shape " + text(wanted));
   }
+
+  const void* data() const { return array_.data(); }
 
  private:
+  Shape shape() const { return Shape(array_.shape(), array_.shape() + array_.ndim()); }
+
+  // NumPy holds a Python int of more than 64 bits as an object.
+  void convert(const py::dtype& wanted, bool is_python_int) {
+    const int order = is_python_int && array_.dtype().kind() == 'O' ? 1 : kind_order(array_.dtype());
+    if (order > kind_order(wanted)) throw py::type_error(problem("has the dtype " + text(array_.dtype())));
+    if (kind_order(wanted) == 1 && array_.size() > 0) {
+      const py::object limits = py::module_::import("numpy").attr("iinfo")(wanted);
+      for (const char* end : {"min", "max"}) {
+        const py::int_ extreme(array_.attr(end)());
+        if (extreme < py::int_(limits.attr("min")) || extreme > py::int_(limits.attr("max"))) {
+          throw py::value_error(problem("holds " + text(extreme) + ", which is out of range"));
+        }
+      }
+    }
+    array_ = array_.attr("astype")(wanted);
+  }
+
   std::string problem(const std::string& what) const {
     return label_ + (" " + what) + ", but the program takes " + type_name_;
   }
@@ -78,7 +132,16 @@ class Input {
   py::array array_;
 };
 
-inline py::array output(const char* dtype_name, const Shape& shape) { return py::array(dtype(dtype_name), shape); }
+// A large result is recycled once it is dropped, because fresh memory costs a page fault every 4 KB.
+inline py::array output(const char* dtype_name, const Shape& shape) {
+  const py::dtype type = dtype(dtype_name);
+  size_t bytes = size_t(type.itemsize());
+  for (const py::ssize_t length : shape) bytes *= size_t(length);
+  if (bytes < 16384) return py::array(type, shape);
+  auto buffer = std::make_unique<Buffer>(bytes);
+  const py::capsule owner(buffer.get(), [](void* dropped) { delete static_cast<Buffer*>(dropped); });
+  return py::array(type, shape, buffer.release()->data(), owner);
+}
 
 // An array, or a NumPy scalar if it has no axes.
 inline py::object result(const py::array& array) { return array.ndim() ? py::object(array) : array[py::tuple()]; }
@@ -92,8 +155,8 @@ inline void call(Entry* entry, const char* (*message)(int), size_t workspace_byt
                  const std::vector<int64_t>& sizes) {
   std::vector<void*> pointers;
   for (py::array& array : outputs) pointers.push_back(array.mutable_data());
-  const std::unique_ptr<char[]> workspace(new char[workspace_bytes]);
-  const auto run = [&] { return entry(inputs.data(), pointers.data(), sizes.data(), workspace.get()); };
+  const Buffer workspace(workspace_bytes);
+  const auto run = [&] { return entry(inputs.data(), pointers.data(), sizes.data(), workspace.data()); };
   if (const int status = interrupt::run(jaxtrans_watch, run)) {
     throw std::runtime_error(message(status) ? message(status) : "failed with status " + std::to_string(status));
   }

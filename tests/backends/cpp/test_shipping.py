@@ -164,7 +164,7 @@ def test_python_module_needs_no_jax(tmp_path):
     def scale(options, pairs):
         return {"rows": pairs.reshape(-1, 2) * options["by"][0], "seen": [jnp.asarray(table)[options['"at"'], 1], None]}
 
-    pairs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2*n,"), np.float32)
+    pairs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2*n,", constraints=["n <= 5000"]), np.float32)
     transpile(scale, {"by": (1.0,), '"at"': 0}, pairs, target="cpp").save(tmp_path)
     build(tmp_path, "-DJAXTRANS_PYTHON_MODULE=ON", f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_BUILD_TYPE=Debug")
     script = """
@@ -174,9 +174,18 @@ def test_python_module_needs_no_jax(tmp_path):
         assert result["rows"].tolist() == [[0, 4], [8, 12]] and result["rows"].dtype == np.float32
         assert result["seen"] == [391, None] and type(result["seen"][0]) is np.float32
         for at, pairs, message in [(0, [1, 2, 3], "pairs has the shape"), (0, 1, "pairs has the shape"),
-                                   (0.5, [1, 2], "has the dtype float64"), (2**40, [1, 2], "out of range")]:
+                                   (0.5, [1, 2], "has the dtype float64"), (2**40, [1, 2], "out of range"),
+                                   (2**70, [1, 2], "out of range"), ([0], [1, 2], r"shape \\(1,\\).*shape \\(\\)"),
+                                   (0, np.ones(10002), "made for n <= 5000, but the arguments have n = 5001"),
+                                   (0, np.ma.array([1, 2], mask=[0, 1]), "pairs is a masked array")]:
             with pytest.raises((TypeError, ValueError), match=message):
                 scale({"by": (2,), '"at"': at}, pairs)
+        for options, message in [({"by": (2, 3), '"at"': 0}, "has 2 items"), ({"by": (2,)}, "options has the keys"),
+                                 ({"by": 2, '"at"': 0}, "is of type int"), ([], "takes a dict")]:
+            with pytest.raises((TypeError, ValueError), match=message):
+                scale(options, [1, 2])
+        large = [scale({"by": (by,), '"at"': 0}, np.ones(10000))["rows"] for by in (1, 2, 3)]
+        assert [rows.sum() for rows in large] == [10000, 20000, 30000]
         assert "jax" not in sys.modules
     """
     run(sys.executable, "-c", textwrap.dedent(script), cwd=tmp_path / "build")
