@@ -3,19 +3,21 @@
 import ast
 import math
 import re
+import tokenize
 import warnings
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import jax
 import ml_dtypes
 import numpy as np
-import safetensors.numpy
 
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend.settings import x64_enabled
 from jaxtrans.ir import dtype_of
+from jaxtrans.weights_file import WeightsFile
 
 _DTYPE_NAMES = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64 complex64 complex128"""
 _SMALL_DTYPE_NAMES = [name for name in dir(ml_dtypes) if re.fullmatch(r"bfloat16|float\d_\w+|u?int\d", name)]
@@ -113,17 +115,19 @@ def _load(path: Path) -> Any:
     try:
         with path.open("rb") as file:
             is_numpy = path.suffix.lower() != ".safetensors"
-            loaded = np.load(file, allow_pickle=False) if is_numpy else safetensors.numpy.load_file(path)
+            loaded = np.load(file, allow_pickle=False) if is_numpy else WeightsFile.read(path).arrays
             arrays = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
     except FileNotFoundError:
         raise SpecError(f"no such file: {path}") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
         is_pickle = "pickle" in str(error)
         reason = "it holds no plain NumPy array, and jaxtrans never unpickles" if is_pickle else error
         raise SpecError(f"cannot read {path}: {reason}") from None
     leaves = jax.tree.leaves(arrays)
     if not all(isinstance(leaf, np.ndarray) for leaf in leaves):
         raise SpecError(f"cannot read {path}: it holds files that are not NumPy arrays")
+    if any(leaf.dtype.kind == "V" and leaf.dtype.type is np.void for leaf in leaves):
+        raise SpecError(f"cannot read {path}: NumPy's files do not keep dtypes such as bfloat16; use safetensors")
     if not x64_enabled() and any(leaf.dtype.name in ("float64", "complex128") for leaf in leaves):
         warnings.warn(f"{path} is in double precision, but is traced in single; --x64 keeps it", stacklevel=2)
     return arrays

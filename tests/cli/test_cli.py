@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.testing import assert_allclose
 from support import ROOT
 
+from jaxtrans import TranspileError
 from jaxtrans.cli import main
 from jaxtrans.cli.specs import SpecReader
 
@@ -343,3 +344,37 @@ def test_a_difference_in_bfloat16_mentions_rounding(cli):
     assert cli("square.py", "--arg", "bf16[4]", "-o", "out.py")[0] == 0
     Path("out.py").write_text(Path("out.py").read_text().replace("return ", "return 1 + "))
     assert "computes in bfloat16" in cli("square.py", "--arg", "bf16[4]", "--verify", "out.py")[2]
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "bfloat16", "float16", "int8", "bool"])
+def test_safetensors_of_any_dtype(tmp_path, dtype):
+    array = np.array([[0, 1], [1, 0]]).astype(dtype)
+    safetensors.numpy.save_file({"w": array}, tmp_path / "p.safetensors")
+    read = SpecReader().read(str(tmp_path / "p.safetensors"))["w"]
+    assert (read.dtype, read.tolist()) == (array.dtype, array.tolist())
+
+
+def test_a_float8_file_is_an_argument(cli):
+    Path("m.py").write_text("def f(p):\n    return p['w'].astype('float32') * 2\n")
+    safetensors.numpy.save_file({"w": np.ones(3).astype("float8_e4m3fn")}, "p.safetensors")
+    code, out, _ = cli("m.py", "--arg", "p.safetensors")
+    assert code == 0 and "float8_e4m3fn" in out
+
+
+def test_a_file_that_cannot_be_read_is_named(tmp_path):
+    whole, header = safetensors.numpy.save({"w": np.ones(4)}), b'{"w":{"dtype":"F4","shape":[2],"data_offsets":[0,1]}}'
+    np.savez_compressed(tmp_path / "packed.npz", w=np.arange(999))
+    packed = (tmp_path / "packed.npz").read_bytes()
+    np.save(tmp_path / "narrow.npy", np.ones(2).astype("bfloat16"))
+    files = {
+        "empty.safetensors": b"",
+        "short.safetensors": whole[:-1],
+        "noise.safetensors": whole[::-1],
+        "float4.safetensors": len(header).to_bytes(8, "little") + header + b"\0",
+        "packed.npz": packed[:60] + bytes(40) + packed[100:],
+        "narrow.npy": (tmp_path / "narrow.npy").read_bytes(),
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+        with pytest.raises(TranspileError, match=f"cannot read .*{name}"):
+            SpecReader().read(str(tmp_path / name))
