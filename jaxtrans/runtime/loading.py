@@ -12,7 +12,7 @@ from jaxtrans.frontend.arguments import describe_arguments, plain_signature
 from jaxtrans.progress import stage
 from jaxtrans.runtime.leaves import Converter
 from jaxtrans.runtime.outlines import from_description
-from jaxtrans.runtime.records import Record, read_records
+from jaxtrans.runtime.records import Record, read_records, was_emitted
 from jaxtrans.spmd.job import join_job
 
 
@@ -39,12 +39,19 @@ def _main_file(path: Path) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise TranspileError(f"no such file: {path}")
-    names = sorted(name for name in read_records(path) if (path / name).is_file())
+        raise _missing(path) if was_emitted(path) else TranspileError(f"no such file: {path}")
+    records = read_records(path)
+    names = sorted(name for name in records if (path / name).is_file())
+    if records and not names:
+        raise _missing(path / min(records))
     if len(names) != 1:
         found = f"several programs ({', '.join(names)})" if names else "no record of a saved program"
         raise TranspileError(f"{path} has {found}; name the main file")
     return path / names[0]
+
+
+def _missing(file: Path) -> TranspileError:
+    return TranspileError(f"no such file: {file}. It was deleted, or a save was interrupted; save the function again")
 
 
 def _built(file: Path, program: Mapping[str, Any]) -> Callable[..., Any]:

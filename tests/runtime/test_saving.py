@@ -45,7 +45,7 @@ def test_an_edit_stops_the_whole_save(tmp_path, edited):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda _: "{", lambda _: "[]", lambda text: json.dumps({**json.loads(text), "format": 3})]
+    "damage", [lambda _: "{", lambda _: "[]", lambda text: json.dumps({**json.loads(text), "format": 4})]
 )
 def test_an_unreadable_record_vouches_for_nothing(tmp_path, damage):
     save(tmp_path, "one")
