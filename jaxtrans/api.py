@@ -30,7 +30,7 @@ def transpile(
     Args:
         f: Any traceable callable, or a jaxpr.
         example_args: Arrays, Python scalars or `jax.ShapeDtypeStruct`s, in any pytrees. They give types only.
-            Other leaves, and bools inside a library's own class, are static.
+            Other leaves are static.
         target: One of `jaxtrans.targets()`.
         kwargs: Example keyword arguments, traced like the others.
         static_argnums: Positions of the arguments whose values are fixed in the source.

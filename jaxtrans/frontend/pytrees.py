@@ -17,17 +17,19 @@ from jaxtrans.frontend.names.programs import closure_of
 from jaxtrans.ir import Tree
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.core.ShapedArray)
-_NUMBERS = (bool, int, float, complex)
+_NUMBERS = frozenset([int, float, complex])
 _PLAIN = (dict, list, tuple, type(None))
 
 
-class Scalars(enum.IntEnum):
-    """Which of Python's numbers are static. `jax.jit` traces them all, and Equinox's transformations none."""
+class Scalars(enum.Flag):
+    """Which of Python's bools and numbers are static. `jax.jit` traces them all, and Equinox's transformations none."""
 
-    TRACED = enum.auto()
-    STATIC_IN_MODULES = enum.auto()
-    """Those inside an Equinox module."""
-    STATIC = enum.auto()
+    TRACED = 0
+    STATIC_BOOLS_IN_CLASSES = enum.auto()
+    """The bools inside any container that is not one of Python's own."""
+    STATIC_NUMBERS_IN_MODULES = enum.auto()
+    """The numbers inside an Equinox module."""
+    STATIC_EVERYWHERE = enum.auto()
 
 
 @dataclass
@@ -82,7 +84,7 @@ def describe(
     layout = Layout(jax.tree.structure(value))
     arrays: list[Any] = []
 
-    def visit(node: Any, label: str, static_types: tuple[type, ...]) -> tuple[Tree, bool]:
+    def visit(node: Any, label: str, static_types: frozenset[type]) -> tuple[Tree, bool]:
         """The node's plain tree, and whether it is a static leaf."""
         children = children_of(node)
         if children is None:
@@ -95,10 +97,10 @@ def describe(
             return None, True
         if node is None:
             return None, False
-        if not static_types and not _is_standard_container(node):
-            static_types = (bool,)
-        if scalars is Scalars.STATIC_IN_MODULES and is_from("equinox", type(node)):
-            static_types = _NUMBERS
+        if Scalars.STATIC_BOOLS_IN_CLASSES in scalars and not _is_standard_container(node):
+            static_types |= {bool}
+        if Scalars.STATIC_NUMBERS_IN_MODULES in scalars and is_from("equinox", type(node)):
+            static_types |= _NUMBERS
         visited = [visit(child, _label(label, key), static_types) for key, child in children]
         keys = _plain_keys(node, [key for key, _ in children])
         layout.is_plain &= type(node) in _PLAIN and (keys is None or all(map(_is_plain_key, node)))
@@ -106,7 +108,7 @@ def describe(
             return (list if type(node) is list else tuple)(tree for tree, _ in visited), False
         return {key: tree for key, (tree, is_static) in zip(keys, visited) if not is_static}, False
 
-    layout.tree, _ = visit(value, name, _NUMBERS if scalars is Scalars.STATIC else ())
+    layout.tree, _ = visit(value, name, _NUMBERS | {bool} if Scalars.STATIC_EVERYWHERE in scalars else frozenset())
     return layout, arrays
 
 

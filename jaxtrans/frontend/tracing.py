@@ -98,14 +98,14 @@ def trace(
     jit_numbers, jit_names = version.jit_static_arguments(function)
     numbers = [*numbers, *(number for number in jit_numbers if number < len(args))]
     names = [*names, *(name for name in jit_names if name in (kwargs or {}))]
-    # Each reading of Python's numbers that differs from the one before, by the arrays that it leaves.
-    readings: dict[int, tuple[Arguments, list[Any]]] = {}
-    for scalars in list(Scalars)[: None if is_from("equinox", type(function)) else -1]:
+    # Each reading of Python's numbers that differs from those before, by the arrays that it leaves.
+    readings: dict[tuple[str, ...], tuple[Arguments, list[Any]]] = {}
+    for scalars in _readings_of_scalars(function):
         try:
             arguments, examples = describe_arguments(signature, args, kwargs or {}, numbers, names, scalars)
         except (TypeError, ValueError) as error:
             raise TranspileError(f"the example arguments are not a valid pytree: {explain(error)}") from error
-        readings.setdefault(len(examples), (arguments, examples))
+        readings.setdefault(tuple(arguments.labels), (arguments, examples))
     traced = _best_trace(
         function, program_name(function_name(function) if name is None else name), [*readings.values()]
     )
@@ -115,6 +115,15 @@ def trace(
         traced = replace(traced, arguments=replace(named, places=places))
     statics = [value for layout in traced.arguments.layouts for _, value in layout.statics.values()]
     return replace(traced, origin=origin_of(function, statics) if name is None else None, function=function)
+
+
+def _readings_of_scalars(function: Callable[..., Any]) -> list[Scalars]:
+    """That of `jax.jit` comes first. The others serve functions that need a value, as Equinox's layers do."""
+    bools, numbers = Scalars.STATIC_BOOLS_IN_CLASSES, Scalars.STATIC_NUMBERS_IN_MODULES
+    readings = [Scalars.TRACED, numbers, bools, bools | numbers]
+    if is_from("equinox", type(function)):
+        readings.append(bools | numbers | Scalars.STATIC_EVERYWHERE)
+    return readings
 
 
 def _names_of_varargs(traced: Trace, signature: inspect.Signature | None) -> list[str] | None:
@@ -141,7 +150,7 @@ def _best_trace(function: Callable[..., Any], name: str, readings: list[tuple[Ar
         if not others:
             raise
         return _best_trace(function, name, others)
-    if others and others[0][0].scalars is Scalars.STATIC_IN_MODULES:
+    if others and others[0][0].scalars == first[0].scalars | Scalars.STATIC_NUMBERS_IN_MODULES:
         with contextlib.suppress(TranspileError):
             static = _trace_function(function, name, *others[0])
             arrays = set(static.arguments.labels)
@@ -172,7 +181,7 @@ def _trace_function(function: Callable[..., Any], name: str, arguments: Argument
 
     def flat_function(*arrays: Any) -> list[Any]:
         result, changes = call_with_changes(function, arguments, arrays)
-        layout, results = describe(result, "result", scalars=min(arguments.scalars, Scalars.STATIC_IN_MODULES))
+        layout, results = describe(result, "result", scalars=arguments.scalars & ~Scalars.STATIC_EVERYWHERE)
         outcomes[:] = [(layout, bool(changes))]
         return results
 

@@ -59,6 +59,24 @@ def test_arguments_by_position_or_keyword(target):
         assert_array_equal(result["y"], np.float32([9, 15, 21]), strict=True)
 
 
+class Flagged(eqx.Module):
+    mass: float
+    fixed: bool
+
+
+@TARGETS
+@pytest.mark.parametrize("make", [lambda fixed: Body(2.0, fixed, "ball"), lambda fixed: Flagged(2.0, fixed)])
+def test_a_bool_in_a_class_is_traced_as_by_jax(target, make):
+    def toggle(body):
+        return jnp.where(~body.fixed, body.mass, 0), make(False)
+
+    program = transpile(toggle, make(True), target=target)
+    for fixed in (True, False):
+        mass, body = program(make(fixed))
+        assert mass == jax.jit(toggle)(make(fixed))[0] == (0 if fixed else 2)
+        assert ~body.fixed == np.True_
+
+
 def test_a_skipped_parameter_is_not_misread():
     program = transpile(lambda a, b=1.0, c=2.0: a + 10 * b + 100 * c, 0.0, kwargs={"c": 0.0}, target="numpy")
     assert program(1.0, c=3.0) == 311
