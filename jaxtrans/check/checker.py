@@ -6,13 +6,15 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxtrans.check import factorizations
-from jaxtrans.check.comparison import Comparison, Tolerance
+from jaxtrans.check.accuracy import find_excess
+from jaxtrans.check.comparison import Comparison, Mask, Tolerance
 from jaxtrans.check.deadline import NoAnswerError
 from jaxtrans.check.inputs import Input, generate
 from jaxtrans.check.reference import Arrays, Reference
@@ -31,10 +33,12 @@ _ENOUGH_INPUTS = 3
 _ENOUGH_SECONDS = 10.0
 _MOST_ENDLESS_SECONDS = 5.0
 
+Run: TypeAlias = Callable[[Sequence[Any]], Any]
+
 
 def check(
     emitted: Emitted,
-    run: Callable[[Sequence[Any]], Any],
+    run: Run,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     tolerance: Tolerance,
@@ -42,13 +46,17 @@ def check(
     *,
     edited: bool,
     kind: type["Checker"],
+    unedited: Run | None = None,
 ) -> Report:
-    """Compares what `run` gives with the reference: on the given arguments, or else on generated ones."""
+    """Compares what `run` gives with the reference: on the given arguments, or else on generated ones.
+
+    Given the `unedited` program, an edit is also held to the accuracy that it and JAX have.
+    """
     if not all(value is None or value >= 0 for value in (tolerance.rtol, tolerance.atol)):
         raise TranspileError("rtol and atol must not be negative")
     program = emitted.program
     with program.trace.settings.applied(), quietly(program):
-        checker = kind(emitted, run, tolerance, edited=edited)
+        checker = kind(emitted, run, tolerance, edited=edited, unedited=unedited)
         if args or kwargs:
             arrays = _reference_form(program, program.trace.arguments.flatten(args, kwargs))
             return checker.run([Input("the given arguments", arrays, is_generated=False)], are_trusted=True)
@@ -127,9 +135,8 @@ def quietly(program: Transformed) -> Iterator[None]:
 class Checker:
     """One check."""
 
-    def __init__(
-        self, emitted: Emitted, run: Callable[[Sequence[Any]], Any], tolerance: Tolerance, *, edited: bool
-    ) -> None:
+    def __init__(self, emitted: Emitted, run: Run, tolerance: Tolerance, *, edited: bool, unedited: Run | None) -> None:
+        self._unedited = unedited
         self._program, self._run, self._tolerance = emitted.program, run, tolerance
         self._result_tree = emitted.lowered.signature.result
         self._is_jax = emitted.backend.traces_jax
@@ -142,6 +149,7 @@ class Checker:
         self._subject = "the program as your passes rewrote it" if self._program.has_user_passes else "JAX"
         self._compared = self._proving = self._repairs = self._undetermined = 0
         self._worst: tuple[float, str | None] = (0.0, None)
+        self._most_tolerated = 0.0
         self._unproven = dict.fromkeys(self._program.trace.result.labels)
         self._skipped: Counter[str] = Counter()
         self._remarks: dict[str, str] = {}
@@ -184,35 +192,37 @@ class Checker:
             return None
         self._compared += 1
         try:
-            leaves = result_leaves(self._run_emitted(given), self._result_tree)
-            labels = self._program.trace.result.labels
-            got = [result_array(leaves[position], want[position], label) for position, label in enumerate(labels)]
+            got = self._leaves(self._run_emitted(self._run, given.arrays), want)
         except WrongResultError as error:
             return str(error)
         except BuildError:
             raise
         except Exception as error:
             return f"it raises {explain(error)}"
-        outputs = [Comparison(*entry, self._tolerance) for entry in zip(labels, got, want)]
-        if cover_up := self._explain(outputs, given):
-            return cover_up
+        outputs = [Comparison(*entry, self._tolerance) for entry in zip(self._program.trace.result.labels, got, want)]
+        if fault := self._explain(outputs, given) or self._lost_accuracy(outputs, given):
+            return fault
         if self._allows_repairs and not are_finite(got):
             self._remarks.setdefault("left", f"not repaired: there is still NaN or inf on {self._describe(given)}")
         return self._record(outputs, given)
 
-    def _run_emitted(self, given: Input) -> Any:
-        arrays = [x.copy() if self._is_jax else as_numpy(x).copy() for x in given.arrays]
-        result = self._run(arrays)
+    def _leaves(self, result: Any, want: Arrays) -> Arrays:
+        leaves, labels = result_leaves(result, self._result_tree), self._program.trace.result.labels
+        return [result_array(leaves[position], want[position], label) for position, label in enumerate(labels)]
+
+    def _run_emitted(self, run: Run, given: Sequence[Any]) -> Any:
+        arrays = [x.copy() if self._is_jax else as_numpy(x).copy() for x in given]
+        result = run(arrays)
         if self._is_jax:
             jax.block_until_ready(result)
-        for label, before, after in zip(self._program.trace.arguments.labels, given.arrays, arrays):
+        for label, before, after in zip(self._program.trace.arguments.labels, given, arrays):
             if as_numpy(before).tobytes() != as_numpy(after).tobytes():
                 raise WrongResultError(f"it changes its argument {label}")
         return result
 
     def _expect_error(self, given: Input) -> str | None:
         try:
-            self._run_emitted(given)
+            self._run_emitted(self._run, given.arrays)
         except NoAnswerError as error:
             return str(error)
         except Exception:
@@ -229,6 +239,24 @@ class Checker:
         if _is_open(outputs) and not cover_up:
             any(_explanations(self._reference, outputs, given.arrays))
         return cover_up
+
+    def _lost_accuracy(self, outputs: list[Comparison], given: Input) -> str | None:
+        """The words for an edit that rounding could account for, but that is much less accurate than JAX."""
+        if (unedited := self._unedited) is None or _is_open(outputs):
+            return None
+
+        def run_unedited(arrays: Sequence[Any]) -> Arrays:
+            return self._leaves(self._run_emitted(unedited, arrays), [output.want for output in outputs])
+
+        excess = find_excess(self._reference, run_unedited, outputs, given.arrays)
+        if excess is None or (worst := excess.output.worst(excess.elements)) is None:
+            return None
+        error, index = worst
+        self._worst = (error, _path(excess.output, index))
+        return (
+            f"{_element(excess.output, index)} (error {error:.2g}); it is {excess.truth[index]:.6g} in float64, "
+            f"and rounding takes JAX no more than {excess.usual_error[index]:.2g} from that"
+        )
 
     def _accept_repairs(self, outputs: list[Comparison], given: Input) -> str | None:
         precise, where = self._reference.in_double_precision(given.arrays), self._describe(given)
@@ -265,15 +293,18 @@ class Checker:
         return None
 
     def _record(self, outputs: list[Comparison], given: Input) -> str | None:
-        wrong = [output for output in outputs if output.unexplained.any()]
-        worst = [(*found, output) for output in wrong or outputs if (found := output.worst())]
-        if worst:
-            error, index, output = max(worst, key=lambda entry: entry[0])
-            if wrong or error > self._worst[0]:
-                self._worst = (error, _path(output, index))
-            if wrong:
-                count = f"{output.unexplained.sum()} of {output.want.size} values of {output.label} differ"
-                return f"{_element(output, index)} (error {error:.2g})" + (f"; {count}" if index else "")
+        if wrong := _worst_of(outputs, lambda output: output.unexplained):
+            self._worst, output = (wrong.error, _path(wrong.output, wrong.index)), wrong.output
+            count = f"{output.unexplained.sum()} of {output.want.size} values of {output.label} differ"
+            return f"{wrong}; {count}" if wrong.index else str(wrong)
+        if (worst := _worst_of(outputs, lambda output: output.agreeing)) and worst.error > self._worst[0]:
+            self._worst = (worst.error, _path(worst.output, worst.index))
+        tolerated = _worst_of(outputs, lambda output: output.tolerated)
+        if tolerated and tolerated.error > self._most_tolerated:
+            self._most_tolerated = tolerated.error
+            self._remarks["rounding"] = (
+                f"the most that was tolerated as rounding: {tolerated}, on {self._describe(given)}"
+            )
         self._repairs += sum(int(output.repaired.sum()) for output in outputs)
         self._undetermined += sum(int(output.undetermined.sum()) for output in outputs)
         filled = [output for output in outputs if output.want.size]
@@ -307,6 +338,23 @@ class Checker:
 
     def _describe(self, given: Input) -> str:
         return given.describe(self._program.trace.arguments.labels)
+
+
+@dataclass(frozen=True)
+class _Deviation:
+    """One element's difference from JAX."""
+
+    output: Comparison
+    error: float
+    index: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return f"{_element(self.output, self.index)} (error {self.error:.2g})"
+
+
+def _worst_of(outputs: Iterable[Comparison], among: Callable[[Comparison], Mask]) -> _Deviation | None:
+    found = [_Deviation(output, *worst) for output in outputs if (worst := output.worst(among(output)))]
+    return max(found, key=lambda deviation: deviation.error, default=None)
 
 
 def _first(mask: Any) -> tuple[int, ...] | None:

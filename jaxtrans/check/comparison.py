@@ -39,7 +39,7 @@ class Comparison:
     def __init__(self, label: str, got: NDArray[Any], want: NDArray[Any], tolerance: Tolerance) -> None:
         self.label, self.got, self.want = label, got, want
         self._dtype = dtype = dtype_of(want.dtype)
-        self._got, self._want = _widen(got), _widen(want)
+        self._got, self._want = widen(got), widen(want)
         self._rtol = tolerance.relative(dtype)
         self.allows_for_rounding = tolerance.allows_for_rounding(dtype)
         sizes = np.abs(self._want[np.isfinite(self._want) & (self._want != 0)])
@@ -56,6 +56,17 @@ class Comparison:
         self.repaired = np.zeros(want.shape, bool)
         self.undetermined = np.zeros(want.shape, bool)
         """The elements that passed only because rounding decides them altogether."""
+        self._is_rounding = np.zeros(want.shape, bool)
+
+    @property
+    def expected(self) -> NDArray[Any]:
+        """JAX's result, with the signs and bases that the emitted code chose where those are free."""
+        return self._want
+
+    @property
+    def tolerated(self) -> Mask:
+        """The floats that passed only as rounding errors."""
+        return np.asarray(self._is_rounding & self._dtype.is_inexact)
 
     @property
     def proven(self) -> Mask:
@@ -71,7 +82,7 @@ class Comparison:
         """Accepts errors comparable to the distance between two runs that differ only in their rounding."""
         if not self.allows_for_rounding:
             return
-        first, second = _widen(base), _widen(moved)
+        first, second = widen(base), widen(moved)
         allowance = np.abs(second - first) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
         is_near = np.isfinite(allowance) & (np.abs(self._got - self._want) <= allowance)
         # Integers too large for float64 to tell apart must not pass as equal.
@@ -82,12 +93,13 @@ class Comparison:
         diverges = self._dtype.is_inexact & (np.abs(second - first) > np.maximum(np.abs(first), 1) / 2)
         is_vague |= diverges
         accepted = self.unexplained & (is_near | tips_over | diverges)
+        self._is_rounding = self._is_rounding | accepted
         self.undetermined = self.undetermined | (accepted & is_vague)
         self.unexplained = self.unexplained & ~accepted
 
     def allowance(self, moved: NDArray[Any], *, allows_repairs: bool) -> NDArray[Any]:
         """The error that each element may have, given a run that differs only in its rounding."""
-        is_finite, other = np.isfinite(self._want), _widen(moved)
+        is_finite, other = np.isfinite(self._want), widen(moved)
         allowed = np.where(is_finite, self._atol + self._rtol * np.abs(self._want), 0)
         spread = np.abs(other - self._want) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
         allowed = np.where(_class(self._want) != _class(other), np.inf, np.fmax(allowed, spread))
@@ -95,19 +107,19 @@ class Comparison:
 
     def rebase(self, other: NDArray[Any]) -> None:
         """From now on compares with another result that is just as right."""
-        self._want = np.where(self.unexplained, _widen(other), self._want)
+        self._want = np.where(self.unexplained, widen(other), self._want)
         self.accept_equal(other)
 
     def accept_underflow(self, base: NDArray[Any], lifted: NDArray[Any]) -> None:
         """Accepts a misplaced NaN or inf that depends on a subnormal number, which XLA takes for zero."""
-        first, second = _widen(base), _widen(lifted)
+        first, second = widen(base), widen(lifted)
         depends = (first != second) & ~(np.isnan(first) & np.isnan(second))
         accepted = self.unexplained & depends & (_class(self._got) != _class(self._want)) & self.allows_for_rounding
         self.undetermined, self.unexplained = self.undetermined | accepted, self.unexplained & ~accepted
 
     def ignore_free_signs(self, positive: NDArray[Any], negative: NDArray[Any]) -> None:
         """From now on compares only the size of the elements that change with the sign of eigenvectors."""
-        first, second = _widen(positive), _widen(negative)
+        first, second = widen(positive), widen(negative)
         is_free = np.isclose(first, -second, rtol=self._rtol, atol=0) & (first != 0)
         if self._dtype.is_inexact and is_free.any():
             self._got, self._want = (np.where(is_free, np.abs(x), x) for x in (self._got, self._want))
@@ -124,7 +136,7 @@ class Comparison:
 
     def is_about(self, low: Any, high: Any) -> Mask:
         """Where the value lies between the bounds. A repair gets more room, as its formula may cancel."""
-        low, high = _widen(np.asarray(low)), _widen(np.asarray(high))
+        low, high = widen(np.asarray(low)), widen(np.asarray(high))
         room = (
             self._rtol * _DOUBT * np.maximum(abs(low), abs(high))
             + self._atol
@@ -132,9 +144,17 @@ class Comparison:
         )
         return np.asarray(abs(self._got - (low + high) / 2) <= abs(high - low) / 2 + room)
 
-    def worst(self) -> tuple[float, tuple[int, ...]] | None:
-        """The largest error and its index: among the unexplained elements if there are any, else the direct matches."""
-        among = self.unexplained if self.unexplained.any() else self.is_direct & np.isfinite(self._want)
+    def is_within(self, other: NDArray[Any], room: NDArray[Any]) -> Mask:
+        """Where the value is no further from `other` than `room` and the tolerance."""
+        return np.asarray(np.abs(self._got - other) <= room + self._atol + self._rtol * np.abs(other))
+
+    @property
+    def agreeing(self) -> Mask:
+        """The finite elements that count as equal to JAX's, however that was shown."""
+        return np.asarray(self.proven & ~self.repaired & np.isfinite(self._want) & np.isfinite(self._got))
+
+    def worst(self, among: Mask) -> tuple[float, tuple[int, ...]] | None:
+        """The largest error among these elements, and its index."""
         if not among.any():
             return None
         distance = np.abs(self._got - self._want)
@@ -148,7 +168,7 @@ class Comparison:
             return np.ones(other.shape, bool)
         if not self._dtype.is_inexact:
             return np.asarray(np.equal(self.got, other))
-        other = _widen(other)
+        other = widen(other)
         is_close = np.abs(self._got - other) <= self._atol + self._rtol * np.abs(other)
         return np.asarray(np.where(np.isfinite(other), is_close, _class(self._got) == _class(other)))
 
@@ -157,7 +177,8 @@ def _default_rtol(dtype: DType) -> float:
     return _RTOL.get(dtype.name, float(float_limits(dtype.numpy).eps)) if dtype.is_inexact else 0.0
 
 
-def _widen(array: NDArray[Any]) -> NDArray[Any]:
+def widen(array: NDArray[Any]) -> NDArray[Any]:
+    """As float64 or complex128."""
     kind = dtype_of(array.dtype).kind
     return np.zeros(array.shape) if kind == "float0" else array.astype(complex if kind == "complex" else float)
 

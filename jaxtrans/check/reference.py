@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.check import factorizations, rounding
+from jaxtrans.check import factorizations, rounding, widening
 from jaxtrans.check.bounded import LoopProbe
 from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.interpreter.evaluate import evaluate
@@ -30,12 +30,14 @@ class Reference:
         self.loops = LoopProbe(module)
         self.ops = frozenset(op.name for op in module.walk())
         self.can_raise = bool(self.ops & {"check", "guard"})
+        self.takes_any_input = "while" not in self.ops and not self.can_raise
         self._program = program
         self._dtypes = [value.dtype for value in module.main.body.params]
         is_original = not program.has_user_passes
         self._function = program.trace.flat_function if is_original else functools.partial(evaluate, module)
         self._jitted = jax.jit(self._function)
         self._disturbed = jax.jit(functools.partial(rounding.disturbed_results, module))
+        self._widened = jax.jit(functools.partial(widening.widened_results, module))
         self._rebased = factorizations.rebased(module, factorize)
         self._nudged = jax.jit(lambda arrays, seed: rounding.disturbed_arguments(arrays, self._dtypes, seed))
 
@@ -64,7 +66,7 @@ class Reference:
 
     def nearby(self, arrays: Sequence[Any]) -> Iterator[Arrays]:
         """The results for arguments that are off by a rounding error. This needs no new compilation."""
-        if "while" not in self.ops and not self.can_raise:
+        if self.takes_any_input:
             for seed in rounding.SEEDS[:4]:
                 yield self.jitted(self._nudged(list(arrays), seed))
 
@@ -72,6 +74,17 @@ class Reference:
         """Runs the IR on these arguments."""
         limit = self._loop_limit(arrays)
         return lambda disturbance: _on_host(self._disturbed(list(arrays), limit, disturbance))
+
+    def in_both_precisions(self, arrays: Sequence[Any]) -> Callable[[Sequence[Any]], tuple[Arrays, Arrays]]:
+        """Runs the IR as it is and in double precision, on arguments that are near these."""
+        limit = self._loop_limit(arrays)
+
+        def run(nearby: Sequence[Any]) -> tuple[Arrays, Arrays]:
+            plain = _on_host(self._disturbed(list(nearby), limit, rounding.Disturbance()))
+            with jax.enable_x64(True):
+                return plain, _on_host(self._widened(list(nearby), limit))
+
+        return run
 
     def rebased(self, arrays: Sequence[Any], got: Arrays) -> Arrays:
         """The results if JAX had chosen the same valid factorizations as the code that gave `got`."""

@@ -14,7 +14,8 @@ class Report:
     inputs: int
     """The number of inputs that were compared."""
     error: float
-    """The worst error, relative to the value or, if that is larger, to the typical size of its output."""
+    """The worst error, with those that were tolerated as rounding. It is relative to the value or, if that is larger,
+    to the typical size of its output."""
     path: str | None
     """Where the worst error is, such as `result['loss'][2]`."""
     repairs: int

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxtrans.check.bounded import BoundedEvaluator
 from jaxtrans.check.factorizations import with_other_phases
-from jaxtrans.ir import OPS, Constant, DType, Module, Op, Value
+from jaxtrans.ir import OPS, Constant, DType, Module, Op, Value, dtype_of
 
 _ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
 _SUMS = "reduce_sum reduce_prod cumsum cumprod dot conv window_sum"
@@ -64,6 +64,18 @@ def disturbed_results(module: Module, arrays: Sequence[Any], limit: Any, disturb
 def disturbed_arguments(arrays: Sequence[Any], dtypes: Sequence[DType], seed: Any) -> list[Any]:
     """The arguments, moved by a rounding error or two."""
     return [_nudge_unless_short(x, seed) if _rounds(dtype) else x for x, dtype in zip(arrays, dtypes)]
+
+
+def moved_arguments(arrays: Sequence[Any], ulps: int, rng: np.random.Generator) -> list[Any]:
+    """The arguments, with each float moved by up to so many units in its last place, and by at most 1%."""
+
+    def moved(x: Any) -> Any:
+        if not (isinstance(x, np.ndarray) and _rounds(dtype_of(x.dtype))):
+            return x
+        reach = min(ulps * float(float_limits(x.dtype).eps), 0.01)
+        return np.asarray(x * rng.uniform(1 - reach, 1 + reach, x.shape)).astype(x.dtype)
+
+    return list(map(moved, arrays))
 
 
 class _Disturbed(BoundedEvaluator):

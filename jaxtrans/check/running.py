@@ -1,6 +1,7 @@
 """Chooses how a program is run for its check: in this process, on ranks of its own, or in step with other ranks."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -33,7 +34,8 @@ def check(
     """Checks the main file at `path`, which may have been edited, or else the program that `load` gives as emitted."""
     ranks, edited = emitted.lowered.ranks, path is not None
     kind = checker.Checker
-    run: Callable[[Sequence[Any]], Any]
+    run: checker.Run
+    unedited: checker.Run | None = None
     with contextlib.ExitStack() as stack:
         if ranks and ranks.rank is None:
             job = Job(emitted, path or stack.enter_context(emitted.on_disk()))
@@ -41,18 +43,19 @@ def check(
             job.start()
             run = job.run
         elif path and not ranks:
-            run = _with_deadline(emitted, path, load)
+            run, unedited = _with_deadline(emitted, path, load), lambda arrays: load().run(arrays)
         else:
             run = (Caller(emitted, emitted.load_file(path)) if path else load()).run
         if ranks and ranks.rank is not None:
             # Ranks with equal inputs would hide a message that goes to the wrong one.
             kind, seed = CheckerInStep, seed * ranks.size + ranks.rank
-        report = checker.check(emitted, run, args, kwargs, tolerance, seed, edited=edited, kind=kind)
+        report = checker.check(emitted, run, args, kwargs, tolerance, seed, edited=edited, kind=kind, unedited=unedited)
     if emitted.program.pullback is None or report.status == "differs":
         return report
-    function = emitted.load_file(path) if path else load().loaded
     given = emitted.program.trace.arguments.flatten(args, kwargs) if args or kwargs else None
-    return _with_gradient(report, emitted, function, given, tolerance, seed, edited)
+    if path:
+        return _with_gradient(report, emitted, emitted.load_file(path), given, tolerance, seed, load().loaded)
+    return _with_gradient(report, emitted, load().loaded, given, tolerance, seed, None)
 
 
 def _with_gradient(
@@ -62,14 +65,14 @@ def _with_gradient(
     given: list[Any] | None,
     tolerance: Tolerance,
     seed: int,
-    edited: bool,
+    before_edit: Any | None,
 ) -> Report:
     """Checks the backward pass of a `custom_vjp` too; for given arguments, with ones as the result's cotangent."""
     assert emitted.program.pullback and emitted.lowered.pullback
     both = replace(emitted, program=emitted.program.pullback, lowered=emitted.lowered.pullback)
     seeds = both.lowered.signature.arguments[-1]
 
-    def run(arrays: Sequence[Any]) -> Any:
+    def both_passes(function: Any, arrays: Sequence[Any]) -> Any:
         *trees, cotangent = map_tree(arrays.__getitem__, both.lowered.signature.arguments)
         result, backward = jax.vjp(function, *trees)
         whole = jax.tree.map(
@@ -85,7 +88,9 @@ def _with_gradient(
                 lambda y, seed: None if seed is None else np.ones(y.shape, y.dtype), function(*trees), seeds
             )
         args = (*trees, ones)
-    second = checker.check(both, run, args, {}, tolerance, seed, edited=edited, kind=checker.Checker)
+    run, edited = functools.partial(both_passes, function), before_edit is not None
+    unedited = functools.partial(both_passes, before_edit) if edited else None
+    second = checker.check(both, run, args, {}, tolerance, seed, edited=edited, kind=checker.Checker, unedited=unedited)
     return replace(second, message=f"{report.message}\nwith its backward pass, as result[1]: {second.message}")
 
 
