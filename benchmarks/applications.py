@@ -20,38 +20,42 @@ from contenders import CONTENDERS, Batch, normal, race
 from cpp_resources import workspace_bytes
 from jax import lax
 
-from jaxtrans_cpp.building.threads import available_cores, open_library
-from jaxtrans_cpp.building.toolchain import build_library
+from jaxtrans_cpp.building.toolchain import available_cores, build_library
+from jaxtrans_cpp.loading import pool
+from jaxtrans_cpp.loading.libraries import open_library
 
 PEAKS = """
+#include "jaxtrans/threads.h"
+
 typedef float Vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__), aligned(4)));
 constexpr long lanes = sizeof(Vector) / 4;
 
 extern "C" long multiply(long steps, float* x) {
   long operations = 0;
-  #pragma omp parallel reduction(+ : operations)
-  {
+  jt::parallel_for({0, jt::thread_count()}, [&](jt::Index) {
     Vector sums[12], factor = Vector{} + x[0];
     for (int i = 0; i < 12; ++i) sums[i] = factor + float(i);
     for (long step = 0; step < steps; ++step) {
       #pragma GCC unroll 12
       for (int i = 0; i < 12; ++i) sums[i] = sums[i] * factor + factor;
     }
-    for (int i = 0; i < 12; ++i) operations += 2 * lanes * steps + (sums[i][0] < 0);
-  }
+    for (int i = 0; i < 12; ++i) {
+      __atomic_add_fetch(&operations, 2 * lanes * steps + (sums[i][0] < 0), __ATOMIC_RELAXED);
+    }
+  });
   return operations;
 }
 
 extern "C" long stream(long count, float* x) {
   long bytes = 0;
-  #pragma omp parallel for reduction(+ : bytes)
-  for (long start = 0; start < count; start += 1 << 16) {
+  jt::parallel_for({0, count >> 16}, [&](jt::Index block) {
+    const long start = block << 16;
     Vector sums[4] = {};
     for (long i = 0; i < 1 << 14; i += lanes) {
       for (int k = 0; k < 4; ++k) sums[k] += *reinterpret_cast<Vector*>(x + start + (k << 14) + i);
     }
-    bytes += (4 << 16) + ((sums[0] + sums[1] + sums[2] + sums[3])[0] < 0);
-  }
+    __atomic_add_fetch(&bytes, (4 << 16) + ((sums[0] + sums[1] + sums[2] + sums[3])[0] < 0), __ATOMIC_RELAXED);
+  });
   return bytes;
 }
 """
@@ -158,6 +162,7 @@ APPLICATIONS = [
 def peaks():
     """Operations and bytes a second."""
     library, x = open_library(build_library({"peaks.cpp": PEAKS}, ["peaks.cpp"])), np.full(1 << 26, 0.5, np.float32)
+    pool.connect(library)
 
     def rate(function, count):
         function.restype, arguments = ctypes.c_long, (ctypes.c_long(count), ctypes.c_void_p(x.ctypes.data))

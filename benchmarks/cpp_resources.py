@@ -30,7 +30,7 @@ def seconds_for_map():
 
 
 def seconds_on(threads):
-    """OpenMP reads its settings once, so each count gets a process."""
+    """The count of threads is read once, so each count gets a process."""
     environment = {**os.environ, "OMP_NUM_THREADS": str(threads)}
     return float(subprocess.check_output([sys.executable, __file__, "--map"], env=environment))
 

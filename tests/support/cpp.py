@@ -64,7 +64,7 @@ def run_sanitized(program, arguments, want, folder, sizes=()):
     lists = {"inputs": [x.nbytes for x in inputs], "outputs": [y.nbytes for y in results], "sizes": sizes}
     driver = _DRIVER % {"name": program.name, **{key: ", ".join(map(str, numbers)) for key, numbers in lists.items()}}
     (folder / "main.cpp").write_text('#include "subject.cpp"\n' + driver)
-    compile_files(folder, "-O2", "-fopenmp", *SANITIZERS, "main.cpp", "-o", "main")
+    compile_files(folder, "-O2", "-pthread", "-fopenmp-simd", *SANITIZERS, "main.cpp", "-o", "main")
     result = subprocess.run([folder / "main"], input=b"".join(x.tobytes() for x in inputs), capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[:3000]
     starts = np.cumsum([0, *lists["outputs"]])

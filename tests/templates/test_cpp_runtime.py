@@ -54,7 +54,7 @@ def run(*command, **options):
     [
         pytest.param(["-DJAXTRANS_TEST_QUICK=ON"], id="quick"),
         pytest.param([], id="native", marks=on_request),
-        pytest.param(["-DJAXTRANS_TEST_NATIVE=OFF", "-DJAXTRANS_OPENMP=OFF"], id="baseline", marks=on_request),
+        pytest.param(["-DJAXTRANS_TEST_NATIVE=OFF", "-DJAXTRANS_THREADS=OFF"], id="baseline", marks=on_request),
         pytest.param([f"-DCMAKE_CXX_FLAGS={SANITIZERS}", "-DCMAKE_BUILD_TYPE=Debug"], id="sanitized", marks=on_request),
     ],
 )
@@ -96,9 +96,10 @@ def test_each_header_stands_alone_and_links_twice(compiler, tmp_path):
 
 @needs("arm-none-eabi-g++")
 def test_builds_for_cortex_m(tmp_path):
+    headers = [header for header in HEADERS if header != "jaxtrans/system.h"]
     calls = " + ".join([*VECTORIZED, "jt::abs(jt::exp(jt::Complex<T>(x, y)))", "jt::saturate<int32_t>(x)"])
     (tmp_path / "use.cpp").write_text(
-        "".join(f'#include "{header}"\n' for header in HEADERS)
+        "".join(f'#include "{header}"\n' for header in headers)
         + f"template <class T> T f(T x, T y, T* row, int32_t* order, void* scratch) {{\n"
         f"  jt::sort(row, row, 100, scratch); jt::argsort(row, order, 100, scratch); return {calls}; }}\n"
         + "".join(f"template {t} f({t}, {t}, {t}*, int32_t*, void*);\n" for t in ("float", "double"))

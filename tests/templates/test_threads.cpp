@@ -51,10 +51,9 @@ bool takes_over_a_stalled_share() {
 
 int main() {
   for (const int threads : {1, 2, 5, 3}) {
-#ifdef _OPENMP
-    omp_set_num_threads(threads);
-    if (threads > 1) EXPECT(takes_over_a_stalled_share());
-#endif
+    jt::threads::set_count(threads);
+    EXPECT(jt::thread_count() == (JAXTRANS_THREADS ? threads : 1));
+    if (jt::thread_count() > 1) EXPECT(takes_over_a_stalled_share());
     for (jt::Index stop = 0; stop < 3000; stop += 1 + stop / 5 + threads) EXPECT(runs_each_once(stop / 7, stop));
     for (const jt::Index size : {10, 5000, 100}) EXPECT(has_scratch_to_itself(size));
   }

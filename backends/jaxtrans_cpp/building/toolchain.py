@@ -14,15 +14,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import joblib
+
 from jaxtrans.cache import cached_file
 from jaxtrans.emit.files import write_files
 from jaxtrans.errors import BuildError, MissingToolError
-from jaxtrans_cpp.building.threads import available_cores
 from jaxtrans_templates import TEMPLATES
 
 RUNTIME = TEMPLATES / "runtime"
@@ -43,7 +43,6 @@ _LAST_FLAGS = [flag for kind, *group in _SHARED_FLAGS if kind == "always" for fl
 # Of each group, the first flag that the compiler takes is used.
 _OPTIONAL_FLAGS = [
     *(group for _, *group in _SHARED_FLAGS),
-    ["-fopenmp", "-fopenmp-simd"],
     # These three keep a kernel's names to itself: one process may load many kernels called `f`, or one called `step`.
     ["-fno-semantic-interposition"],
     ["-fno-gnu-unique"],
@@ -51,13 +50,7 @@ _OPTIONAL_FLAGS = [
 ]
 # For a library whose missing symbols are those of the process that loads it.
 LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] * (sys.platform == "darwin")
-_PROBE_SOURCE = """
-#ifdef _OPENMP
-#include <omp.h>
-int threads() { return omp_get_max_threads(); }
-#endif
-inline constexpr int needs_cpp17 = 17;
-"""
+_PROBE_SOURCE = "inline constexpr int needs_cpp17 = 17;\n"
 _LIBRARY = "kernel.so"
 _CPU_FIELDS = re.compile(r"^(?:model name|flags|Features|CPU implementer|CPU part|cpu|isa)\s*:.*$", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\berror\b|undefined reference|cannot find")
@@ -71,6 +64,11 @@ class Compiler:
 
     command: tuple[str, ...]
     version: str
+
+
+def available_cores() -> int:
+    """The cores that this process may run on, or fewer if its container has a quota."""
+    return int(joblib.cpu_count())
 
 
 def find_compiler(command: str | None = None) -> Compiler:
@@ -90,15 +88,8 @@ def supported_flags(compiler: Compiler) -> tuple[str, ...]:
     def probe(folder: Path) -> None:
         (folder / "flags.json").write_text(json.dumps(_probe_flags(compiler, folder)))
 
-    def remembered(*circumstances: object) -> tuple[str, ...]:
-        recipe = [compiler.command, compiler.version, _OPTIONAL_FLAGS, _cpu(), *circumstances]
-        return (*_REQUIRED_FLAGS, *_KERNEL_FLAGS, *json.loads(cached_file("flags.json", recipe, probe).read_text()))
-
-    if "-fopenmp" in (flags := remembered()):
-        return flags
-    # OpenMP's library is a package of its own, and may have been installed since.
-    with tempfile.TemporaryDirectory() as folder:
-        return remembered("OpenMP") if _takes(compiler, Path(folder), "-fopenmp") else flags
+    recipe = [compiler.command, compiler.version, _OPTIONAL_FLAGS, _cpu()]
+    return (*_REQUIRED_FLAGS, *_KERNEL_FLAGS, *json.loads(cached_file("flags.json", recipe, probe).read_text()))
 
 
 def build_library(

@@ -1,9 +1,14 @@
 """Hands SciPy's BLAS and LAPACK to a loaded kernel, so that nothing has to be installed or linked."""
 
+import contextlib
 import ctypes
 import functools
+import os
+import threading
+from collections.abc import Iterator
 
-from jaxtrans_cpp.building.threads import function_address, short_waits
+from jaxtrans_cpp.building.toolchain import available_cores
+from jaxtrans_cpp.loading.libraries import function_address
 
 _Finder = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
@@ -11,6 +16,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 _THREAD_CONTROLS = ("openblas_get_num_threads", "openblas_set_num_threads")
+_environment_lock = threading.Lock()
 
 
 def connect(library: ctypes.CDLL) -> None:
@@ -20,9 +26,24 @@ def connect(library: ctypes.CDLL) -> None:
         library.jaxtrans_connect_blas(_Finder(lambda name: addresses.get(name.decode())))
 
 
+@contextlib.contextmanager
+def _sharing_the_cores() -> Iterator[None]:
+    """An OpenBLAS that is loaded in this block fits the cores and spins briefly, unless the user chose otherwise."""
+    # By default its idle threads spin for 100 ms, on cores that the program's own threads need.
+    wanted = {"OMP_NUM_THREADS": str(available_cores()), "OPENBLAS_THREAD_TIMEOUT": "20"}
+    with _environment_lock:
+        added = {name: value for name, value in wanted.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            yield
+        finally:
+            for name in added:
+                del os.environ[name]
+
+
 @functools.cache
 def _scipy_addresses() -> dict[str, int]:
-    with short_waits():
+    with _sharing_the_cores():
         from scipy.linalg import cython_blas, cython_lapack
 
     addresses = {}

@@ -14,11 +14,13 @@ from jaxtrans import loops
 from jaxtrans.errors import UnsupportedError
 from jaxtrans.ir import Module, sizes
 from jaxtrans_cpp.building import toolchain
-from jaxtrans_cpp.building.threads import function_address, open_library
 from jaxtrans_cpp.codegen.spelling import global_name
+from jaxtrans_cpp.loading.libraries import function_address, open_library
 from jaxtrans_cpp.loading.loader import Loaded
 
 _TARGET = "jaxtrans_call"
+# XLA may call these at any time, so their libraries stay loaded.
+_registered: dict[int, Loaded] = {}
 
 
 def flat_jax_function(module: Module, loaded: Loaded) -> Callable[..., list[Any]]:
@@ -57,6 +59,7 @@ def _register(module: Module, loaded: Loaded) -> int:
     """The program's number. Unlike an address it is the same in every process, as JAX's persistent cache needs."""
     program, library, function = int.from_bytes(loaded.digest[:7]), loaded.handle, global_name(module.main.name)
     entry, message = (ctypes.c_void_p(function_address(library, f"{function}_{part}")) for part in ("entry", "message"))
+    _registered.setdefault(program, loaded)
     _handler().jaxtrans_register(ctypes.c_int64(program), entry, message)
     return program
 

@@ -15,9 +15,10 @@ from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, Type
 from jaxtrans.spmd.job import load_mpi
 from jaxtrans_cpp.building import mpi, toolchain
-from jaxtrans_cpp.building.threads import function_address, open_library
 from jaxtrans_cpp.codegen.interface import weights_name
 from jaxtrans_cpp.codegen.spelling import global_name
+from jaxtrans_cpp.loading import pool
+from jaxtrans_cpp.loading.libraries import function_address, open_program
 from jaxtrans_cpp.loading.native import Kernel, LeafType, load_kernel
 
 
@@ -28,11 +29,12 @@ def _build(module: Module, path: Path) -> Path:
         files = {file.relative_to(path.parent).as_posix(): file.read_text(encoding="utf-8-sig") for file in paths}
     except (OSError, UnicodeDecodeError) as error:
         raise BuildError(f"cannot read the source of {path}: {error}") from None
-    return toolchain.build_library(files, [path.name], mpi.build_flags() if module.ranks else ())
+    flags = [*pool.flags_for(files), *(mpi.build_flags() if module.ranks else ())]
+    return toolchain.build_library(files, [path.name], flags)
 
 
 class Loaded:
-    """A compiled program. It takes and returns the trees of the module's signature."""
+    """A compiled program. It takes and returns the trees of the module's signature, and keeps its library loaded."""
 
     def __init__(self, module: Module, path: Path, release_gil: bool, may_loop: bool) -> None:
         self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
@@ -40,7 +42,8 @@ class Loaded:
         self._outputs = [value.type for value in module.main.body.results]
         library, function = _build(module, path), global_name(module.main.name)
         # The cache may be deleted at any time, so nothing reads the file later.
-        self.handle = handle = open_library(library)
+        self._library = open_program(library)
+        self.handle = handle = self._library.handle
         self.digest = hashlib.sha256(library.read_bytes()).digest()
         # The file is asked, since the release that saved it may have laid out its weights in another way.
         weights_bytes = getattr(handle, f"{function}_weights_bytes", None)

@@ -24,8 +24,8 @@ from numpy.typing import DTypeLike, NDArray
 from jaxtrans.backend import CallContext
 from jaxtrans.errors import ArgumentError, BuildError, MissingToolError, ProgramError
 from jaxtrans_cpp.building import toolchain
-from jaxtrans_cpp.building.threads import function_address, open_library
 from jaxtrans_cpp.loading import blas, pool
+from jaxtrans_cpp.loading.libraries import function_address, open_program
 
 # A shape and a dtype. A dimension that is not an integer is symbolic.
 LeafType = tuple[Sequence[object], DTypeLike]
@@ -90,11 +90,13 @@ def load_kernel(
     is_interruptible: bool = False,
 ) -> Kernel:
     """Loads the entry `symbol` of `library`, and connects it to BLAS and to threads if it uses them."""
-    handle = open_library(library)
+    owner = open_program(library)
+    handle = owner.handle
     blas.connect(handle)
     pool.connect(handle)
     input_types = [_normalize(*leaf) for leaf in inputs]
     compiled = _caller().Kernel(
+        owner,
         function_address(handle, symbol),
         input_types,
         [_normalize(*leaf) for leaf in outputs],

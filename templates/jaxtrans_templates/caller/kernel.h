@@ -11,10 +11,11 @@ using Entry = int (*)(const void* const* inputs, void* const* outputs, const std
 using Signature = std::vector<std::pair<Shape, py::object>>;
 
 struct Kernel {
-  Kernel(std::uintptr_t address, const Signature& input_types, const Signature& output_types,
+  Kernel(py::object library, std::uintptr_t address, const Signature& input_types, const Signature& output_types,
          std::vector<py::object> weights, std::size_t workspace_bytes, py::tuple messages, py::object error_type,
          py::type jax_array_type, bool release_gil, std::uintptr_t watch_address)
-      : entry(reinterpret_cast<Entry>(address)),
+      : library(std::move(library)),
+        entry(reinterpret_cast<Entry>(address)),
         weights(std::move(weights)),
         workspace_bytes(workspace_bytes),
         messages(std::move(messages)),
@@ -41,6 +42,7 @@ struct Kernel {
   py::tuple call_sized(const py::tuple& leaves, const std::vector<std::int64_t>& dims,
                        const std::vector<Shape>& output_shapes, std::size_t bytes) const;
 
+  py::object library;  // keeps the entry loaded
   Entry entry;
   std::vector<LeafType> inputs, outputs;
   std::vector<py::object> weights;

@@ -17,7 +17,7 @@ function(_jaxtrans_install name)
   # A project in C or Fortran links C++ code all the same.
   set(config "enable_language(CXX)\ninclude(CMakeFindDependencyMacro)\n")
   get_target_property(libraries ${name} INTERFACE_LINK_LIBRARIES)
-  foreach(dependency "OpenMP COMPONENTS CXX" "MPI COMPONENTS CXX" BLAS LAPACK)
+  foreach(dependency Threads "MPI COMPONENTS CXX" BLAS LAPACK)
     string(REGEX MATCH "^[A-Za-z]+" namespace "${dependency}")
     if(libraries MATCHES "${namespace}::")
       string(APPEND config "find_dependency(${dependency})\n")

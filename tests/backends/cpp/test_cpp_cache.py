@@ -139,11 +139,11 @@ def test_a_command_that_is_no_compiler(command, message):
         constant(1, compiler=command)
 
 
-def test_a_compiler_without_openmp(tmp_path):
+def test_a_flag_that_the_compiler_refuses_is_left_out(tmp_path):
     wrapper = tmp_path / "compiler"
-    wrapper.write_text('#!/bin/sh\nfor flag; do [ "$flag" = -fopenmp ] && exit 1; done\nexec c++ "$@"\n')
+    wrapper.write_text('#!/bin/sh\nfor flag; do [ "$flag" = -fno-thread-jumps ] && exit 1; done\nexec c++ "$@"\n')
     wrapper.chmod(0o755)
     flags = toolchain.supported_flags(toolchain.find_compiler(str(wrapper)))
     assert "-fopenmp-simd" in flags
-    assert "-fopenmp" not in flags
+    assert "-fno-thread-jumps" not in flags
     assert step(constant(8, compiler=str(wrapper))) == 8

@@ -27,7 +27,7 @@ SOURCE = """
 #include <string.h>
 #include <unistd.h>
 
-#include "jaxtrans/config.h"
+#include "jaxtrans/threads.h"
 
 #define KERNEL(name) extern "C" int name(const void* const* in, void* const* out, const int64_t* dims, void* workspace)
 #define IN(type, i) static_cast<const type*>(in[i])
@@ -47,8 +47,7 @@ KERNEL(scale) {
 KERNEL(fail) { return *IN(int32_t, 0); }
 KERNEL(fill) {
   float* const staged = static_cast<float*>(workspace);
-  JT_PARALLEL_FOR
-  for (int64_t i = 0; i < 1 << 20; ++i) staged[i] = *IN(float, 0);
+  jt::parallel_for({0, 1 << 20}, [=](jt::Index i) { staged[i] = *IN(float, 0); });
   memcpy(out[0], staged, 4 << 20);
   return reinterpret_cast<uintptr_t>(workspace) % 64;
 }
@@ -321,24 +320,21 @@ def test_a_cycle_through_the_fallback_is_collected():
 
 
 FORK_SCRIPT = """
-import ctypes, os, signal, sys
-from jaxtrans_cpp.building.threads import open_library
-fill = open_library(sys.argv[1]).fill
-value, result, workspace = ctypes.c_float(2), (ctypes.c_float * 2**20)(), (ctypes.c_float * 2**20)()
-def run():
-    fill(ctypes.byref(ctypes.pointer(value)), ctypes.byref(ctypes.pointer(result)), None, workspace)
-    return int(result[-1])
-run()
-value.value = 7
+import os, signal, sys
+from jaxtrans_cpp.loading.native import load_kernel
+def run(value):
+    fill = load_kernel(sys.argv[1], "fill", [((), "f4")], [((1 << 20,), "f4")], workspace_bytes=4 << 20)
+    return int(fill(value)[0].min())
+run(2.0)
 if os.fork() == 0:
     signal.alarm(20)
-    os._exit(run())
-print(os.waitstatus_to_exitcode(os.wait()[1]), run(), "GOMP_SPINCOUNT" in os.environ)
+    os._exit(run(6.0) + run(1.0))
+print(os.waitstatus_to_exitcode(os.wait()[1]), run(7.0), "OPENBLAS_THREAD_TIMEOUT" in os.environ)
 """
 
 
-def test_threaded_kernels_run_on_both_sides_of_a_fork():
-    environment = {name: value for name, value in os.environ.items() if name != "GOMP_SPINCOUNT"}
+def test_threaded_kernels_are_loaded_run_and_unloaded_on_both_sides_of_a_fork():
+    environment = {name: value for name, value in os.environ.items() if name != "OPENBLAS_THREAD_TIMEOUT"}
     command = [sys.executable, "-c", FORK_SCRIPT, library()]
-    result = subprocess.run(command, env={**environment, "OMP_NUM_THREADS": "2"}, capture_output=True, timeout=60)
+    result = subprocess.run(command, env={**environment, "OMP_NUM_THREADS": "2"}, capture_output=True, timeout=120)
     assert result.stdout.split() == [b"7", b"7", b"False"], result.stderr

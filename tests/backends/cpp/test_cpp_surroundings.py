@@ -8,14 +8,17 @@ import signal
 import subprocess
 import sys
 import textwrap
+import zipfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import ROOT
 from support.agreement import normal
 from support.cpp import compile_files, cpp
 
+from jaxtrans.emit.files import write_files
 from jaxtrans_cpp.building import mpi, toolchain
 from jaxtrans_cpp.codegen import scratch
 
@@ -101,7 +104,7 @@ def test_every_thread_rounds_as_its_caller_does(tmp_path):
           subject(x, y, nullptr);
           return !(y[0] < nearest && y[0] == y[(1 << 20) - 1]);
         }""")
-    compile_files(tmp_path, "-fopenmp", "main.cpp", "subject.cpp", "-o", "main")
+    compile_files(tmp_path, "-pthread", "main.cpp", "subject.cpp", "-o", "main")
     subprocess.run([tmp_path / "main"], env={"OMP_NUM_THREADS": "2"}, check=True)
 
 
@@ -114,15 +117,6 @@ def test_as_jax_outlives_the_cache(tmp_path, monkeypatch):
     assert jax.jit(program.as_jax())(1.0) == 13
 
 
-def test_openmp_is_found_once_it_is_installed(tmp_path, monkeypatch):
-    monkeypatch.setenv("JAXTRANS_CACHE_DIR", str(tmp_path / "cache"))
-    refusal = f'[ -e {tmp_path}/libomp ] || case " $* " in *" -fopenmp "*) exit 1;; esac'
-    compiler = toolchain.find_compiler(script(tmp_path / "cxx", f'{refusal}\nexec g++ "$@"'))
-    assert "-fopenmp" not in toolchain.supported_flags.__wrapped__(compiler)
-    (tmp_path / "libomp").touch()
-    assert "-fopenmp" in toolchain.supported_flags.__wrapped__(compiler)
-
-
 def test_a_bridge_is_built_again_for_other_flags(monkeypatch):
     first = toolchain.build_bridge("ffi", [jax.ffi.include_dir()], [])
     monkeypatch.setenv("CXXFLAGS", "-Djaxtrans_register=renamed")
@@ -130,19 +124,44 @@ def test_a_bridge_is_built_again_for_other_flags(monkeypatch):
     assert [hasattr(ctypes.CDLL(path), "renamed") for path in (first, second)] == [False, True]
 
 
-def test_threads_fit_a_containers_quota():
-    (count,) = python("""
-        import builtins, io, os
-        from jaxtrans_cpp.building import threads, toolchain
-        source = "#include <omp.h>\\nint count() { return omp_get_max_threads(); }"
-        library = toolchain.build_library({"k.cpp": source}, ["k.cpp"])
-        real_open, real_exists, quota = open, os.path.exists, "/sys/fs/cgroup/cpu.max"
-        builtins.open = lambda path, *a, **k: io.StringIO("1000 1000") if path == quota else real_open(path, *a, **k)
-        os.path.exists = lambda path: path == quota or real_exists(path)
-        os.environ.pop("OMP_NUM_THREADS", None)
-        print(threads.open_library(library).omp_get_max_threads())
-    """)
-    assert count == "1"
+def test_new_and_archived_programs_get_their_threads_without_openmp(tmp_path):
+    zipfile.ZipFile(ROOT / "tests/saved/format-2.zip").extractall(tmp_path)
+    output = python(
+        f"""
+        import os, numpy as np, jaxtrans
+        x = np.ones((20000, 130), np.float32)
+        new, archived = jaxtrans.transpile(lambda x: x * 2, x, target="cpp"), jaxtrans.load({str(tmp_path / "cpp")!r})
+        def threads_started_by(call):
+            if child := os.fork():
+                return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+            call()
+            os._exit(len(os.listdir("/proc/self/task")) - 1)
+        for call in lambda: new(x), lambda: archived(dict(gain=1.0), x):
+            call()
+            print(threads_started_by(call))
+        print("libgomp" in open("/proc/self/maps").read())
+        """,
+        OMP_NUM_THREADS="3",
+        OPENBLAS_NUM_THREADS="1",
+    )
+    assert output == ["2", "2", "False"]
+
+
+@pytest.mark.parametrize(
+    ("files", "is_limited"),
+    [
+        ({"cpu.max": "50000 100000"}, True),
+        ({"cpu.max": "max 100000"}, False),
+        ({"cpu/cpu.cfs_quota_us": "100000", "cpu/cpu.cfs_period_us": "100000"}, True),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, False),
+        ({}, False),
+    ],
+)
+def test_threads_fit_a_containers_quota(tmp_path, files, is_limited):
+    source = '#include "jaxtrans/system.h"\nextern "C" int cores(char* at) { return jt::os::available_cores(at); }'
+    library = ctypes.CDLL(toolchain.build_library({"cores.cpp": source}, ["cores.cpp"]))
+    write_files(tmp_path, files)
+    assert library.cores(bytes(tmp_path)) == (1 if is_limited else len(os.sched_getaffinity(0)))
 
 
 def test_mpi_is_found_in_a_folder_that_needs_no_flag(tmp_path):
@@ -186,6 +205,51 @@ def test_ctrl_c_stops_an_endless_loop(shape):
             print("stopped", program(x).sum())
     """)
     assert lines == ["stopped", "0.0"]
+
+
+@pytest.mark.parametrize("form", ["program", pytest.param("module", marks=pytest.mark.toolchains)])
+def test_ctrl_c_stops_an_endless_loop_on_every_thread(tmp_path, form):
+    lines = python(
+        f"""
+        import os, signal, subprocess, sys, threading, jax, numpy as np, jaxtrans
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        settle = jax.vmap(lambda x: jax.lax.while_loop(lambda x: x[0] != 0, lambda x: jax.numpy.sin(x) / 2, x))
+        x = np.ones((4096, 64), np.float32)
+        program = jaxtrans.transpile(settle, x, target="cpp", name="settle")
+        assert "parallel_for" in program.source
+        if {form!r} == "module":
+            os.chdir(program.save({str(tmp_path)!r}, example=False).parent)
+            configure = ["cmake", "-B", "build", "-DJAXTRANS_PYTHON_MODULE=ON", "-DPython_EXECUTABLE=" + sys.executable]
+            for command in configure, ["cmake", "--build", "build"]:
+                subprocess.run(command, check=True, stdout=sys.stderr)
+            sys.path.insert(0, "build")
+            from settle import settle as program
+        program(0 * x)
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
+        signal.alarm(30)
+        try:
+            program(x * np.nan)
+        except KeyboardInterrupt:
+            print("stopped", program(x).sum())
+        """,
+        OMP_NUM_THREADS="3",
+    )
+    assert lines == ["stopped", "0.0"]
+
+
+@pytest.mark.toolchains
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+@pytest.mark.parametrize(
+    ("option", "has_threads"),
+    [("-DJAXTRANS_OPENMP=ON", True), ("-DJAXTRANS_OPENMP=OFF", False), ("-DJAXTRANS_THREADS=OFF", False)],
+)
+def test_a_saved_folder_has_threads_without_openmp(tmp_path, compiler, option, has_threads):
+    cpp(lambda x: x / 3, np.zeros(1 << 20, np.float32)).save(tmp_path, example=False)
+    options = [option, "-DBUILD_SHARED_LIBS=ON", f"-DCMAKE_CXX_COMPILER={compiler}"]
+    subprocess.run(["cmake", "-B", "build", *options], cwd=tmp_path, check=True)
+    subprocess.run(["cmake", "--build", "build"], cwd=tmp_path, check=True)
+    imported = subprocess.check_output(["nm", "-Du", tmp_path / "build/libsubject.so"], text=True)
+    assert ("pthread_create" in imported, "omp_" in imported) == (has_threads, False)
 
 
 def test_a_signal_that_raises_nothing_leaves_the_result_whole():

@@ -126,12 +126,6 @@ inline void call(Routine routine, Arguments... arguments) {
   reinterpret_cast<void (*)(Address<Arguments>...)>(address<T>(routine))(Argument(arguments).address()...);
 }
 
-#ifdef _OPENMP
-inline constexpr bool has_openmp = true;
-#else
-inline constexpr bool has_openmp = false;
-#endif
-
 // Keeps OpenBLAS on the calling thread while any such guard lives. The setting is the whole process's, and only one
 // that was lowered here is put back, so the guards of several libraries may overlap in any order.
 class SingleThreaded {

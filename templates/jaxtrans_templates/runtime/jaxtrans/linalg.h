@@ -20,7 +20,7 @@ inline constexpr Index block_side = 32;
 // Runs a routine, on BLAS's own threads only if the matrix is large and no parallel loop is at work.
 template <class T, class... Arguments>
 inline void run(blas::Routine routine, Index elements, Arguments... arguments) {
-  const bool may_thread = !blas::has_openmp || threads::are_free();
+  const bool may_thread = !threads::are_built_in || threads::are_free();
   if (elements >= 256 * 256 && may_thread) return blas::call<T>(routine, arguments...);
   const blas::SingleThreaded guard;
   blas::call<T>(routine, arguments...);

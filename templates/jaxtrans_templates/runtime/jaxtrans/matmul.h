@@ -394,7 +394,7 @@ JT_NOINLINE void multiply(const Product<T>& p) {
   if (is_large && blas::takes<T>(blas::gemm, p.m, p.n, p.k, p.a.row_step, p.a.column_step, p.b.row_step,
                                  p.b.column_step, p.c.row_step)) {
     // A BLAS whose threads cannot be turned off gets the whole product instead.
-    if (!blas::SingleThreaded::is_possible() || !blas::has_openmp) return by_blas(p);
+    if (!blas::SingleThreaded::is_possible() || !threads::are_built_in) return by_blas(p);
     const blas::SingleThreaded guard;
     share(p, by_blas<T>);
   } else if constexpr (has_kernels) {

@@ -6,12 +6,17 @@
 
 #include "jaxtrans/config.h"
 
-#if defined(_OPENMP) && !defined(JAXTRANS_CONNECT_THREADS)
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <time.h>
+// 1 for threads and 0 for none. By default there are threads if the compiler is given -pthread or -fopenmp.
+#ifndef JAXTRANS_THREADS
+#if defined(_REENTRANT) || defined(_OPENMP) || defined(JAXTRANS_CONNECT_THREADS)
+#define JAXTRANS_THREADS 1
+#else
+#define JAXTRANS_THREADS 0
+#endif
+#endif
+
+#if JAXTRANS_THREADS && !defined(JAXTRANS_CONNECT_THREADS)
+#include "jaxtrans/system.h"
 #endif
 
 namespace jt {
@@ -24,30 +29,39 @@ struct Scratch {
 
 namespace threads {
 
-// Libraries of different releases may pass this to each other: a change needs a new name for `jaxtrans_threads_1`.
+// Saved programs of earlier releases pass this to the pool too, so its fields must stay as they are.
 struct Loop {
   void (*run)(const void* body, Index first, Index end, void* scratch) noexcept;
   const void* body;
   Index start, stop;
   Index multiple;  // Of the iterations in a piece.
   Scratch scratch;
-  ThreadState state;
-  int threads;
+  uint64_t float_mode;
 };
 
 // Runs a loop, or returns false if the pool is taken: by the loop around it, or by another caller. Null only asks.
 using Runner = bool (*)(const Loop*);
 
+inline constexpr bool are_built_in = JAXTRANS_THREADS;
+
 inline bool refuse(const Loop*) { return false; }
 
-#if !defined(_OPENMP)
-
-inline constexpr Runner runner = refuse;
-
-#elif defined(JAXTRANS_CONNECT_THREADS)
+#if defined(JAXTRANS_CONNECT_THREADS)
 
 inline Runner runner = refuse;
-extern "C" __attribute__((used, visibility("default"))) inline void jaxtrans_threads_1(Runner other) { runner = other; }
+inline int connected_count = 1;
+inline int count() { return connected_count; }
+
+extern "C" __attribute__((used, visibility("default"))) inline void jaxtrans_threads_2(Runner other, int threads) {
+  runner = other;
+  connected_count = threads;
+}
+
+#elif !JAXTRANS_THREADS
+
+inline constexpr Runner runner = refuse;
+constexpr int count() { return 1; }
+inline void set_count(int) {}
 
 #else
 
@@ -60,16 +74,29 @@ JT_INLINE void set(T& x, T value) { __atomic_store_n(&x, value, __ATOMIC_SEQ_CST
 template <class T>
 JT_INLINE T add(T& x, T value) { return __atomic_add_fetch(&x, value, __ATOMIC_SEQ_CST); }
 
+inline constexpr int most_threads = 256;
+inline int chosen_count = 0;
+
+// Sets the most threads of later loops, the caller's included.
+inline void set_count(int threads) {
+  set(chosen_count, threads < 1 ? 1 : threads < most_threads ? threads : most_threads);
+}
+
+inline int count() {
+  if (get(chosen_count) == 0) set_count(os::default_thread_count());
+  return get(chosen_count);
+}
+
 // A place to wait: first awake, since waking a thread takes tens of microseconds, and then asleep.
 class Signal {
  public:
   template <class Condition>
   void await(Condition holds, int64_t nanoseconds_awake) {
-    for (int64_t end = 0; !end || now() < end; sched_yield()) {
+    for (int64_t end = 0; !end || os::nanoseconds() < end; sched_yield()) {
       for (int i = 0; i < 2000; ++i) {
         if (holds()) return;
       }
-      if (!end) end = now() + nanoseconds_awake;
+      if (!end) end = os::nanoseconds() + nanoseconds_awake;
     }
     pthread_mutex_lock(&mutex_);
     add(sleepers_, 1);
@@ -86,12 +113,6 @@ class Signal {
   }
 
  private:
-  static int64_t now() {
-    timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
-  }
-
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t changed_ = PTHREAD_COND_INITIALIZER;
   int sleepers_ = 0;
@@ -104,11 +125,11 @@ class Pool {
   bool run(const Loop* loop) {
     if (get(is_taken_) || !loop) return !loop && !get(is_taken_);
     if (__atomic_exchange_n(&is_taken_, true, __ATOMIC_SEQ_CST)) return false;
-    const int threads = hire(loop->threads < most_threads ? loop->threads : most_threads);
-    const Index count = loop->stop - loop->start, least = count / (threads * pieces_per_thread) / loop->multiple;
+    const int threads = hire(count());
+    const Index length = loop->stop - loop->start, least = length / (threads * pieces_per_thread) / loop->multiple;
     loop_ = *loop;
     piece_ = (least ? least : 1) * loop->multiple;
-    const Index pieces = (count + piece_ - 1) / piece_;
+    const Index pieces = (length + piece_ - 1) / piece_;
     set(unfinished_, int(pieces));
     set(threads_, threads);
     set(scratch_bytes_, loop->scratch.bytes);
@@ -134,7 +155,7 @@ class Pool {
   }
 
  private:
-  static constexpr int most_threads = 256, pieces_per_thread = 16;
+  static constexpr int pieces_per_thread = 16;
   static constexpr int64_t caller_awake = 50000, helper_awake = 500000;
   static constexpr uint64_t closed = ~uint64_t(0);
 
@@ -161,7 +182,7 @@ class Pool {
     int done = 0;
     for (int k = 0; k < threads; ++k) {
       for (Index piece; (piece = claim(members_[(number + k) % threads].share, round, k == 0)) >= 0; ++done) {
-        const Adopted adopted(loop_.state);
+        const FloatMode mode(loop_.float_mode);
         const Index first = loop_.start + piece * piece_;
         loop_.run(loop_.body, first, loop_.stop - first < piece_ ? loop_.stop : first + piece_, scratch);
       }
@@ -186,48 +207,29 @@ inline int Pool::hire(int threads) {
   if (helpers_ + 1 >= threads) return threads;
   if (static bool is_registered = false; !is_registered) {
     is_registered = true;
-    pthread_atfork(nullptr, nullptr, [] { pool = Pool(); });
+    os::in_forked_child([] { pool = Pool(); });
     atexit([] { pool.close(); });
   }
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 8 << 20);
-  // Signals are for the host's own threads.
-  sigset_t all, own;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &own);
   const auto start = [](void* member) -> void* {
     pool.help(int(static_cast<Member*>(member) - pool.members_));
     return nullptr;
   };
   for (; helpers_ + 1 < threads; ++helpers_) {
     Member* const next = &members_[helpers_ + 1];
-    if (pthread_create(&next->thread, &attributes, start, next) != 0) break;
+    if (!os::start_thread(&next->thread, start, next)) break;
   }
-  pthread_sigmask(SIG_SETMASK, &own, nullptr);
-  pthread_attr_destroy(&attributes);
   return helpers_ + 1;
 }
 
 inline void Pool::help(int number) {
-  void* scratch = nullptr;
-  Index room = 0;
+  os::Memory scratch;
   for (uint64_t round = 0; round != closed;) {
     started_.await([&] { return get(round_) != round; }, helper_awake);
     round = get(round_);
     // If these are of a later round, then this one has nothing left to claim.
     const int threads = get(threads_);
-    if (const Index bytes = get(scratch_bytes_); bytes > room && number < threads) {
-      free(scratch);
-      room = posix_memalign(&scratch, 64, size_t(bytes)) == 0 ? bytes : 0;
-      if (room == 0) {
-        scratch = nullptr;
-        continue;
-      }
-    }
-    if (number < threads) work(number, threads, round, scratch);
+    if (number < threads && scratch.reserve(get(scratch_bytes_))) work(number, threads, round, scratch.data());
   }
-  free(scratch);
 }
 
 inline bool runner(const Loop* loop) { return pool.run(loop); }
@@ -235,6 +237,10 @@ inline bool runner(const Loop* loop) { return pool.run(loop); }
 #endif
 
 }  // namespace threads
+
+// The most threads that a parallel loop can have.
+inline int thread_count() { return threads::count(); }
+
 }  // namespace jt
 
 #endif  // JAXTRANS_POOL_H

@@ -1,4 +1,4 @@
-// Parallel loops. OpenMP says how many threads they may have; without it, they have one.
+// Parallel loops.
 #ifndef JAXTRANS_THREADS_H
 #define JAXTRANS_THREADS_H
 
@@ -9,12 +9,7 @@ namespace jt {
 namespace threads {
 
 // Whether a loop that starts now would get helpers.
-inline bool are_free() {
-#ifdef _OPENMP
-  if (omp_in_parallel()) return false;
-#endif
-  return thread_count() > 1 && runner(nullptr);
-}
+inline bool are_free() { return count() > 1 && runner(nullptr); }
 
 // It stays a call, since the next loop may put other types in the same scratch.
 template <class Piece>
@@ -22,11 +17,34 @@ JT_NOINLINE void run(const void* piece, Index first, Index end, void* scratch) n
   (*static_cast<const Piece*>(piece))(first, end, scratch);
 }
 
+// A loop and its caller's stop flag. The pool cannot pass the flag on, as it may live in another library.
+struct Watched {
+  const Loop* loop;
+  volatile int* flag;
+
+  static void run(const void* self, Index first, Index end, void* scratch) noexcept {
+    const Watched& watched = *static_cast<const Watched*>(self);
+    volatile int* const own = watched_flag();
+    jaxtrans_watch(watched.flag);
+    watched.loop->run(watched.loop->body, first, end, scratch);
+    jaxtrans_watch(own);
+  }
+};
+
+// Runs a loop on the pool's threads, or returns false if they are not free.
+inline JT_NOINLINE bool run_on_pool(const Loop& loop) {
+  const Watched watched = {&loop, watched_flag()};
+  const Loop shared = {Watched::run, &watched, loop.start, loop.stop, loop.multiple, loop.scratch, float_mode()};
+  return are_free() && runner(&shared);
+}
+
 // `piece(first, end, scratch)` runs some of the iterations.
 template <class Piece>
 inline void share(Index start, Index stop, bool is_large, Index multiple, Scratch scratch, const Piece& piece) {
-  const Loop loop = {run<Piece>, &piece, start, stop, multiple, scratch, ThreadState::now(), thread_count()};
-  if (!is_large || stop - start < 2 || !are_free() || !runner(&loop)) run<Piece>(&piece, start, stop, scratch.memory);
+  const Loop loop = {run<Piece>, &piece, start, stop, multiple, scratch, 0};
+  if (!is_large || stop - start < 2 || count() == 1 || !run_on_pool(loop)) {
+    run<Piece>(&piece, start, stop, scratch.memory);
+  }
 }
 
 // The copy of `body` lets what it has captured stay in registers.
