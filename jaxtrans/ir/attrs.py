@@ -116,7 +116,7 @@ class Put:
     wrap: bool = False
     combine: Combine = "set"
     unique: bool = False
-    """The user's promise that no place is written twice."""
+    """The user's promise of distinct indices. Only JAX is told of it, as they may clip or wrap to one place."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -45,6 +45,11 @@ def places(op: Op[Any], indices: Sequence[Array]) -> Array:
     return numbers[tuple(window)]
 
 
+def writes_each_place_once(op: Op[Any]) -> bool:
+    """Whether that is certain of a `put` or an `update_slice`. Distinct indices may clip or wrap to one place."""
+    return not any(index.shape for index in op.inputs[2:])
+
+
 def static_shape(value: Any) -> tuple[int, ...]:
     """That of a value without symbolic sizes."""
     return tuple(map(int, value.shape))

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxtrans.ir import Builder, Constant, Module, Op, Value, dims, rewrite
 from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir.moves import writes_each_place_once
 from jaxtrans.loops import machine
 from jaxtrans.loops.indices import typical
 from jaxtrans.simplify.dead_code import remove_dead_code
@@ -73,10 +74,9 @@ def _is_sparse(b: Builder, update: Op[Any]) -> bool:
     if not (spread := b.match(zeros, "broadcast")) or _number(spread.inputs[0]) != 0:
         return False
     is_put = update.name == "put"
-    is_once = not is_put or update.attrs.unique or not any(index.shape for index in indices)
     size = dims.product(taken_shape(zeros, indices, update.attrs.axis) if is_put else part.shape)
     is_few = machine.SPARSE_UPDATE * typical(size) <= typical(zeros.type.size) > machine.MOST_SCALARS
-    return is_few and (update.attrs.combine == "add" or (update.attrs.combine == "set" and is_once))
+    return is_few and (update.attrs.combine == "add" or (update.attrs.combine == "set" and writes_each_place_once(update)))
 
 
 _RULES = {"where": _by_power_of_two, "add": _added_in_place}

@@ -270,3 +270,27 @@ def test_rows_of_one_view_may_be_used_in_any_order():
     flat = b.region([Value(Type((12,), F32))], build)
     moved = _with_rows_at_their_users(flat)
     assert [op.name for op in moved.ops] == ["reshape", "slice", "slice", "add", "slice", "add", "slice", "add"]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("sizes", [(1, 2, 3, 4), (3, 3, 3, 3)])
+@pytest.mark.parametrize("op", [lambda x, k: jax.lax.reduce_precision(x, 8, 2 * k), jax.lax.integer_pow])
+def test_ops_with_other_attributes_stay_apart(op, sizes, target):
+    def f(leaves):
+        return [jnp.tanh(op(x * 0.5 + 0.1, k)) * 2 + x for k, x in enumerate(leaves, 2)]
+
+    leaves = [normal(size, seed=seed) for seed, size in enumerate(sizes)]
+    assert_close(jaxtrans.transpile(f, leaves, target=target)(leaves), f(leaves))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("mode", "indices"), [("clip", [99, 105]), ("drop", [99, -1])])
+@pytest.mark.parametrize("steps", [1, 8])
+def test_distinct_indices_that_land_on_one_place_do_not_add(steps, mode, indices, target):
+    def f(total, indices, updates):
+        for each in updates:
+            total = total + jnp.zeros(100).at[indices].set(jnp.abs(each) * each, unique_indices=True, mode=mode)
+        return total
+
+    args = np.zeros(100, np.float32), np.int32(indices), [np.ones(2, np.float32)] * steps
+    assert jaxtrans.transpile(f, *args, target=target)(*args)[-1] == steps

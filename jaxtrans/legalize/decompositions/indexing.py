@@ -90,7 +90,7 @@ def scatter(
         index[0] = jnp.where(inside.reshape(batch_shape + (1,) * len(places)), index[0], target.shape[0])
 
     if combine == "apply" and region is not None:
-        target = _apply(target, index, updates, region, unique and bounds != "clip")
+        target = _apply(target, index, updates, region, is_one_window=all(size == 1 for size in batch_shape))
     else:
         write = getattr(target.at[tuple(index)], _UPDATE_METHODS[combine])
         target = write(updates, mode="drop", unique_indices=unique and bounds == "inside", wrap_negative_indices=False)
@@ -140,7 +140,7 @@ def _signed(indices: Array) -> Array:
     return indices.astype(jnp.int64 if indices.dtype in (jnp.uint32, jnp.int64) else jnp.int32)
 
 
-def _apply(target: Array, index: list[Array], updates: Array, region: Region, unique: bool) -> Array:
+def _apply(target: Array, index: list[Array], updates: Array, region: Region, is_one_window: bool) -> Array:
     """Maps (old, update) to the new element at each place, as often as the place is named."""
     place = index[0]
     for size, next_index in zip(target.shape[1:], index[1:]):
@@ -152,7 +152,7 @@ def _apply(target: Array, index: list[Array], updates: Array, region: Region, un
         (new,) = function(flat.at[at].get(mode="clip", wrap_negative_indices=False), values)
         return flat.at[at].set(new, mode="drop", wrap_negative_indices=False)
 
-    if unique:
+    if is_one_window:
         return update(flat, place, updates, jax.vmap(region))
 
     # The first visits to all places happen at once; only the repeats need to take turns.

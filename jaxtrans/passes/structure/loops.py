@@ -13,7 +13,8 @@ from typing import Any
 
 from jaxtrans.ir import OPS, Constant, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, last_uses
+from jaxtrans.ir.moves import writes_each_place_once
+from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, is_whole_reduction, last_uses
 from jaxtrans.simplify.simplifier import identity
 
 _FEWEST_STEPS = 3
@@ -76,9 +77,8 @@ class _Search:
         """The last item of a list, and the carry that ends as the same."""
 
     def _token(self, op: Op[Any]) -> Hashable:
-        is_whole_reduction = op.name.startswith("reduce_") and isinstance(op.attrs, a.Axes) and not op.output.shape
         if self._any_shape and not (
-            (OPS[op.name].elementwise or is_whole_reduction) and self._patterns.wishes.supports(op)
+            (OPS[op.name].elementwise or is_whole_reduction(op)) and self._patterns.wishes.supports(op)
         ):
             return op
         return self._patterns.form(op, self._any_shape), op.span, op.span and op.span.stack
@@ -213,12 +213,12 @@ def _with_sums_in_place(body: Region, carries: Sequence[_Carry], setup: list[Op[
         update = makers.get(total.inputs[total.inputs[0] is carry.param])
         if not (update and update.name in ("put", "update_slice") and update.attrs.combine == "set"):
             continue
-        zeros, is_once = makers.get(update.inputs[0]), update.name == "update_slice" or update.attrs.unique
+        zeros = makers.get(update.inputs[0])
         fill = zeros.inputs[0] if zeros and zeros.name == "broadcast" else None
         if (
             isinstance(fill, Constant)
             and not any(fill.array.tobytes())
-            and is_once
+            and writes_each_place_once(update)
             and uses[update.output] == 1
             and update.output.type == result.type
         ):

@@ -11,11 +11,14 @@ from typing import Any
 from jaxtrans.ir import OPS, Constant, Function, Module, Op, Region, Value, leaf_paths
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
+from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.types import I32
 from jaxtrans.simplify.simplifier import Simplifier
 
 _LAYOUT = frozenset("reshape broadcast transpose slice rev convert stop_gradient dimension".split())
+_REDUCTIONS = frozenset(f"reduce_{name}" for name in REDUCTIONS)
 # A product or a reduction is a whole loop nest in a language without arrays.
+_NESTS = _REDUCTIONS | {"dot", "conv", "reduce_window"}
 _NEST_WEIGHT = 10
 
 
@@ -62,7 +65,7 @@ class Patterns:
         parts: list[Hashable] = [op.name]
         if any_shape:
             parts += [x.dtype for x in op.inputs + op.outputs]
-            parts.append(None if op.name.startswith("reduce_") else repr(op.attrs))
+            parts.append(None if is_whole_reduction(op) else repr(op.attrs))
             return self._forms.setdefault(tuple(parts), len(self._forms))
         parts += [x.type for x in op.uses + op.outputs]
         parts.append(repr(op.attrs) if op.attrs and _corner(op) is None else None)
@@ -114,12 +117,17 @@ class Patterns:
         """Roughly the statements that they take; with `deep`, those of the recovered functions that they call too."""
         total = 0
         for op in ops:
-            is_nest = self.wishes.least_ops and (op.name in ("dot", "conv") or op.name.startswith("reduce_"))
+            is_nest = self.wishes.least_ops and op.name in _NESTS
             total += _NEST_WEIGHT if is_nest else op.name not in _LAYOUT
             is_opened = deep and op.name == "call" and op.attrs.function in self.made
             for region in [self.functions[op.attrs.function].body] if is_opened else op.regions:
                 total += self.size(region.ops, deep=deep)
         return total
+
+
+def is_whole_reduction(op: Op[Any]) -> bool:
+    """Whether `op` reduces an array to a scalar, so that its axes follow from its operand."""
+    return op.name in _REDUCTIONS and not op.output.shape
 
 
 def common_name(values: Iterable[Value]) -> str | None:
