@@ -9,7 +9,7 @@ from jaxtrans import loops
 from jaxtrans.backend import Backend, CallContext, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
-from jaxtrans_cpp.codegen import runtime
+from jaxtrans_cpp.codegen import runtime, solvers
 from jaxtrans_cpp.codegen.expressions import can_print
 from jaxtrans_cpp.codegen.source import Source, write
 from jaxtrans_cpp.codegen.spelling import TYPES
@@ -34,6 +34,7 @@ class CppBackend(Backend):
         "threads": True,
         "stack_bytes": 1 << 16,
         "casadi": False,
+        "acados": False,
     }
 
     def __init__(self, options: Mapping[str, object] | None = None) -> None:
@@ -43,7 +44,8 @@ class CppBackend(Backend):
             if type(value) is not type(self.default_options[key]) or value < 0:  # type: ignore[operator]
                 wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
-        tuning = {key: value for key, value in settings.items() if key != "casadi"}
+        self._solver = solvers.chosen(settings)
+        tuning = {key: value for key, value in settings.items() if key not in solvers.INTEGERS}
         self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, **tuning)
         self._source = functools.cache(self._write)
 
@@ -58,7 +60,7 @@ class CppBackend(Backend):
             isinstance(s, loops.While) for p in (program.main, *program.procedures) for s in loops.walk(p.body)
         )
         is_short = isinstance(program.main.work, int) and program.main.work <= _LONGEST_CALL_WITH_GIL
-        return write(module, program, bool(self.options["casadi"])), is_short and not is_unbounded
+        return write(module, program, self._solver), is_short and not is_unbounded
 
     def emit(self, module: Module) -> Output:
         source, _ = self._source(module)

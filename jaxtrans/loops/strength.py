@@ -76,7 +76,9 @@ def _is_sparse(b: Builder, update: Op[Any]) -> bool:
     is_put = update.name == "put"
     size = dims.product(taken_shape(zeros, indices, update.attrs.axis) if is_put else part.shape)
     is_few = machine.SPARSE_UPDATE * typical(size) <= typical(zeros.type.size) > machine.MOST_SCALARS
-    return is_few and (update.attrs.combine == "add" or (update.attrs.combine == "set" and writes_each_place_once(update)))
+    return is_few and (
+        update.attrs.combine == "add" or (update.attrs.combine == "set" and writes_each_place_once(update))
+    )
 
 
 _RULES = {"where": _by_power_of_two, "add": _added_in_place}

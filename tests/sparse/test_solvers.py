@@ -44,8 +44,8 @@ def test_the_header_has_triplets_and_columns(tmp_path):
     assert subprocess.check_output([tmp_path / "main"], text=True) == "00 01 11 12 0134 2"
 
 
-def external(function, folder, *args):
-    cpp(function, *args, casadi=True).save(folder / "subject.cpp")
+def external(function, folder, *args, solver="casadi"):
+    cpp(function, *args, **{solver: True}).save(folder / "subject.cpp")
     compile_files(folder, "-shared", "-fPIC", "subject.cpp", "-o", "subject.so")
     return casadi.external("subject", str(folder / "subject.so"))
 
@@ -70,6 +70,61 @@ def test_casadi_passes_matrices_by_columns_and_everything_as_doubles(tmp_path):
 def test_casadi_reads_weights(tmp_path):
     table = normal(200, 100)
     assert_close(np.float32(external(lambda x: table @ x, tmp_path, x := normal(100))(x).full())[:, 0], table @ x, 1e-4)
+
+
+# acados declares the functions itself, and keeps the sizes side by side in a struct.
+ACADOS = r"""
+#include <stdio.h>
+#include <stdlib.h>
+extern "C" {
+int subject(const double**, double**, int*, double*, void*);
+int subject_work(int*, int*, int*, int*);
+const int* subject_sparsity_in(int);
+const int* subject_sparsity_out(int);
+int subject_n_in(void);
+int subject_n_out(void);
+}
+int main() {
+  struct { int arguments, unused, results, inputs, integers, doubles, after; } sizes = {0, 7, 0, 7, 0, 0, 7};
+  subject_work(&sizes.arguments, &sizes.results, &sizes.integers, &sizes.doubles);
+  printf("%d %d %d %d %d\n", sizes.arguments, sizes.results, sizes.after, subject_n_in(), subject_n_out());
+  for (int k = 0; k < 3; ++k) printf("%d ", subject_sparsity_in(0)[k]);
+  for (int k = 0; k < 13; ++k) printf("%d ", subject_sparsity_out(0)[k]);
+  double x[] = {1, 2, 3, 4}, entries[6], *results[] = {entries};
+  const double* arguments[] = {x};
+  if (subject(arguments, results, nullptr, (double*)calloc(sizes.doubles, sizeof(double)), nullptr)) return 1;
+  for (double entry : entries) printf("\n%g", entry);
+}
+"""
+
+
+def run_as_acados(folder, prelude="", **options):
+    jacobian = jaxtrans.sparse.jacobian(lambda x: x[:-1] * x[1:], normal(4))
+    cpp(jacobian, normal(4), **options).save(folder / "subject.cpp")
+    (folder / "main.cpp").write_text(prelude + ACADOS)
+    compile_files(folder, "main.cpp", "subject.cpp", "-o", "main")
+    return subprocess.run([folder / "main"], capture_output=True, text=True)
+
+
+def test_acados_calls_with_its_own_prototypes(tmp_path):
+    sizes, sparsities, *entries = run_as_acados(tmp_path, '#include "subject.h"', acados=True).stdout.splitlines()
+    assert sizes == "1 1 7 1 1"
+    assert sparsities.strip() == "4 1 1 " + "3 4 " + "0 1 3 5 6 " + "0 0 1 1 2 2"
+    assert entries == ["2", "1", "3", "2", "4", "3"]
+
+
+def test_acados_is_stopped_by_a_library_for_casadi(tmp_path):
+    result = run_as_acados(tmp_path, casadi=True)
+    assert result.returncode != 0
+    assert "acados=True" in result.stderr
+
+
+def test_casadi_refuses_a_library_for_acados(tmp_path, capfd):
+    with pytest.raises(RuntimeError):
+        external(chain, tmp_path, normal(4), solver="acados")
+    assert "casadi=True" in capfd.readouterr().err
+    with pytest.raises(jaxtrans.TranspileError, match="one of the options"):
+        cpp(chain, normal(4), casadi=True, acados=True)
 
 
 def test_what_casadi_cannot_hold():

@@ -1,15 +1,26 @@
-"""What solvers want beside the function: its pattern, and the C interface of CasADi."""
+"""What solvers want beside the function: its pattern, and the C interface of CasADi and acados."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxtrans import loops
 from jaxtrans.emit.templates import render
-from jaxtrans.errors import UnsupportedError
+from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.ir import Module, Pattern
 from jaxtrans_cpp.codegen.constants import array_definition
 from jaxtrans_cpp.codegen.interface import Interface, Parameter
+
+INTEGERS = {"casadi": "casadi_int", "acados": "int"}
+"""The options that add the interface, and the C type of its integers."""
+
+
+def chosen(options: Mapping[str, object]) -> str | None:
+    """The solver whose interface the options ask for."""
+    if options["casadi"] and options["acados"]:
+        raise TranspileError("choose one of the options casadi and acados: their functions have the same names")
+    return next((solver for solver in INTEGERS if options[solver]), None)
 
 
 def _integers(head: str, numbers: Any) -> str:
@@ -25,7 +36,12 @@ def pattern_arrays(function: str, pattern: Pattern) -> str:
     return "\n".join([*lines, *(_integers(f"static const int32_t {function}_{name}", x) for name, x in arrays.items())])
 
 
-def casadi_interface(module: Module, interface: Interface, program: loops.Program) -> str:
+def declarations(solver: str, function: str) -> str:
+    """The prototypes of the solver's interface, for the header."""
+    return _render("cpp/casadi.h.jinja", solver, function=function)
+
+
+def definitions(solver: str, module: Module, interface: Interface, program: loops.Program) -> str:
     """A matrix keeps its shape, and any other array is a column. All elements are doubles."""
     parameters = interface.arguments + interface.results
     if interface.sizes or interface.ranks:
@@ -43,11 +59,16 @@ def casadi_interface(module: Module, interface: Interface, program: loops.Progra
         ports.append({"of": parameter, "rows": height, "columns": width, "offset": room, "sparsity": sparsity})
         room += _doubles(parameter)
     for number, port in enumerate(ports):
-        port["table"] = _integers(f"const casadi_int sparsity_{number}", port["sparsity"])
+        port["table"] = _integers(f"const {INTEGERS[solver]} sparsity_{number}", port["sparsity"])
     count = len(interface.arguments)
     context = {"arguments": ports[:count], "results": ports[count:], "room": room}
     work = room + (program.main.workspace_bytes + 7) // 8 + 2
-    return render("jaxtrans_templates", "cpp/casadi.cpp.jinja", function=interface.function, work=work, **context)
+    return _render("cpp/casadi.cpp.jinja", solver, function=interface.function, work=work, **context)
+
+
+def _render(template: str, solver: str, **context: Any) -> str:
+    memory = "void*" if solver == "acados" else "int"
+    return render("jaxtrans_templates", template, solver=solver, integer=INTEGERS[solver], memory=memory, **context)
 
 
 def _doubles(parameter: Parameter) -> Any:

@@ -241,8 +241,9 @@ def _is_global(thing: object) -> bool:
     return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.data is not None)
 
 
-def write(module: Module, program: loops.Program, for_casadi: bool = False) -> Source:
+def write(module: Module, program: loops.Program, solver: str | None = None) -> Source:
     """The files of `program`, which is `module` lowered."""
+    for_casadi = solver is not None
     writer = _Writer(module, program, for_casadi)
     interface, name = writer.interface, module.main.name
     helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
@@ -264,12 +265,12 @@ def write(module: Module, program: loops.Program, for_casadi: bool = False) -> S
         weights_bytes=len(writer.weights),
         stack_bytes=program.main.stack_bytes,
         pattern=solvers.pattern_arrays(interface.function, module.pattern) if module.pattern else "",
-        for_casadi=for_casadi,
+        solver_declarations=solvers.declarations(solver, interface.function) if solver else "",
     )
     messages = list(map(string, writer.messages))
     context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
     context["check_sizes"] = writer.check_sizes() if interface.sizes else ""
-    context["casadi"] = solvers.casadi_interface(module, interface, program) if for_casadi else ""
+    context["casadi"] = solvers.definitions(solver, module, interface, program) if solver else ""
     source = render(
         "jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, weights_bytes=len(writer.weights), **context
     )

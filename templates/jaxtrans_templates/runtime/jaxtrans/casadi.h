@@ -2,6 +2,9 @@
 #ifndef JAXTRANS_CASADI_H
 #define JAXTRANS_CASADI_H
 
+#include <stdio.h>
+#include <stdlib.h>
+
 #include "jaxtrans/config.h"
 
 namespace jt {
@@ -37,6 +40,26 @@ inline void to_casadi(const void* array, Index rows, Index columns, double* resu
 }
 
 JT_INLINE void* aligned_to_16(double* room) { return room + reinterpret_cast<size_t>(room) / sizeof(double) % 2; }
+
+// A caller that declares `int` where the library has `long long` passes places that are misaligned or that overlap, as
+// neighbours in a struct of acados's do. It ignores the status, so all that is left is to stop before writing.
+template <class Integer>
+inline void require_whole_integers(const char* name, Integer* a, Integer* b, Integer* c, Integer* d) {
+  const size_t places[] = {size_t(a), size_t(b), size_t(c), size_t(d)};
+  bool is_whole = true;
+  for (size_t place : places) {
+    is_whole &= place % alignof(Integer) == 0;
+    for (size_t later : places) is_whole &= later <= place || later - place >= sizeof(Integer);
+  }
+  if (is_whole) return;
+  fprintf(stderr, "%s_work was given narrower integers than it writes. For acados, use the option acados=True.\n", name);
+  abort();
+}
+
+inline int refuse_casadi(const char* name) {
+  fprintf(stderr, "%s has the integers of acados. For casadi.external, use the option casadi=True.\n", name);
+  return 1;
+}
 
 }  // namespace jt
 
