@@ -80,9 +80,13 @@ class TorchPrinter(Printer):
     def cast(self, dtype: DType, *sources: Expr | str) -> Expr:
         return Expr(", ".join(call("_tensor", x, self.dtype(dtype), self.device).text for x in sources))
 
+    def cast_argument(self, name: str, dtype: DType, shape: str) -> Expr:
+        check = "_checked" if dtype.is_inexact else "_checked_exactly"
+        return call(check, repr(name), name, self.dtype(dtype), shape, self.device)
+
     def cast_tree(self, name: str, types: str) -> Expr:
         is_weights = self.file.module.weights is not None and name == self._parameters[-1]
-        return Expr(name) if is_weights else call("_tensors", name, types, self.device, repr(name))
+        return Expr(name) if is_weights else call("_checked_tree", repr(name), name, types, self.device)
 
     def takes_python_numbers(self, dtype: DType) -> bool:
         return not dtype.is_narrow_float

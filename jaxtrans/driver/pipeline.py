@@ -165,7 +165,6 @@ def _transformed(
     sizes.definitions([value.type for value in module.main.body.params])
     for user_pass in passes:
         module = _apply(user_pass, module)
-    module = replace(module, constraints=trace.constraints)
     reference_module = module
     rewrites: tuple[str, ...] = ()
     if stabilize:

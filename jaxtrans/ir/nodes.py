@@ -13,7 +13,6 @@ from numpy.typing import ArrayLike, NDArray
 from jaxtrans.ir.attrs import Call
 from jaxtrans.ir.ranks import Ranks
 from jaxtrans.ir.signature import Signature
-from jaxtrans.ir.sizes import Constraint
 from jaxtrans.ir.types import DType, Shape, Type, dtype_of
 
 AttrsT = TypeVar("AttrsT")
@@ -234,8 +233,6 @@ class Module:
     """Of such a program: the leaves of that parameter, each with its `path`."""
     aliases: Mapping[int, int] = field(default_factory=dict)
     """From the position of a result to that of the donated parameter, of the same type, whose memory it may take."""
-    constraints: tuple[Constraint, ...] = ()
-    """What the program may take for granted about its symbolic sizes. Emitted code has to refuse any others."""
     is_outline: bool = False
     """Whether only the name, the signature and the types of the main function are known, as of a saved program."""
 

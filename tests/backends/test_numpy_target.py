@@ -36,7 +36,7 @@ ROW_WRITERS = {
 @pytest.mark.parametrize("name", ROW_WRITERS)
 def test_a_loop_that_writes_rows_copies_its_table_once(name):
     program = assert_matches_jax(lambda t: lax.fori_loop(0, 50, ROW_WRITERS[name], t), normal(100, 4), target="numpy")
-    before, _, loop = program.source.rpartition("\ndef ")[2].partition("    for ")
+    before, _, loop = program.source.partition(f"\ndef {program.name}(")[2].partition("    for ")
     assert (before.count(".copy()"), loop.count(".copy()")) == (1, 0)
 
 

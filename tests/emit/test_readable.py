@@ -34,14 +34,14 @@ def test_golden_files(name, target):
 
 
 def statements(source):
-    body = ast.parse(source).body[-1].body[1:]
-    return [node for node in body if "np.float32" not in ast.unparse(node)]
+    main = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef) and node.name[0] != "_"][-1]
+    return [node for node in main.body[1:] if "_checked" not in ast.unparse(node)]
 
 
 def test_a_gradient_is_short_and_has_the_users_names():
     body = statements(output("bond", "numpy"))
     assert len(body) <= 10
-    assert {node.targets[0].id for node in body[1:-1]} >= {"offset", "distance", "stretch", "d_stretch"}
+    assert {node.targets[0].id for node in body[:-1]} >= {"offset", "distance", "stretch", "d_stretch"}
     assert len(statements(output("train", "numpy"))) <= 32
 
 
@@ -97,15 +97,6 @@ def test_awkward_names_and_keys_stay_text(target):
 
     keys = ['"""', "a\nb", "class", "jnp.x", "#", "ünï", "'"]
     assert_matches_jax(lambda_, 2.0, 3.0, {key: np.float32(len(key)) for key in keys}, target=target)
-
-
-@pytest.mark.parametrize("target", PYTHON_TARGETS)
-def test_a_saved_function_refuses_another_shape(target):
-    scope = {}
-    exec(source_of(lambda x: jnp.mean(x**2), f32(4), target=target), scope)
-    assert scope["function"]([1, 1, 1, 1]) == 1
-    with pytest.raises(AssertionError):
-        scope["function"](np.ones(8))
 
 
 def test_closed_over_arrays_keep_their_names():

@@ -180,7 +180,7 @@ def test_without_mpi_the_source_is_emitted_and_a_call_says_what_to_install(monke
     ("ranks", "statement", "message"),
     [
         (3, "total(np.ones(3))", "needs 2 MPI ranks"),
-        (2, "total(np.ones(3 + rank))", "on each rank it must have (3,)"),
+        (2, "total(np.ones(3 + rank))", "has the shape (4,), not (3,)"),
         (2, "with contextlib.suppress(Exception): total(np.full(3, -rank))", "negative"),
         (2, "total(np.ones(3) * (1 // rank))", "ZeroDivisionError"),
     ],

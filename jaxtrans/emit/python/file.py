@@ -26,6 +26,8 @@ OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True}
 
 _PACKAGES = {"np": "numpy>=2", "jax": "jax>=0.10.2", "ml_dtypes": "ml-dtypes", "MPI": "mpi4py>=4"}
 _HELPERS = Path(__file__).with_name("shared_helpers")
+# The helpers in files of this name come last, out of the reader's way.
+_GUARDS = "guards.py"
 _PLACEHOLDER = "\0"
 _TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
@@ -44,7 +46,8 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
     main = with_backward_pass if module.pullback else main_definition
     definitions, last = _functions(scope, printer), printer(scope, scope.module.main)
     definitions += [main(last), *last.file_end()]
-    available = _helpers_in(_HELPERS / "trees.py", *_files_in(printer.helper_folders), _HELPERS / "exchanges.py")
+    files = [_HELPERS / _GUARDS, _HELPERS / "trees.py", *_files_in(printer.helper_folders), _HELPERS / "exchanges.py"]
+    available, guards = _helpers_in(*files), _helpers_in(*(file for file in files if file.name == _GUARDS))
     weights_file = f"{module.main.name}.npz" if scope.weights else None
     # Like a linker, this brings in whatever the finished code leaves undefined.
     used = names_in("\n".join([printer.requirement, *scope.globals, *definitions, "np Path" * bool(weights_file)]))
@@ -59,7 +62,11 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
         weights_file=weights_file,
         nesting=available["_nested"] if scope.trees.weights else "",
         constants=scope.globals,
-        definitions=[*helpers, *definitions],
+        definitions=[
+            *(available[name] for name in helpers if name not in guards),
+            *definitions,
+            *(available[name] for name in helpers if name in guards),
+        ],
     )
     arrays = {name: constant.array for constant, name in scope.weights.items()}
     side_files = {weights_file: weights_archive(arrays)} if weights_file else {}
@@ -93,13 +100,13 @@ def _functions(scope: FileScope, printer: type[Printer]) -> list[str]:
 
 
 def _used_helpers(helpers: Mapping[str, str], used: set[str]) -> list[str]:
-    """The helpers that `used` needs, directly or not. What they mention is added to it."""
+    """The names of the helpers that `used` needs, directly or not. What they mention is added to it."""
     pending = [name for name in helpers if name in used]
     while pending:
         new = names_in(helpers[pending.pop()]) - used
         used |= new
         pending += new & helpers.keys()
-    return [text for name, text in helpers.items() if name in used]
+    return [name for name in helpers if name in used]
 
 
 def _files_in(folders: Iterable[Path]) -> list[Path]:

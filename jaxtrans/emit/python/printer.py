@@ -15,7 +15,7 @@ from typing import Any, ClassVar, TypeAlias
 from jaxtrans.emit.names import Namer
 from jaxtrans.emit.python.constants import number_text
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, dimension, method, named, sequence
-from jaxtrans.emit.python.holders import Bundle, Holder, mapped
+from jaxtrans.emit.python.holders import Bundle, Holder, leaves, mapped
 from jaxtrans.emit.python.packing import Packer
 from jaxtrans.emit.python.scope import FileScope
 from jaxtrans.emit.python.trees import Unit
@@ -129,9 +129,18 @@ class Printer:
         spelled = self.dtype(dtype)
         return call(spelled, *sources) if len(sources) == 1 else call("map", spelled, sequence(list(sources)))
 
+    def cast_argument(self, name: str, dtype: DType, shape: str) -> Expr:
+        """An argument as an array of `dtype`. A ValueError names one of another shape, or that would lose its value."""
+        if type(self).cast is not Printer.cast:
+            # Only the dialect knows what its library's arrays convert to.
+            return call("_shaped", repr(name), self.cast(dtype, name), shape)
+        return call("_checked" if dtype.is_inexact else "_checked_exactly", repr(name), name, self.dtype(dtype), shape)
+
     def cast_tree(self, name: str, types: str) -> Expr:
-        """The same for an argument that is a tree, whose shapes it checks. `types` has (dtype, *shape) as leaves."""
-        return call("_checked", name, types, repr(name))
+        """The same for an argument that is a tree. `types` has (dtype, *shape) as leaves."""
+        trees = (holder.tree for holder in self.file.trees.parameters if not isinstance(holder.tree, Value))
+        are_inexact = all(x.dtype.is_inexact for tree in trees for _, x in leaves(tree))
+        return call("_checked_tree", repr(name), name, types, check=None if are_inexact else "_checked_exactly")
 
     def array_constant(self, constant: Constant) -> Expr:
         """The expression for a constant that is not a scalar."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxtrans.emit.python.entry import bind_sizes, receive_arguments
+from jaxtrans.emit.python.entry import receive_arguments
 from jaxtrans.emit.python.expressions import named, sequence
 from jaxtrans.emit.python.holders import leaves
 from jaxtrans.emit.python.printer import Printer, indented
@@ -33,7 +33,7 @@ def with_backward_pass(p: Printer) -> str:
         p.exprs[seeds.tree] = named(names[-1])
     else:
         p.unpack(seeds, names[-1])
-    bind_sizes(p)
+    _bind_sizes(p)
     p.print_ops(backward)
     p.write(f"return {p.packed(cotangents)}")
     parameters, above = ", ".join(names[:-1]), p.main_decorators()
@@ -47,6 +47,12 @@ def with_backward_pass(p: Printer) -> str:
         [f"{name}.defvjp({first}, {second})"],
     ]
     return "\n\n\n".join(map("\n".join, definitions))
+
+
+def _bind_sizes(p: Printer) -> None:
+    """Gives each symbolic size a variable again, with the name that it has in the forward pass."""
+    for rule in sizes.definitions([param.type for param in p.function.body.params]):
+        p.write(f"{p.size_names[rule.name]} = {p.measured(rule)}")
 
 
 def _passes(p: Printer, results: list[Value]) -> tuple[list[Op[Any]], list[Op[Any]]]:

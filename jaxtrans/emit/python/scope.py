@@ -36,8 +36,8 @@ IMPORTS: tuple[Mapping[str, str], ...] = (
         "MPI": "from mpi4py import MPI",
     },
 )
-_USED_BUILTINS = """abs bool callable complex dict enumerate float int isinstance iter len list map max min next print
-range reversed slice sorted str tuple type zip"""
+_USED_BUILTINS = """abs bool callable complex dict enumerate float getattr hasattr int isinstance iter len list map max
+min next print range reversed set slice sorted str super tuple type zip"""
 _RESERVED = {
     *keyword.kwlist,
     *_USED_BUILTINS.split(),

@@ -24,21 +24,6 @@ def _tensor(x, dtype, device):
     return torch.as_tensor(x, dtype=dtype, device=device)
 
 
-def _tensors(tree, types, device, path):
-    """`tree` with each leaf converted to the dtype in `types`, and checked against the shape that follows it."""
-    if isinstance(types, dict):
-        return {k: _tensors(tree[k], types[k], device, f"{path}[{k!r}]") for k in types}
-    if types and isinstance(types[0], torch.dtype):
-        leaf, shape = _tensor(tree, types[0], device), types[1:]
-        if ... not in shape and leaf.shape != shape:
-            raise ValueError(f"{path} has the shape {tuple(leaf.shape)}, not {shape}")
-        return leaf
-    if types and len(tree) != len(types):
-        raise ValueError(f"{path} has {len(tree)} items, not {len(types)}")
-    parts = [_tensors(tree[k], t, device, f"{path}[{k}]") for k, t in enumerate(types or ())]
-    return tree if types is None else type(types)(parts)
-
-
 def _shown(x):
     """For printing."""
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)[()]

@@ -16,12 +16,6 @@ def _end_job(kind, error, trace):
     MPI.COMM_WORLD.Abort(1)
 
 
-def _require_shape(name, x, shape):
-    """MPI would not always notice."""
-    if x.shape != shape:
-        raise ValueError(f"{name} has the shape {x.shape}, but on each rank it must have {shape}")
-
-
 def _in_group(exchange, comm, groups, *arrays, **options):
     """Makes a call among those ranks only that share a group with this one."""
     everyone = comm.Get_group()

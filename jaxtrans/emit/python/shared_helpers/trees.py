@@ -1,21 +1,6 @@
 """Functions on nested dicts, lists and tuples that are copied into Python output when it uses them."""
 
 
-def _checked(tree, types, path):
-    """`tree` with each leaf converted to the dtype in `types`, and checked against the shape that follows it."""
-    if isinstance(types, dict):
-        return {k: _checked(tree[k], types[k], f"{path}[{k!r}]") for k in types}
-    if types and callable(types[0]):
-        leaf, shape = types[0](tree), types[1:]
-        if leaf.shape != shape and ... not in shape:
-            raise ValueError(f"{path} has the shape {leaf.shape}, not {shape}")
-        return leaf
-    if types and len(tree) != len(types):
-        raise ValueError(f"{path} has {len(tree)} items, not {len(types)}")
-    parts = (_checked(tree[k], t, f"{path}[{k}]") for k, t in enumerate(types or ()))
-    return tree if types is None else type(types)(parts)
-
-
 def _tree_map(function, tree, *others):
     """Like jax.tree.map."""
     if isinstance(tree, dict):
