@@ -58,6 +58,8 @@ class Span:
     """The calls that led to the op, from the outermost within its function."""
     is_sparse: bool = field(default=False, compare=False, repr=False)
     """Whether the op is part of a sparse derivative, where a product with a known zero is zero."""
+    is_forward_mode: bool = field(default=False, compare=False, repr=False)
+    """Whether the op was traced under `jvp` or `linearize`, so that it may compute a tangent."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

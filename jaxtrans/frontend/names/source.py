@@ -43,7 +43,9 @@ class Sources:
     def span(self, eqn: Any, callers: tuple[CallSite, ...] = ()) -> Span | None:
         """The innermost expression of the user's behind `eqn`, or else of a library's. `callers` led to its jaxpr."""
         site = self._sites.get(id(eqn)) or self._site(eqn, _Context())
-        return self._span(site.frame, site.backward, callers + site.calls, site.is_sparse) if site.frame else None
+        if site.frame is None:
+            return None
+        return self._span(site.frame, site.backward, callers + site.calls, site.is_sparse, site.tangents > 0)
 
     def names(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Var, str]:
         """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
@@ -97,9 +99,14 @@ def _definition(jaxpr: Any) -> tuple[str, int] | None:
     return None if filename and owner_of(filename) is Owner.MACHINERY else (filename or "", line or 0)
 
 
-def _span(innermost: Frame, backward: bool, stack: tuple[CallSite, ...], is_sparse: bool) -> Span | None:
+def _span(
+    innermost: Frame, backward: bool, stack: tuple[CallSite, ...], is_sparse: bool, is_forward_mode: bool
+) -> Span | None:
     for owner in (Owner.USER, Owner.LIBRARY):
         for frame in reversed(innermost.stack):
             if frame.owner is owner:
-                return replace(span_at(frame.code, frame.position), backward=backward, stack=stack, is_sparse=is_sparse)
+                span = span_at(frame.code, frame.position)
+                return replace(
+                    span, backward=backward, stack=stack, is_sparse=is_sparse, is_forward_mode=is_forward_mode
+                )
     return None
