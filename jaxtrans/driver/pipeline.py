@@ -12,6 +12,7 @@ from jaxtrans import ir
 from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.files import write_files
 from jaxtrans.errors import TranspileError, UnsupportedError
+from jaxtrans.frontend.marks import holds_stabilized_call
 from jaxtrans.frontend.pullback import trace_pullback
 from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
@@ -46,6 +47,8 @@ class Transformed:
     """For the option `custom_vjp`: the function with its backward pass."""
     functional: "Transformed | None" = None
     """For a backend that `lifts_weights`: the function that takes them."""
+    is_stabilized: bool = False
+    """Whether `stabilize` was asked for, even if it changed nothing. A derivative may still need it."""
 
     @property
     def is_sparse(self) -> bool:
@@ -120,6 +123,7 @@ def transform(
         raise UnsupportedError(trace.lost_changes.message(trace.name))
     if trace.lost_changes.labels:
         warnings.warn(trace.lost_changes.message(trace.name), stacklevel=3)
+    stabilize = stabilize or holds_stabilized_call(trace.jaxpr)
     if backend.options.get("custom_vjp"):
         if passes or mpi:
             raise TranspileError("the option custom_vjp cannot be combined with passes or with MPI")
@@ -174,7 +178,7 @@ def _transformed(
         rewrites = tuple(map(str, made))
     if mpi:
         module = distribute(module)
-    return Transformed(trace, module, rewrites, reference_module, bool(passes), structure)
+    return Transformed(trace, module, rewrites, reference_module, bool(passes), structure, is_stabilized=stabilize)
 
 
 def emit(program: Transformed, backend: Backend) -> Emitted:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax.extend.core import Primitive, jaxprs_in_params
 
@@ -10,7 +10,7 @@ from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import derivatives, version
 from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import CannotTranslateError, Step
-from jaxtrans.frontend.values import type_of
+from jaxtrans.frontend.values import retrace, type_of
 from jaxtrans.ir import Value
 
 _LONGEST_REASON = 160
@@ -18,6 +18,15 @@ _REGISTERED: dict[str, Callable[..., Any]] = {}
 
 # JAX's own primitives whose derivative is not that of their definition.
 _OWN_DERIVATIVE = ("random_gamma", "call_hi_primitive", "linear_call", "remat_opt")
+
+
+class _Definition(NamedTuple):
+    function: Callable[..., Any]
+    jaxpr: version.Jaxpr
+
+
+class _BadDecompositionError(Exception):
+    """What is wrong with one that the user registered."""
 
 
 def register_decomposition(primitive: Any, function: Callable[..., Any]) -> None:
@@ -43,33 +52,48 @@ def translate(step: Step) -> Sequence[Value]:
     if step.eqn.effects and name not in _REGISTERED and name != "call_hi_primitive":
         raise CannotTranslateError(f"the primitive {name}, which has side effects")
     reasons: list[str] = []
-    for definition in [_REGISTERED[name]] if name in _REGISTERED else version.definitions(primitive):
-        jaxpr = _traced(step, definition, reasons)
-        if jaxpr is None:
-            continue
-        if _has_own_derivative(primitive, definition):
-            kept = derivatives.call_with_rule(step, name, jaxpr, _is_reverse_only(step))
-            if kept is not None:
-                return kept
-        return step.translator.inline(jaxpr, step.inputs, fixed_span=True)
-    if reasons and not all(value.type.is_static for value in step.inputs):
-        raise CannotTranslateError(f"the primitive {name} on symbolic sizes ({reasons[0]})")
-    raise CannotTranslateError(f"the primitive {name}; jaxtrans.register_decomposition can define it")
-
-
-def _traced(step: Step, definition: Callable[..., Any], reasons: list[str]) -> version.Jaxpr | None:
-    name = step.eqn.primitive.name
     try:
-        jaxpr = step.retrace(functools.partial(_apply, definition, step.eqn.params))
-    except Exception as error:  # A definition that needs concrete values may raise anything.
-        if name in _REGISTERED:
-            raise TranspileError(f"{step.builder.span}: the decomposition of {name} failed: {error}") from error
-        reasons.append(str(error).partition("\n")[0][:_LONGEST_REASON])
+        definition = _first_definition(step.eqn, reasons)
+    except _BadDecompositionError as error:
+        raise TranspileError(f"{step.builder.span}: the decomposition of {name} {error}") from error.__cause__
+    if definition is None:
+        if reasons and not all(value.type.is_static for value in step.inputs):
+            raise CannotTranslateError(f"the primitive {name} on symbolic sizes ({reasons[0]})")
+        raise CannotTranslateError(f"the primitive {name}; jaxtrans.register_decomposition can define it")
+    if _has_own_derivative(primitive, definition.function):
+        kept = derivatives.call_with_rule(step, name, definition.jaxpr, _is_reverse_only(step))
+        if kept is not None:
+            return kept
+    return step.translator.inline(definition.jaxpr, step.inputs, fixed_span=True)
+
+
+def traced_definition(eqn: version.Equation) -> version.Jaxpr | None:
+    """The jaxpr that `translate` would put in the equation's place, if there is one."""
+    try:
+        definition = _first_definition(eqn, [])
+    except (_BadDecompositionError, version.MissingInternalError):
         return None
-    types = [type_of(aval) for aval in jaxpr.out_avals]
-    if types != step.types and name in _REGISTERED:
-        raise TranspileError(f"{step.builder.span}: the decomposition of {name} gives {types}, not {step.types}")
-    return jaxpr if types == step.types and not _repeats(step.eqn, jaxpr) else None
+    return definition and definition.jaxpr
+
+
+def _first_definition(eqn: version.Equation, reasons: list[str]) -> _Definition | None:
+    """Adds to `reasons` why each definition before it did not trace."""
+    name = eqn.primitive.name
+    wanted = [type_of(variable.aval) for variable in eqn.outvars]
+    for function in [_REGISTERED[name]] if name in _REGISTERED else version.definitions(eqn.primitive):
+        try:
+            jaxpr = retrace(functools.partial(_apply, function, eqn.params), [atom.aval for atom in eqn.invars])
+        except Exception as error:  # A definition that needs concrete values may raise anything.
+            if name in _REGISTERED:
+                raise _BadDecompositionError(f"failed: {error}") from error
+            reasons.append(str(error).partition("\n")[0][:_LONGEST_REASON])
+            continue
+        types = [type_of(aval) for aval in jaxpr.out_avals]
+        if types != wanted and name in _REGISTERED:
+            raise _BadDecompositionError(f"gives {types}, not {wanted}")
+        if types == wanted and not _repeats(eqn, jaxpr):
+            return _Definition(function, jaxpr)
+    return None
 
 
 def _apply(definition: Callable[..., Any], params: dict[str, Any], *inputs: Any) -> Any:

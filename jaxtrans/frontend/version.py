@@ -4,6 +4,7 @@ A private name is looked up when it is needed, so a JAX without it loses that on
 """
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import operator
@@ -78,6 +79,42 @@ def closed(jaxpr: Any, consts: Sequence[Any] = ()) -> Jaxpr:
 def opened(jaxpr: Any) -> Any:
     """The part of a jaxpr that has its variables and equations."""
     return jaxpr if isinstance(jaxpr, core.Jaxpr) else jaxpr.jaxpr
+
+
+def is_jaxpr(value: object) -> bool:
+    """With or without its constants."""
+    return isinstance(value, core.Jaxpr | core.ClosedJaxpr)
+
+
+def with_equations(jaxpr: Any, equations: Sequence[Equation]) -> Any:
+    """`jaxpr` with another body. It keeps its constants, if it has them."""
+    inner = opened(jaxpr).replace(eqns=list(equations))
+    return inner if isinstance(jaxpr, core.Jaxpr) else core.ClosedJaxpr(inner, jaxpr.consts)
+
+
+def excerpt(
+    jaxpr: Any,
+    constants: Mapping[Any, Any],
+    inputs: Sequence[Any],
+    outputs: Sequence[Any],
+    equations: Sequence[Equation],
+) -> Jaxpr:
+    """Some equations of `jaxpr` that have no effects, as a jaxpr of their own. `constants` are by variable."""
+    info = jaxpr.debug_info.with_unknown_names()
+    inner = core.Jaxpr(list(constants), list(inputs), list(outputs), list(equations), debug_info=info)
+    return core.ClosedJaxpr(inner, list(constants.values()))
+
+
+def wrap_jit_lowering(wrapper: Callable[..., Any]) -> None:
+    """Has JAX lower each nested `jit` by `wrapper(its own rule, context, *operands, **params)`."""
+    rules = _private("interpreters.mlir:_lowerings", "jaxtrans.jit")
+    own = rules[core.primitives.jit_p]
+    rules[core.primitives.jit_p] = dataclasses.replace(own, rule=functools.partial(wrapper, own.rule))
+
+
+def outside_meshes() -> contextlib.AbstractContextManager[object]:
+    """What is traced in this block has plain types, even under `jax.set_mesh` or inside a `shard_map`."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
 
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:

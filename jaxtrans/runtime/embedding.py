@@ -19,6 +19,7 @@ from jaxtrans.errors import UnsupportedError
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.ir import Module, sizes
 from jaxtrans.runtime.leaves import is_key, typed
+from jaxtrans.runtime.outlines import lacks_original
 
 FlatFunction: TypeAlias = Callable[..., Sequence[Any]]
 Positions: TypeAlias = tuple[int, ...]
@@ -59,12 +60,15 @@ class _Compiled:
             if self._built is None:
                 backend = type(self.origin.backend)(self.origin.backend.options)
                 traced = trace(self._function, self.arguments, name=self._name)
-                emitted = emit(transform(traced, backend, stabilize=bool(self.origin.program.rewrites)), backend)
+                emitted = emit(transform(traced, backend, stabilize=self.origin.program.is_stabilized), backend)
                 self._built = backend.as_jax(emitted.lowered, emitted.load())
             return self._built
 
     def _tangent(self, moving: Positions) -> "_Compiled":
         """(*arguments, *tangents of the moving ones) -> the tangents of the inexact results."""
+
+        if self.origin.lowered.is_outline:
+            lacks_original()
 
         def function(*arrays: Any) -> Any:
             restricted, point, tangents = self._restricted(moving, arrays)
@@ -76,6 +80,9 @@ class _Compiled:
 
     def _cotangent(self, moving: Positions) -> "_Compiled":
         """(*arguments, *cotangents of the inexact results) -> the cotangents of the moving arguments."""
+
+        if self.origin.lowered.is_outline:
+            lacks_original()
 
         def function(*arrays: Any) -> Any:
             restricted, point, cotangents = self._restricted(moving, arrays)
@@ -112,9 +119,14 @@ def differentiable(emitted: Emitted, built: FlatFunction) -> FlatFunction:
         results = jax_core.jaxpr_as_fun(jaxpr)(*map(typed, arrays, dtypes))
         return [jax.random.key_data(result) if is_key(result) else result for result in results]
 
+    body = emitted.lowered.main.body
+    if any(value.dtype.kind == "float0" for value in (*body.params, *body.results)):
+        raise UnsupportedError("as_jax() takes no float0 arguments or results, which are the gradients of integers")
     if emitted.lowered.is_outline:
-        return built
-    types = (list(map(_stored_type, jaxpr.in_avals)), list(map(_stored_type, jaxpr.out_avals)))
+        # Its derivatives are refused, so only the dtypes of its results matter.
+        types = (list[Any](), [jax.ShapeDtypeStruct((), value.dtype.numpy) for value in body.results])
+    else:
+        types = (list(map(_stored_type, jaxpr.in_avals)), list(map(_stored_type, jaxpr.out_avals)))
     program = _Compiled(emitted, emitted.name, original, types, built)
 
     def function(*arrays: Any) -> Any:
@@ -174,6 +186,7 @@ def _lower(context: Any, *operands: Any, program: _Compiled, axes: tuple[_Axis, 
     with program.origin.program.trace.settings.applied():
         with jax.core.eval_context():
             function = program.built()
+        context.module_context.add_keepalive(function)
         for axis in reversed(axes):
             function = jax.vmap(function, tuple(0 if mapped else None for mapped in axis.mapped), axis_size=axis.size)
         return mlir.lower_fun(function, multiple_results=True)(context, *operands)

@@ -9,6 +9,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxtrans.frontend import derivatives, idioms, version
 from jaxtrans.frontend.jaxprs import equation_count, has_fixed_sizes
+from jaxtrans.frontend.marks import Mark
 from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import Results, Rule, Step
 from jaxtrans.ir import Checkpoint, Function, Value
@@ -51,6 +52,9 @@ def _call(step: Step, jaxpr: version.Jaxpr, name: str, checkpoint: Checkpoint | 
 
 
 def _jit(step: Step, jaxpr: version.Jaxpr, name: str, **placement: object) -> Results:
+    if isinstance(name, Mark):
+        # The `jax.jit` around this call has the same name, and is the one that may stay a function.
+        return step.translator.inline(jaxpr, step.inputs)
     if (known := idioms.recognize(step, name)) is not None:
         return known
     inner = version.opened(jaxpr)

@@ -12,6 +12,9 @@ from jaxtrans.frontend import version
 from jaxtrans.frontend.rules.rule import CannotTranslateError, Results, Rule, Step
 from jaxtrans.ir import attrs as a
 
+HOST_CALLS = "pure_callback io_callback debug_callback ffi_call call_exported".split()
+"""The primitives that call back into Python or native code."""
+
 # Private-use characters mark where a traced value goes in a formatted message.
 _SLOT = re.compile("\ue000([0-9]+)\ue001(.*?)\ue002", re.DOTALL)
 
@@ -69,6 +72,14 @@ def error_messages(branch: version.Jaxpr) -> tuple[tuple[str, ...], Any] | None:
         return None
     (which,) = first.invars
     return tuple(map(str, messages)), which if isinstance(which, Literal) else inner.invars.index(which)
+
+
+def is_error_check(eqn: version.Equation) -> bool:
+    """Whether it is the `cond` of Equinox's `error_if`."""
+    if eqn.primitive.name != "cond":
+        return False
+    branches = eqn.params["branches"]
+    return len(branches) == 2 and error_messages(branches[1]) is not None
 
 
 def _checkify(step: Step, debug: bool, err_tree: Any) -> Results:

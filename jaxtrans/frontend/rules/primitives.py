@@ -16,7 +16,7 @@ from jaxtrans.frontend.rules import (
 from jaxtrans.frontend.rules.rule import CannotTranslateError, Results, Rule, Step
 
 REFUSED = {
-    "calls back into Python or native code": "pure_callback io_callback debug_callback ffi_call call_exported",
+    "calls back into Python or native code": " ".join(effects.HOST_CALLS),
     "has no fixed result; use jax.random": "rng_uniform",
     "runs on a GPU only": """scaled_matmul coo_spmm coo_spmv csr_spmm csr_spmv
         dot_product_attention_bwd dot_product_attention_fwd
