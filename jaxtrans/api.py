@@ -18,6 +18,8 @@ def transpile(
     kwargs: Mapping[str, Any] | None = None,
     static_argnums: int | Iterable[int] = (),
     static_argnames: str | Iterable[str] = (),
+    donate_argnums: int | Iterable[int] = (),
+    donate_argnames: str | Iterable[str] = (),
     name: str | None = None,
     stabilize: bool = False,
     passes: Iterable[Pass] = (),
@@ -35,6 +37,8 @@ def transpile(
         kwargs: Example keyword arguments, traced like the others.
         static_argnums: Positions of the arguments whose values are fixed in the source.
         static_argnames: The same, by name.
+        donate_argnums: Positions of the arguments whose memory a result may take. A call may overwrite them.
+        donate_argnames: The same, by name.
         name: The name of the emitted function, adjusted if it is not valid on every target. By default, that of `f`.
         stabilize: Mend masked NaNs, and expressions that overflow or cancel, such as `log(1 + exp(x))`.
         passes: Functions from `jaxtrans.ir.Module` to `jaxtrans.ir.Module`, applied in order.
@@ -49,6 +53,7 @@ def transpile(
     backend = backend_class(target)(options)
     with stage("Tracing"):
         traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
+    donated = traced.arguments.donated(donate_argnums, donate_argnames)
     with stage(f"Translating {traced.name}"), traced.settings.applied():
-        program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure)
+        program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure, donated=donated)
         return Program(emit(program, backend))

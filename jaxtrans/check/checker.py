@@ -215,8 +215,9 @@ class Checker:
         result = run(arrays)
         if self._is_jax:
             jax.block_until_ready(result)
-        for label, before, after in zip(self._program.trace.arguments.labels, given, arrays):
-            if as_numpy(before).tobytes() != as_numpy(after).tobytes():
+        donated = set(self._program.module.aliases.values())
+        for position, (label, before, after) in enumerate(zip(self._program.trace.arguments.labels, given, arrays)):
+            if position not in donated and as_numpy(before).tobytes() != as_numpy(after).tobytes():
                 raise WrongResultError(f"it changes its argument {label}")
         return result
 

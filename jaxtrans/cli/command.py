@@ -22,7 +22,7 @@ from jaxtrans.cli.exit_code import ExitCode
 from jaxtrans.cli.loading import EXAMPLES_NAME, load_function
 from jaxtrans.cli.specs import SpecError, SpecReader
 from jaxtrans.cli.terminal import Terminal
-from jaxtrans.cli.transformations import Subject, batched, by_position, differentiated
+from jaxtrans.cli.transformations import Subject, batched, by_position, differentiated, positions_of
 from jaxtrans.driver.pipeline import Emitted, Transformed, emit, transform
 from jaxtrans.driver.registry import backend_class, targets
 from jaxtrans.errors import MissingToolError, TranspileError
@@ -54,7 +54,12 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
             return ExitCode.FINE
         with stage(f"Translating {name}"), traced.settings.applied():
             program = transform(
-                traced, backend, stabilize=options.stabilize, mpi=options.mpi, structure=not options.flat
+                traced,
+                backend,
+                stabilize=options.stabilize,
+                mpi=options.mpi,
+                structure=not options.flat,
+                donated=_donated(traced, options.donate),
             )
         _describe(program, origin, options.stabilize, terminal)
         if options.show == "ir":
@@ -71,6 +76,11 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
         with stage(f"Emitting {name}"), traced.settings.applied():
             emitted = emit(program, backend)
         return _check_and_deliver(emitted, target, options, terminal)
+
+
+def _donated(traced: Trace, chosen: Sequence[str]) -> list[int]:
+    parameters = [place.name for place in traced.arguments.places]
+    return traced.arguments.donated(positions_of(chosen, parameters, "--donate"), ())
 
 
 def _loops(program: Transformed, backend: Backend, every_pass: bool) -> str:

@@ -82,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--wrt", action="append", default=[], metavar="ARG", help="differentiate by this name or position (default: 0)")
     add("--sparse", action="store_true", help="with --jacobian or --hessian: only the entries that can be nonzero")
     add("--vmap", metavar="SIZE", help="then add a leading axis to every argument; SIZE is a number or a name")
+    add("--donate", action="append", default=[], metavar="ARG", help="let a result take this argument's memory")
     add("--stabilize", action="store_true", help="mend masked NaNs, and expressions that overflow or cancel")
     add("--flat", action="store_true", help="do not recover the functions and the Python loops of the source")
     add("--mpi", action="store_true", help="emit the code of one MPI rank")

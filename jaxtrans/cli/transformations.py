@@ -46,7 +46,7 @@ def by_position(function: Callable[..., Any], name: str, examples: Examples) -> 
 
 def differentiated(subject: Subject, derivative: str, wrt: Sequence[str], is_sparse: bool) -> Subject:
     """`derivative` names a function of JAX. With several `wrt`, the result is a tuple."""
-    positions = tuple(_position(word.strip(), subject.parameters) for text in wrt or ["0"] for word in text.split(","))
+    positions = positions_of(wrt or ["0"], subject.parameters, "--wrt")
     if len(set(positions)) < len(positions):
         raise TranspileError("--wrt names an argument twice")
     if is_sparse:
@@ -78,13 +78,18 @@ def batched(subject: Subject, size: Any) -> Subject:
     )
 
 
-def _position(word: str, parameters: Sequence[str]) -> int:
+def positions_of(texts: Sequence[str], parameters: Sequence[str], flag: str) -> tuple[int, ...]:
+    """The arguments that the uses of `flag` name, each use one or several with commas between."""
+    return tuple(_position(word.strip(), parameters, flag) for text in texts for word in text.split(","))
+
+
+def _position(word: str, parameters: Sequence[str], flag: str) -> int:
     if word in parameters:
         return parameters.index(word)
     if word.isdecimal() and int(word) < len(parameters):
         return int(word)
     known = ", ".join(f"{name} ({index})" for index, name in enumerate(parameters)) or "none"
-    raise TranspileError(f"--wrt {word} is not one of the traced arguments, which are: {known}")
+    raise TranspileError(f"{flag} {word} is not one of the traced arguments, which are: {known}")
 
 
 def _stacked(example: Any, size: Any) -> Any:

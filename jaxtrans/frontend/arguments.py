@@ -11,7 +11,7 @@ from typing import Any
 
 from jaxtrans.errors import ArgumentError, TranspileError
 from jaxtrans.frontend.pytrees import Layout, Scalars, describe, static_layout
-from jaxtrans.ir import Parameter
+from jaxtrans.ir import Parameter, leaf_paths
 
 _Kind = inspect.Parameter
 
@@ -80,6 +80,29 @@ class Arguments:
         values = [layout.unflatten(remaining) for layout in self.layouts]
         count = self.positional_count
         return values[:count], {str(place.keyword): value for place, value in zip(self.places[count:], values[count:])}
+
+    def donated(self, numbers: int | Iterable[int], names: str | Iterable[str]) -> list[int]:
+        """The flat positions of the arrays in the arguments that `donate_argnums` and `donate_argnames` choose."""
+        chosen = [self._by_number(number) for number in ([numbers] if isinstance(numbers, int) else numbers or ())]
+        chosen += [self._by_name(name) for name in ([names] if isinstance(names, str) else names or ())]
+        for index in chosen:
+            if self.layouts[index].is_static:
+                raise TranspileError(f"{self.places[index].name} is static, so it has no memory to donate")
+        return sorted({position for index in chosen for position, _ in leaf_paths(self.layouts[index].tree)})
+
+    def _by_number(self, number: int) -> int:
+        position = number + self.positional_count if isinstance(number, int) and number < 0 else number
+        for index, place in enumerate(self.places):
+            if isinstance(number, int) and place.position == position:
+                return index
+        raise TranspileError(f"donate_argnums has {number!r}, which is not the position of an example argument")
+
+    def _by_name(self, name: str) -> int:
+        for index, place in enumerate(self.places):
+            if isinstance(name, str) and name in (place.keyword, place.name):
+                return index
+        known = ", ".join(place.name for place in self.places)
+        raise TranspileError(f"donate_argnames has {name!r}, which is not among the example arguments ({known})")
 
     @cached_property
     def _are_single_arrays(self) -> bool:

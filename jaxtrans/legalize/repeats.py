@@ -19,10 +19,10 @@ from jaxtrans.simplify.simplifier import Simplifier
 _LARGEST_TABLE_ROW = 16
 
 
-def stack_lists(module: Module, *, float64: bool, keeps: Callable[[int], bool] = lambda pieces: False) -> Module:
+def stack_lists(module: Module, *, float64: bool, keeps: Callable[[Op[Any], int], bool] = lambda loop, pieces: False) -> Module:
     """`module` with a `for` in place of each `repeat`. Without `float64`, floats that vary come from a table.
 
-    `keeps` is told in how many pieces the most scattered of a loop's lists lies, and may keep the loop as it is.
+    `keeps` is given a loop and the number of pieces in which its most scattered list lies, and may keep it as it is.
     """
     if not any(op.name == "repeat" for op in module.walk()):
         return module
@@ -38,7 +38,7 @@ def stack_lists(module: Module, *, float64: bool, keeps: Callable[[int], bool] =
         (body,), count, length, lists = op.regions, op.attrs.carries, op.attrs.length, op.attrs.lists(op.inputs)
         _name_items(b, op)
         arrays = [items for items in lists if items[0].shape and not _is_table(items)]
-        if keeps(max((len(_runs(b, items)) for items in arrays), default=0)):
+        if keeps(op, max((len(_runs(b, items)) for items in arrays), default=0)):
             return None
         formulas = [progression(items) if float64 or items[0].dtype.is_integer else None for items in lists]
         kept = [

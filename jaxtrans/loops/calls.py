@@ -11,6 +11,8 @@ from jaxtrans.legalize.repeats import stack_lists
 from jaxtrans.loops import machine
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.target import Target
+from jaxtrans.loops.updates import Lineage, is_large
+from jaxtrans.loops.write_backs import with_write_backs
 from jaxtrans.simplify.inline import inline_calls
 
 # A list is copied into one array only if it has at most this many pieces, as when a first step is peeled.
@@ -19,9 +21,14 @@ _MOST_STACKED_PIECES = 2
 
 def with_procedures(module: Module, target: Target) -> Module:
     """`module` in which each `repeat` is a `for`, or else has one call as its region. Most other calls are gone."""
-    module = stack_lists(
-        module, float64=target.float64, keeps=lambda pieces: target.choices and pieces > _MOST_STACKED_PIECES
-    )
+    # Before calls and loops are taken apart: a loop over the rows of an array shows best that they return to it.
+    module = with_write_backs(module) if target.in_place else module
+    has_state = target.in_place and _has_state(module)
+
+    def keeps(loop: Op[a.Repeat], pieces: int) -> bool:
+        return target.choices and (pieces > _MOST_STACKED_PIECES or (has_state and _may_update_items(loop)))
+
+    module = stack_lists(module, float64=target.float64, keeps=keeps)
     if any(op.name == "repeat" for op in module.walk()):
         module = _with_steps_as_calls(module)
     calls = Counter(module.callee(op) for op in module.walk() if op.name == "call")
@@ -37,6 +44,20 @@ def with_procedures(module: Module, target: Target) -> Module:
         if calls[function] > 1 and sizes[function] >= least:
             kept.add(function)
     return inline_calls(module, lambda function: function not in kept)
+
+
+def _has_state(module: Module) -> bool:
+    """Whether a loop may update the items of a list in place, which it cannot do in a stacked copy."""
+    loops = [op for op in module.walk() if op.name == "repeat"]
+    if module.aliases or not loops:
+        return bool(module.aliases)
+    lineage = Lineage.of(module)
+    return any(any(lineage.updated_items(loop)) for loop in loops)
+
+
+def _may_update_items(loop: Op[a.Repeat]) -> bool:
+    given = {item.type for item in loop.inputs[loop.attrs.carries :] if is_large(item)}
+    return any(item.type in given for item in loop.outputs[loop.attrs.carries :])
 
 
 def _with_steps_as_calls(module: Module) -> Module:

@@ -1,6 +1,6 @@
 """From a module to loop nests."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,21 +14,25 @@ from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
 from jaxtrans.loops.calls import with_procedures
 from jaxtrans.loops.costs import work
+from jaxtrans.loops.in_place import InPlace, plan_in_place
 from jaxtrans.loops.lowering import Context, Lowering
 from jaxtrans.loops.passes.cleanup import inline_values, remove_dead
 from jaxtrans.loops.passes.coalesce import coalesce
 from jaxtrans.loops.passes.fusion import fuse
 from jaxtrans.loops.passes.nests import collapse, scalarize, unroll, unroll_reductions
+from jaxtrans.loops.passes.parts import leave_parts
 from jaxtrans.loops.passes.placement import place
 from jaxtrans.loops.passes.schedule import schedule
 from jaxtrans.loops.passes.struct_of_arrays import short_loop, store_by_columns
 from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
 from jaxtrans.loops.rules import RULES
+from jaxtrans.loops.rules.control import advance
 from jaxtrans.loops.strength import reduce_strength
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.tiles import in_tiles
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
+from jaxtrans.loops.write_backs import with_write_backs
 from jaxtrans.loops.writer import Writer
 from jaxtrans.loops.zeros import without_known_zeros
 from jaxtrans.simplify.hoist import hoist_invariants
@@ -70,8 +74,13 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= machine.SHARD_WORK)
     )
-    module = in_tiles(reduce_strength(without_known_zeros(module, target.drop_zeros)), target)
-    context = Context(target, RULES, Writer(target))
+    module = reduce_strength(without_known_zeros(module, target.drop_zeros))
+    if target.in_place:
+        module = with_write_backs(module)
+        module = in_tiles(module, target, plan_in_place(module).sparse_updates)
+    else:
+        module = in_tiles(module, target)
+    context = Context(target, RULES, Writer(target), plan_in_place(module) if target.in_place else InPlace())
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)
     main = _procedure(context, module.main, is_main=True)
@@ -95,19 +104,22 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     writer.short_loop = short_loop(region)
     inputs = tuple(_input(writer, value) for value in region.params)
     outputs = tuple(n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results)
-    body = writer.block(lambda: _write(context, region, inputs, outputs, is_main))
+    # An argument that is never read need not be there at the start.
+    read = {*region.results, *(value for op in region.ops for value in op.uses)}
+    updates = {k: given for k, given in context.in_place.updates.get(region, {}).items() if region.params[given] in read}
+    body = writer.block(lambda: _write(context, region, inputs, outputs, updates, is_main))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)
     room, has_scopes = target.stack_bytes - deepest, True
     private_bytes = min(room, target.stack_bytes // 2)
     for name, run in _passes(writer, outputs, None if target.thread_scratch else private_bytes):
         body, has_scopes = run(body), has_scopes and name != "coalesce"
-        _notify(Stage(name, n.Procedure(function.name, inputs, outputs, body, 0, 0, 0, False), has_scopes))
+        _notify(Stage(name, n.Procedure(function.name, inputs, outputs, body, 0, 0, 0, False, updates), has_scopes))
     # Fusion can leave nothing on one side of the mark of the backward pass.
     body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
-    placed = place(body, outputs, room // (1 if is_main else 4), private_bytes)
+    placed = place(body, outputs, room // (1 if is_main else 4), private_bytes, [outputs[k] for k in updates])
     needs = placed.workspace_bytes, placed.stack_bytes + deepest, work(body), can_fail(body)
-    _notify(Stage(LAST_STAGE, procedure := n.Procedure(function.name, inputs, outputs, placed.body, *needs)))
+    _notify(Stage(LAST_STAGE, procedure := n.Procedure(function.name, inputs, outputs, placed.body, *needs, updates)))
     return procedure
 
 
@@ -131,6 +143,7 @@ def _passes(
         ("eliminate_subexpressions", eliminate_subexpressions),
         ("remove_dead", lambda body: remove_dead(body, outputs)),
         ("coalesce", lambda body: coalesce(body, outputs)),
+        ("leave_parts", lambda body: leave_parts(body, outputs, writer)),
         ("schedule", lambda body: schedule(body, writer, private_bytes, writer.target.threads)),
         ("inline_values", inline_values),
     ]
@@ -152,6 +165,7 @@ def _write(
     region: Region,
     inputs: tuple[n.Variable | n.Buffer, ...],
     outputs: tuple[n.Buffer, ...],
+    updates: Mapping[int, int],
     is_main: bool,
 ) -> None:
     writer = context.writer
@@ -159,12 +173,24 @@ def _write(
         Stored(writer, value.shape, given) if isinstance(given, n.Buffer) else Uniform(writer, (), given)
         for value, given in zip(region.params, inputs)
     ]
+    updated = {given: outputs[k] for k, given in updates.items()}
+    for k, value in enumerate(region.params):
+        if k in updated:
+            arguments[k] = Stored(writer, value.shape, updated[k])
+        elif value in context.in_place.wholes:
+            # It is copied anyway, and its parts can stay in the copy only if they come from there.
+            arguments[k] = arguments[k].copied(value.name or "argument")
     results = Lowering(context, region, {}).run(arguments, marks_backward_pass=is_main)
     steps = {y for op in region.ops if op.name == "repeat" for y in op.outputs}
-    for output, value, result in zip(outputs, region.results, results):
+    for k, (output, value, result) in enumerate(zip(outputs, region.results, results)):
+        if k in updates:
+            continue
         if value in steps and isinstance(result, Stored) and result.is_whole:
             writer.add(n.Copy(output, result.buffer))
         elif output.bytes != 0:
             # Made in a buffer of its own, a large result can take over an operand's memory, and that the output's.
             made = result if is_small(result.shape) else result.copied(output.name)
             made.write_to(Stored(writer, result.shape, output))
+    # Like a loop's carries, these change only when nothing is left that reads their old elements.
+    states = [Stored(writer, results[k].shape, outputs[k]) for k in updates]
+    advance(writer, states, [results[k] for k in updates])

@@ -16,7 +16,9 @@ from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import position
+from jaxtrans.loops.in_place import InPlace
 from jaxtrans.loops.indices import dot, typical
+from jaxtrans.loops.passes.parts import copy_part
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.usage import Usage, with_late_updates
 from jaxtrans.loops.writer import Writer
@@ -31,6 +33,7 @@ class Context:
     target: Target
     rules: Mapping[str, Rule]
     writer: Writer
+    in_place: InPlace
     procedures: dict[str, n.Procedure] = field(default_factory=dict)
     messages: list[str] = field(default_factory=list)
 
@@ -112,6 +115,10 @@ class Lowering:
         if 0 in value.shape:
             return self.nothing(value)
         if isinstance(array, Stored):
+            if value in self.context.in_place.parts and array.is_contiguous:
+                part = Stored.allocate(self.writer, name, array.shape, array.dtype)
+                self.writer.add(copy_part(part.pointer(), array.pointer(), array.size))
+                return part
             is_part = is_small(array.shape) and typical(array.size) < typical(array.buffer.size)
             return self.evaluated(array, name) if is_part or not array.shape else array
         if not isinstance(array, Computed):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -290,6 +291,9 @@ class Procedure:
     work: Dim
     """Roughly how many simple operations it takes."""
     can_fail: bool
+    updates: Mapping[int, int] = field(default_factory=dict)
+    """From the position of an output to that of the input whose elements it must hold when the body starts. The body
+    never names that input, and a `Call` passes one pointer for both."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,7 +16,9 @@ def show(procedure: n.Procedure) -> str:
     p = _Printer()
     head = f"procedure {procedure.name}({p.typed(procedure.inputs)}) -> ({p.typed(procedure.outputs)}):"
     workspace = [f"  workspace {procedure.workspace_bytes} bytes"] * (procedure.workspace_bytes != 0)
-    return "\n".join([head, *workspace, *p.block(procedure.body)]) + "\n"
+    pairs = [(procedure.outputs[result], procedure.inputs[given]) for result, given in procedure.updates.items()]
+    updates = [f"  {p.name(output)} starts as {p.name(given)}" for output, given in pairs]
+    return "\n".join([head, *workspace, *updates, *p.block(procedure.body)]) + "\n"
 
 
 class _Printer:

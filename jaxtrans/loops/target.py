@@ -25,3 +25,5 @@ class Target:
     """Whether a call may take a `Choice`. If not, a loop over a list of arrays first copies them into one."""
     thread_scratch: bool = False
     """Whether a threaded loop may have `scratch`. If not, one whose buffers outgrow the stack gets no threads."""
+    in_place: bool = False
+    """Whether a procedure may have `updates`. If not, donated arguments are left as they are."""

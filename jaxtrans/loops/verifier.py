@@ -43,7 +43,8 @@ def verify(procedure: n.Procedure, has_scopes: bool = True) -> None:
             for body in bodies(s):
                 check(body, scope)
 
-    check(procedure.body, _Scope(defined | writable, writable))
+    replaced = {procedure.inputs[given] for given in procedure.updates.values()}
+    check(procedure.body, _Scope(defined - replaced | writable, writable))
 
 
 def _fault(s: n.Statement, scope: _Scope, procedure: n.Procedure) -> str | None:

@@ -85,7 +85,7 @@ class _Writer:
             f"{type_name(x.dtype)} {self._name(x, x.name or x.role, namer)}"
             if isinstance(x, Variable)
             else f"const {type_name(x.dtype)}* {self._name(x, x.name, namer)}"
-            for x in procedure.inputs
+            for x in _own_inputs(procedure)
         ]
         parameters += [f"{type_name(y.dtype)}* JT_RESTRICT {self._name(y, y.name, namer)}" for y in procedure.outputs]
         body = self._body(procedure, namer)
@@ -108,7 +108,9 @@ class _Writer:
     def _unused(self, procedure: Procedure, body: Body) -> set[str]:
         """The parameters that a printed body may have no use for."""
         touched, callees = _touched(procedure), [s for s in loops.walk(procedure.body) if isinstance(s, loops.Call)]
-        idle = {self._names[x] for x in procedure.inputs + procedure.outputs if x not in touched}
+        if procedure is self._program.main:
+            touched |= _taken_over(procedure)
+        idle = {self._names[x] for x in (*_own_inputs(procedure), *procedure.outputs) if x not in touched}
         needs = {
             "weights": not touched.isdisjoint(self._weight_offsets),
             "workspace": procedure.workspace_bytes != 0,
@@ -131,11 +133,16 @@ class _Writer:
         if interface.sizes:
             body.line(f"if (const int status = {self._check_of_sizes()}) return status;")
             body.sizes.update(self._program.sizes)
-        used = _touched(main)
+        used = _touched(main) | _taken_over(main)
         for parameter, storage in zip(interface.arguments + interface.results, main.inputs + main.outputs):
             self._names[storage] = parameter.name
             if parameter.element == "void" and storage in used:
                 self._unwrap(body, parameter, storage, namer)
+        for result, given in main.updates.items():
+            # Where the two are equal, nothing is read through the argument, as `restrict` on the result demands.
+            new, old = self._names[main.outputs[result]], self._names[main.inputs[given]]
+            size = body.index(main.outputs[result].size)
+            body.line(f"if ({new} != {old}) jt::copy({new}, {old}, {size});")
         if interface.is_plain:
             self._return_value(body)
         else:
@@ -237,6 +244,17 @@ def _touched(procedure: Procedure) -> set[Variable | Buffer]:
     return {x for s in loops.walk(procedure.body) for x in (*loops.reads(s), *loops.writes(s))}
 
 
+def _own_inputs(procedure: Procedure) -> list[Variable | Buffer]:
+    """Without those that reach it in an output."""
+    updated = set(procedure.updates.values())
+    return [x for position, x in enumerate(procedure.inputs) if position not in updated]
+
+
+def _taken_over(procedure: Procedure) -> set[Variable | Buffer]:
+    """The outputs that start out as inputs, and those inputs."""
+    return {x for k, given in procedure.updates.items() for x in (procedure.outputs[k], procedure.inputs[given])}
+
+
 def _is_global(thing: object) -> bool:
     return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.data is not None)
 
@@ -262,6 +280,7 @@ def write(module: Module, program: loops.Program, solver: str | None = None) -> 
             comment(f"{p.name:{width}}  {p.type}{'' if p.path == p.name else f', {p.path}'}") for p in parameters
         ],
         constraints=[comment(constraint.text) for constraint in module.signature.constraints],
+        in_place=[(interface.results[k].name, interface.arguments[given].name) for k, given in module.aliases.items()],
         weights_bytes=len(writer.weights),
         stack_bytes=program.main.stack_bytes,
         pattern=solvers.pattern_arrays(interface.function, module.pattern) if module.pattern else "",

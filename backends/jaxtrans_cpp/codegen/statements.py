@@ -199,13 +199,13 @@ class Body:
         else:
             pointer = f"{element}*" if s.buffer in self._swapped else f"{element}* const"
             memory = self._names[s.within] if s.within else "workspace"
-            self.line(f"{pointer} {name} = jt::at<{element}>({memory}, {self._index(s.offset)});")
+            self.line(f"{pointer} {name} = jt::at<{element}>({memory}, {self.index(s.offset)});")
 
-    def _index(self, index: Dim) -> str:
+    def index(self, index: Dim) -> str:
         return self._expressions.index(index).text
 
     def _copy(self, s: loops.Copy) -> None:
-        self.line(f"jt::copy({self._names[s.target]}, {self._names[s.source]}, {self._index(s.target.size)});")
+        self.line(f"jt::copy({self._names[s.target]}, {self._names[s.source]}, {self.index(s.target.size)});")
 
     def _swap(self, s: loops.Swap) -> None:
         self.line(f"jt::swap({self._names[s.target]}, {self._names[s.source]});")
@@ -266,9 +266,9 @@ class Body:
         self._is_in_nest, self._namer = outer, outer_namer
 
     def _plain_loop(self, loop: loops.For) -> None:
-        i, start, stop = self._names[loop.counter], self._index(loop.start), self._index(loop.stop)
+        i, start, stop = self._names[loop.counter], self.index(loop.start), self.index(loop.stop)
         steps = (
-            f"{self._index(loop.stop - 1)}; {i} >= {start}; --{i}" if loop.reverse else f"{start}; {i} < {stop}; ++{i}"
+            f"{self.index(loop.stop - 1)}; {i} >= {start}; --{i}" if loop.reverse else f"{start}; {i} < {stop}; ++{i}"
         )
         if pragma := self._hint(loop):
             self.line(pragma)
@@ -278,12 +278,12 @@ class Body:
         named = (x for s in loops.walk(loop.body) for x in (*loops.reads(s), *loops.writes(s)))
         touched = [x for x in dict.fromkeys(named) if isinstance(x, Buffer)]
         captures = ["=", *(f"&{name}" for name in changed + [self._names[x] for x in touched if x in self._on_stack])]
-        condition = [f"{self._index(loop.threads)} > 0"] if isinstance(loop.threads, dims.Symbolic) else []
-        arguments = [f"{{{', '.join([self._index(loop.start), self._index(loop.stop), *condition])}}}"]
+        condition = [f"{self.index(loop.threads)} > 0"] if isinstance(loop.threads, dims.Symbolic) else []
+        arguments = [f"{{{', '.join([self.index(loop.start), self.index(loop.stop), *condition])}}}"]
         parameters, outputs = [f"jt::Index {self._names[loop.counter]}"], self._lone_outputs(loop, touched)
         parameters += [f"{type_name(output.dtype)}* {self._names[output]}" for output in outputs]
         if loop.scratch:
-            arguments.append(f"{{{self._names[loop.scratch]}, {self._index(loop.scratch.bytes)}}}")
+            arguments.append(f"{{{self._names[loop.scratch]}, {self.index(loop.scratch.bytes)}}}")
             parameters.append(f"void* {self._names[loop.scratch]}")
         function = "parallel_simd" if _is_simd(loop) else "parallel_for"
         opening = (
@@ -324,10 +324,12 @@ class Body:
         self.line(
             f"{'const ' * (not first.is_written)}{type_name(first.buffer.dtype)}* const {name}[] = {{{options}}};"
         )
-        return f"{name}[{self._index(given.index)}]"
+        return f"{name}[{self.index(given.index)}]"
 
     def _call(self, s: loops.Call) -> None:
-        arguments = [*map(self._argument, s.arguments), *([self._names[s.scratch]] if s.scratch else [])]
+        updated = () if isinstance(s.callee, str) else set(s.callee.updates.values())
+        given = [argument for position, argument in enumerate(s.arguments) if position not in updated]
+        arguments = [*map(self._argument, given), *([self._names[s.scratch]] if s.scratch else [])]
         if isinstance(s.callee, str) and s.callee in MPI_OPS:
             self.line(f"{mpi.routine_call(s.callee, arguments, s.attrs)};")
             return
@@ -346,7 +348,7 @@ class Body:
                 self.line(f"jt::print_text({string(text)});")
             value = self._expressions.argument(argument)
             if shape:
-                self.line(f"jt::print_array({value}, {{{', '.join(map(self._index, shape))}}});")
+                self.line(f"jt::print_array({value}, {{{', '.join(map(self.index, shape))}}});")
             elif spec := _PRINT_FORMAT.fullmatch(form):
                 self.line(f'printf("%{spec[1]}", double({value}));')
             else:

@@ -71,6 +71,7 @@ class Loaded:
                 release_gil or bool(module.ranks),
                 # One rank cannot start a call again alone. Ctrl-C ends a job through its launcher.
                 is_interruptible=may_loop and not module.ranks,
+                aliases=module.aliases.items(),
             )
 
         self._call_on = functools.cache(lambda kernel: from_flat(module, functools.partial(self._run, kernel)))

@@ -11,7 +11,7 @@ import functools
 import importlib.util
 import sys
 import sysconfig
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,7 +36,7 @@ _MODULE = "jaxtrans_caller"
 
 
 class Kernel:
-    """A loaded kernel. Its results are new NumPy arrays, or NumPy scalars for shape ()."""
+    """A loaded kernel. Its results are new or donated NumPy arrays, or NumPy scalars for shape ()."""
 
     def __init__(self, compiled: Any, inputs: Sequence[_Type]) -> None:
         self._compiled = compiled
@@ -88,8 +88,12 @@ def load_kernel(
     messages: Sequence[str] = (),
     release_gil: bool = True,
     is_interruptible: bool = False,
+    aliases: Iterable[tuple[int, int]] = (),
 ) -> Kernel:
-    """Loads the entry `symbol` of `library`, and connects it to BLAS and to threads if it uses them."""
+    """Loads the entry `symbol` of `library`, and connects it to BLAS and to threads if it uses them.
+
+    `aliases` has the position of each result that may take the memory of an argument, and the position of that.
+    """
     owner = open_program(library)
     handle = owner.handle
     blas.connect(handle)
@@ -107,6 +111,7 @@ def load_kernel(
         jax.Array,
         release_gil,
         function_address(handle, "jaxtrans_watch") if is_interruptible and hasattr(handle, "jaxtrans_watch") else 0,
+        list(aliases),
     )
     return Kernel(compiled, input_types)
 

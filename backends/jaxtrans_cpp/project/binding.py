@@ -10,7 +10,8 @@ from jaxtrans_cpp.codegen.interface import Interface
 from jaxtrans_cpp.codegen.spelling import fresh, new_namer, string
 from jaxtrans_cpp.codegen.statements import wrapped
 
-_OWN_NAMES = "py Input inputs outputs output result dict call extent require_items require_keys require_sizes".split()
+_OWN_NAMES = """py Input inputs outputs output result dict call extent require_items require_keys require_sizes
+Donations donations""".split()
 # Stands for the length of an axis in the formula of a size. No size has this name.
 _EXTENT = "#"
 
@@ -57,7 +58,12 @@ def binding_source(module: Module, interface: Interface) -> str:
         lines.append(f"require_sizes({function}_check_sizes({values}), {function}_message, {labels}, {{{values}}});")
     lines += [f"inputs[{position}].require_shape({wanted});" for position, wanted in enumerate(shapes)]
     pointers = [f"inputs[{position}].data()" for position in range(len(shapes))]
-    outputs = [f'output("{_dtype_name(r.type.dtype.name)}", {shape(r.type.shape)})' for r in interface.results]
+    types = [f'"{_dtype_name(r.type.dtype.name)}", {shape(r.type.shape)}' for r in interface.results]
+    outputs = [f"output({type_})" for type_ in types]
+    for result, given in module.aliases.items():
+        outputs[result] = f"donations.output({given}, {types[result]})"
+    if module.aliases:
+        lines.append("const Donations donations(inputs);")
     pointers += [f"{function}_weights()"] * bool(interface.weights_file)
     declared = [f"py::object {name}" for name in parameters]
     if interface.ranks:
@@ -69,7 +75,7 @@ def binding_source(module: Module, interface: Interface) -> str:
     lines += [
         f"std::vector<py::array> outputs = {{{', '.join(outputs)}}};",
         f"call({function}_entry, {function}_message, {function}_workspace_bytes({values}),",
-        f"     {{{', '.join(pointers)}}}, outputs, {{{values}}});",
+        f"     {{{', '.join(pointers)}}}, outputs, {{{values}}}{', true' if module.aliases else ''});",
         f"return {_tree(signature.result)};",
     ]
     return render(

@@ -154,6 +154,9 @@ def _simple_scatter(step: Step, scatter: a.Scatter, combine: a.Combine) -> Value
     indexed = [axis for axis in starts if not is_whole[axis] or (axis in given and window[axis] == 1)]
     if indexed and all(window[axis] == 1 for axis in indexed):
         order, first = _gathered_together(rank, indexed)
+        if combine == "set" and order != sorted(order):
+            put = a.Put(indexed[0], scatter.bounds, unique=scatter.unique)
+            return _put_across(b, x, updates, labels, {axis: starts[axis] for axis in indexed}, put)
         wanted = _taken_labels(order, first, len(indexed), len(batch))
         rows = _rearranged(b, updates, labels, wanted, tuple(sizes.get(label, 1) for label in wanted))
         moved, put = b.transpose(x, order), a.Put(first, scatter.bounds, combine=combine, unique=scatter.unique)
@@ -163,6 +166,20 @@ def _simple_scatter(step: Step, scatter: a.Scatter, combine: a.Combine) -> Value
         inputs = [x, b.reshape(updates, window), *(b.reshape(start, ()) for start in starts.values())]
         return b.op("update_slice", inputs, x.type, a.UpdateSlice(tuple(starts), combine=combine))
     return None
+
+
+def _put_across(
+    b: Builder, x: Value, updates: Value, labels: Sequence[Hashable], starts: dict[int, Value], put: a.Put
+) -> Value:
+    """`x[i, :, j] = updates` as `x[i, arange(n), j] = updates`, which unlike a transposition leaves `x` in its place."""
+    batch, spanned = starts[put.axis].shape, range(put.axis, max(starts) + 1)
+    between = [axis for axis in spanned if axis not in starts]
+    lengths = tuple(x.shape[axis] for axis in between)
+    places = {axis: b.reshape(start, batch + (1,) * len(between) if batch else ()) for axis, start in starts.items()}
+    places |= {axis: iota_along(b, lengths, k, I32) for k, axis in enumerate(between)}
+    wanted = [*range(put.axis), *(("batch", k) for k in range(len(batch))), *between, *range(spanned.stop, len(x.shape))]
+    rows = _rearranged(b, updates, labels, wanted, x.shape[: put.axis] + batch + lengths + x.shape[spanned.stop :])
+    return b.op("put", [x, rows, *(places[axis] for axis in spanned)], x.type, put)
 
 
 def _dynamic_slice(step: Step, slice_sizes: Any) -> Results:

@@ -73,6 +73,9 @@ def scatter(
 
     # A window that covers part of an axis needs indices there too, as does `apply`, which goes by elements.
     partial = [axis for axis in range(operand.ndim) if combine == "apply" or sizes[axis] != operand.shape[axis]]
+    if combine == "set":
+        # With indices on all the leading axes the operand is not transposed, and can be updated in its place.
+        partial += range(max((*partial, *scatter_dims_to_operand_dims, *operand_batching_dims), default=0))
     batching = dict(zip(operand_batching_dims, scatter_indices_batching_dims))
     places, inside = _places(operand.shape, indices, sizes, scatter_dims_to_operand_dims, batching, partial)
     order = [*places, *(axis for axis in range(operand.ndim) if axis not in places)]

@@ -16,6 +16,7 @@ from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
+from jaxtrans.loops.passes.parts import is_copy_part
 from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes
 
 
@@ -170,7 +171,9 @@ def _overwrites(block: Block) -> Iterator[tuple[Buffer, Buffer]]:
 def coalesce(block: Block, outputs: Sequence[Buffer]) -> Block:
     """`block` with as few copies as possible. Any buffer, even an output, may now have several `Allocate`s."""
     statements = list(walk(block))
-    overwrites = list(_overwrites(block))
+    # A part that is written back has to keep its elements, or it could not stay where it lies.
+    written_back = {buffer for s in statements if is_copy_part(s) for buffer in buffers_of(s)}
+    overwrites = [pair for pair in _overwrites(block) if written_back.isdisjoint(pair)]
     copied = {buffer for s in statements if isinstance(s, n.Copy) for buffer in (s.target, s.source)}
     copied.update(*overwrites)
     allocated = [s.buffer for s in statements if isinstance(s, n.Allocate)]

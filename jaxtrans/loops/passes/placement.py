@@ -8,7 +8,7 @@ c = h(b)                               allocate c at 0; c = h(b)
 import functools
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
 from jaxtrans.ir import Dim, DType
@@ -190,8 +190,10 @@ def _padded(size: int) -> int:
     return typical(aligned(size)) + 5 * machine.CACHE_LINE * (size > machine.PAGE and size % machine.PAGE == 0)
 
 
-def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int, private_bytes: int) -> Placed:
-    """`block` with exactly one `Allocate` for each of its own buffers.
+def place(
+    block: Block, outputs: Iterable[Buffer], stack_bytes: int, private_bytes: int, updated: Container[Buffer] = ()
+) -> Placed:
+    """`block` with exactly one `Allocate` for each of its own buffers. The outputs that are `updated` lend no memory.
 
     A threaded loop whose buffers take more than `private_bytes` is planned by itself, and gets them as its scratch.
     """
@@ -216,7 +218,8 @@ def place(block: Block, outputs: Iterable[Buffer], stack_bytes: int, private_byt
         return n.Allocate(scratch), replace(statement, body=_within(inner.body, scratch), scratch=scratch)
 
     body = tuple(s for statement in block for s in with_scratch(statement))
-    outer = _place(body, _allocated(body) - placed - set(outputs), outputs, placed, stack_bytes - max(stacks))
+    lenders = [output for output in outputs if output not in updated]
+    outer = _place(body, _allocated(body) - placed - set(outputs), lenders, placed, stack_bytes - max(stacks))
     return replace(outer, stack_bytes=outer.stack_bytes + max(stacks))
 
 

@@ -11,6 +11,7 @@ from jaxtrans.loops.arrays import Array, Stored, Uniform, from_elements, is_smal
 from jaxtrans.loops.folding import literal, position
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.traverse import OUTSIDE, Effects
+from jaxtrans.loops.writer import Writer
 
 
 def _name(*values: Value) -> str | None:
@@ -45,9 +46,8 @@ def _assign(slot: Array, value: Array) -> None:
         value.write_to(slot)
 
 
-def _advance(lowering: Lowering, slots: Sequence[Array], results: Sequence[Array]) -> None:
+def advance(writer: Writer, slots: Sequence[Array], results: Sequence[Array]) -> None:
     """Gives the carries their next values. All of these are worked out first, as they may read any carry."""
-    writer = lowering.writer
     variables = {slot.value for slot in slots if isinstance(slot, Uniform) and not slot.shape}
     changed = [(slot, result) for slot, result in zip(slots, results) if result is not slot and 0 not in slot.shape]
 
@@ -69,7 +69,7 @@ def _for(lowering: Lowering, op: Op[attrs.For], start: Array, stop: Array, *_: A
     slots = _start(lowering, op, op.inputs[2:], body.params[1:])
     counter = writer.counter(first, end, body.params[0].name)
     count = Uniform(writer, (), position(dims.variable(counter), start.dtype))
-    statements = writer.block(lambda: _advance(lowering, slots, lowering.inner(body, [count, *slots])))
+    statements = writer.block(lambda: advance(writer, slots, lowering.inner(body, [count, *slots])))
     writer.add(n.For(counter, first, end, statements, op.attrs.reverse, spans=(op.span,) if op.span else ()))
     return slots
 
@@ -79,7 +79,7 @@ def _while(lowering: Lowering, op: Op[None], *_: Array) -> list[Array]:
     slots = _start(lowering, op, op.inputs, body.params)
     with writer.scope() as prelude:
         condition = lowering.inner(test, slots)[0].at(())
-    statements = writer.block(lambda: _advance(lowering, slots, lowering.inner(body, slots)))
+    statements = writer.block(lambda: advance(writer, slots, lowering.inner(body, slots)))
     writer.add(n.While(tuple(prelude), condition, statements))
     return slots
 
@@ -100,6 +100,9 @@ def _cond(lowering: Lowering, op: Op[None], index: Array) -> list[Array]:
                 _assign(target, result)
         return tuple(statements)
 
+    for value in op.uses:
+        if value in lowering.context.in_place.changed_in_branches:
+            lowering.release(lowering.array(value))
     slots = [allocate(value) for value in op.outputs]
     chain, *later = map(branch, op.regions)
     for number, block in enumerate(later, 1):
@@ -114,10 +117,21 @@ def _argument(array: Array) -> n.Expression | n.Pointer:
     return array.contiguous("argument").pointer() if array.shape else array.at(())
 
 
-def _call(lowering: Lowering, op: Op[attrs.Call], *arrays: Array) -> list[Array]:
+def _to_update(lowering: Lowering, value: Value) -> Stored:
+    """A copy for a callee to change. It shares the original's memory if that is free by then."""
+    array = lowering.array(value)
+    lowering.release(array)
+    return array.copied(value.name or (array.buffer.name if isinstance(array, Stored) else "state"))
+
+
+def _call(lowering: Lowering, op: Op[attrs.Call], *_: Array) -> list[Array]:
     writer, callee = lowering.writer, lowering.context.procedures[op.attrs.function]
-    arguments = [_argument(array) for array in arrays]
-    outputs = [Stored.allocate(writer, v.name or b.name, v.shape, v.dtype) for v, b in zip(op.outputs, callee.outputs)]
+    updated = {given: _to_update(lowering, op.inputs[given]) for given in callee.updates.values()}
+    arguments = [_argument(updated.get(k) or lowering.array(x)) for k, x in enumerate(op.inputs)]
+    outputs = [
+        updated[callee.updates[k]] if k in callee.updates else Stored.allocate(writer, y.name or b.name, y.shape, y.dtype)
+        for k, (y, b) in enumerate(zip(op.outputs, callee.outputs))
+    ]
     _add_call(lowering, callee, [*arguments, *(output.pointer((), True) for output in outputs)])
     return list(outputs)
 
@@ -128,18 +142,28 @@ def _add_call(lowering: Lowering, callee: n.Procedure, arguments: Sequence[Any])
     writer.add(n.Call(callee, tuple(arguments), scratch, callee.work, OUTSIDE in Effects.of(callee.body).writes))
 
 
+def _item(lowering: Lowering, value: Value) -> Array:
+    array = lowering.array(value)
+    return array.contiguous("item") if array.shape else array
+
+
 def _repeat(lowering: Lowering, op: Op[attrs.Repeat], *_: Array) -> list[Array]:
     """Its region is one call, which reads and writes each step's arrays where they lie."""
     writer, (body,), count, length = lowering.writer, op.regions, op.attrs.carries, op.attrs.length
     (work,) = body.ops
     callee = lowering.context.procedures[work.attrs.function]
+    # By the position of a result: the parameter, a carry for a carry or an item for an item, in whose memory it is made.
+    updated = {result: work.inputs[given] for result, given in callee.updates.items()}
     slots = _start(lowering, op, op.inputs[:count], body.params[:count])
-    lists = [[lowering.array(x) for x in items] for items in op.attrs.lists(op.inputs)]
-    lists = [[x.contiguous("item") if x.shape else x for x in items] for items in lists]
+    given_lists = dict(zip(body.params[count:], op.attrs.lists(op.inputs)))
+    updated_lists = {x: [_to_update(lowering, item) for item in given_lists[x]] for x in updated.values() if x in given_lists}
+    lists = [updated_lists.get(x) or [_item(lowering, item) for item in items] for x, items in given_lists.items()]
     passed = {x: _argument(lowering.array(x)) for x in work.inputs if x not in body.params}
     made: list[list[Stored]] = []
-    for items, y in zip(op.attrs.lists(op.outputs), body.results[count:]):
-        if any(None in lowering.usage.users[item] for item in items):
+    for k, (items, y) in enumerate(zip(op.attrs.lists(op.outputs), body.results[count:]), count):
+        if k in updated:
+            made.append(updated_lists[updated[k]])
+        elif any(None in lowering.usage.users[item] for item in items):
             made.append([Stored.allocate(writer, item.name or "item", y.shape, y.dtype) for item in items])
         else:
             rows = writer.allocate(f"{y.name or 'saved'}_rows", y.dtype, length * y.type.size)
@@ -160,12 +184,17 @@ def _repeat(lowering: Lowering, op: Op[attrs.Repeat], *_: Array) -> list[Array]:
         )
 
     def run_step() -> None:
-        given: dict[Value, Any] = passed | dict(zip(body.params, map(_argument, slots)))
+        states = dict(zip(body.params, slots))
+        copies = {x: states[x].copied(f"next_{x.name or 'state'}") for x in updated.values() if x in states}
+        given: dict[Value, Any] = passed | {x: _argument(copies.get(x) or state) for x, state in states.items()}
         given |= {x: item(items, x.name, False) for x, items in zip(body.params[count:], lists)}
-        ends = [Stored.allocate(writer, f"next_{y.name or 'state'}", y.shape, y.dtype) for y in body.results[:count]]
+        ends = [
+            copies[updated[k]] if k in updated else Stored.allocate(writer, f"next_{y.name or 'state'}", y.shape, y.dtype)
+            for k, y in enumerate(body.results[:count])
+        ]
         written = [item(items, y.name, True) for y, items in zip(body.results[count:], made)]
         _add_call(lowering, callee, [*(given[x] for x in work.inputs), *(y.pointer((), True) for y in ends), *written])
-        _advance(lowering, slots, ends)
+        advance(writer, slots, ends)
 
     writer.add(n.For(counter, 0, length, writer.block(run_step), op.attrs.reverse, spans=writer.spans))
     return [*slots, *(item for items in made for item in items)]

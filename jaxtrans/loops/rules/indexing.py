@@ -16,6 +16,7 @@ from jaxtrans.loops.folding import as_index, fits, literal, position
 from jaxtrans.loops.indices import Index, at_most, dot, is_below, limits, typical, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression, Literal, Variable
+from jaxtrans.loops.passes.parts import copy_part
 from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.rules.reductions import combiner
 from jaxtrans.loops.rules.views import patched
@@ -139,11 +140,20 @@ def _writable_copy(lowering: Lowering, op: Op[Any], x: Array) -> Stored:
     return x.copied(name)
 
 
+def _written_back(lowering: Lowering, op: Op[Any], x: Array, corner: Index) -> Stored:
+    part = lowering.array(op.inputs[1]).contiguous("part")
+    result = _writable_copy(lowering, op, x)
+    lowering.writer.add(copy_part(result.pointer(corner), part.pointer(), part.size))
+    return result
+
+
 def _update_slice(lowering: Lowering, op: Op[attrs.UpdateSlice], x: Array, update: Array, *starts: Array) -> Array:
     if 0 in update.shape:
         return x
     writer, combine = lowering.writer, _combining_op(op)
     corner, is_valid = _starts(writer, x, update.shape, starts, op.attrs)
+    if op in lowering.context.in_place.write_backs:
+        return _written_back(lowering, op, x, corner)
     is_fixed = is_valid == _TRUE and not any(map(variables_of, corner)) and op.inputs[1].type.is_static
     # One pass that writes all of a new array beats a pass for the update and another to put it in place.
     is_large = 2 * typical(update.size) >= typical(x.size) and bool(update.reads & x.reads or not isinstance(x, Stored))
@@ -164,6 +174,8 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
     shape = taken_shape(op.inputs[0], op.inputs[2:], axis)
     if 0 in shape:
         return x
+    if op in lowering.context.in_place.write_backs:
+        return _written_back(lowering, op, x, (0,) * axis + _places(x, arrays, (), op.attrs)[0])
     spread = broadcast_shapes(array.shape for array in arrays)
     if is_small(x.shape) and is_small(shape):
         indices = [array.broadcast(spread) for array in arrays]

@@ -9,6 +9,7 @@ scatter a sum of its own. `axes` has the ops' access maps, `groups` finds what c
 group and a size, and `emission` makes the `tiles` op. A tile's own ops are then tiled in turn.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -21,17 +22,20 @@ from jaxtrans.loops.tiles.groups import Graph
 _DEEPEST_NEST = 2
 
 
-def in_tiles(module: Module, target: Target) -> Module:
-    """`module` with `tiles` ops wherever the cost model expects a gain."""
-    functions = {key: replace(f, body=_tiled(f.body, target)) for key, f in module.functions.items()}
-    main = replace(module.main, body=_tiled(module.main.body, target))
+def in_tiles(module: Module, target: Target, in_place: Container[Op[Any]] = ()) -> Module:
+    """`module` with `tiles` ops wherever the cost model expects a gain.
+
+    The ops `in_place` stay out of them: each changes a few elements of an array, all of which the tiles would write.
+    """
+    functions = {key: replace(f, body=_tiled(f.body, target, in_place)) for key, f in module.functions.items()}
+    main = replace(module.main, body=_tiled(module.main.body, target, in_place))
     return replace(module, main=main, functions=functions)
 
 
-def _tiled(region: Region, target: Target, depth: int = 0) -> Region:
+def _tiled(region: Region, target: Target, in_place: Container[Op[Any]], depth: int = 0) -> Region:
     if depth == _DEEPEST_NEST or not any(map(is_large, region.walk())):
         return region
-    graph = Graph(region)
+    graph = Graph(region, in_place)
     for seed in filter(is_large, graph.seeds()):
         choices = [(*Model(group, target).best(), group) for group in graph.groups(seed)]
         gain, size, group = max(choices, key=lambda choice: choice[0], default=(0, 0, None))
@@ -41,7 +45,7 @@ def _tiled(region: Region, target: Target, depth: int = 0) -> Region:
     def inside(op: Op[Any]) -> Op[Any]:
         is_tile = op.name == "tiles"
         regions = tuple(
-            _tiled(inner, replace(target, threads=False) if is_tile else target, depth + is_tile)
+            _tiled(inner, replace(target, threads=False) if is_tile else target, in_place, depth + is_tile)
             for inner in op.regions
         )
         return replace(op, regions=regions) if regions else op

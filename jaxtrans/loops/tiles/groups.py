@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,7 @@ def lengths(axis: Axis) -> set[int]:
 class Graph:
     """The ops of a region, with their neighbours."""
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, left_out: Container[Op[Any]]) -> None:
         self.ops = list(region.ops)
         self._makers = {y: op for op in region.ops for y in op.outputs}
         self._users: dict[Value, list[Op[Any]]] = defaultdict(list)
@@ -49,7 +49,7 @@ class Graph:
             for value in dict.fromkeys(op.uses):
                 self._users[value].append(op)
         self._results = set(region.results)
-        self._taken: set[Op[Any]] = set()
+        self._taken = {op for op in region.ops if op in left_out}
         self._tried: set[tuple[Op[Any], object, int]] = set()
         self._place = 0
 

@@ -25,11 +25,18 @@ static bool is_main_thread() {
   return PyThread_get_thread_ident() == main;
 }
 
+static bool raises_keyboard_interrupt() {
+  const pybind11::module_ signal = pybind11::module_::import("signal");
+  return signal.attr("getsignal")(SIGINT).is(signal.attr("default_int_handler"));
+}
+
 // Returns `call()`, without the GIL. If Ctrl-C cuts it short and Python's handler raises nothing, it starts again.
+// A call that overwrites its arguments cannot, so it runs to its end unless the handler is sure to raise.
 template <class Call>
-int run(Watch* watch, const Call& call) {
+int run(Watch* watch, const Call& call, bool can_restart) {
   const bool is_handled = is_main_thread() && sigaction(SIGINT, nullptr, &previous) == 0 &&
-                          previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN;
+                          previous.sa_handler != SIG_DFL && previous.sa_handler != SIG_IGN &&
+                          (can_restart || raises_keyboard_interrupt());
   if (!is_handled) {
     const pybind11::gil_scoped_release unlocked;
     return call();
@@ -49,7 +56,7 @@ int run(Watch* watch, const Call& call) {
   }
   const bool is_void = flag >= 2;
   if (flag && PyErr_CheckSignals() != 0) throw pybind11::error_already_set();
-  return is_void ? run(watch, call) : status;
+  return is_void ? run(watch, call, can_restart) : status;
 }
 
 }  // namespace jt::interrupt

@@ -11,7 +11,7 @@ PYBIND11_MODULE(jaxtrans_caller, module) {
 
   py::class_<Kernel>(module, "Kernel", py::module_local())
       .def(py::init<py::object, std::uintptr_t, const Signature&, const Signature&, std::vector<py::object>,
-                    std::size_t, py::tuple, py::object, py::type, bool, std::uintptr_t>())
+                    std::size_t, py::tuple, py::object, py::type, bool, std::uintptr_t, Aliases>())
       .def("call", &Kernel::call)
       .def("call_sized", &Kernel::call_sized)
       .def("bind", [bound_type](py::object kernel, py::tuple in_spec, py::object out_spec, py::object fallback,

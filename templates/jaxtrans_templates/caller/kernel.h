@@ -4,16 +4,19 @@
 
 #include "interrupt.h"
 #include "leaf.h"
+#include "overlap.h"
 
 namespace caller {
 
 using Entry = int (*)(const void* const* inputs, void* const* outputs, const std::int64_t* dims, void* workspace);
 using Signature = std::vector<std::pair<Shape, py::object>>;
+// The position of a result, and that of the argument whose memory it may take.
+using Aliases = std::vector<std::pair<std::size_t, std::size_t>>;
 
 struct Kernel {
   Kernel(py::object library, std::uintptr_t address, const Signature& input_types, const Signature& output_types,
          std::vector<py::object> weights, std::size_t workspace_bytes, py::tuple messages, py::object error_type,
-         py::type jax_array_type, bool release_gil, std::uintptr_t watch_address)
+         py::type jax_array_type, bool release_gil, std::uintptr_t watch_address, Aliases aliases)
       : library(std::move(library)),
         entry(reinterpret_cast<Entry>(address)),
         weights(std::move(weights)),
@@ -22,11 +25,18 @@ struct Kernel {
         error_type(std::move(error_type)),
         jax_array_type(std::move(jax_array_type)),
         release_gil(release_gil),
-        watch(reinterpret_cast<jt::interrupt::Watch*>(watch_address)) {
+        watch(reinterpret_cast<jt::interrupt::Watch*>(watch_address)),
+        aliases(std::move(aliases)) {
     for (const auto& [shape, dtype] : input_types) inputs.emplace_back(shape, dtype);
     for (const auto& [shape, dtype] : output_types) outputs.emplace_back(shape, dtype);
     for (const py::object& weight : this->weights) {
       if (!PyArray_Check(weight.ptr())) throw py::type_error("a weight must be a NumPy array");
+    }
+    for (const auto& [result, argument] : this->aliases) {
+      const bool exist = result < outputs.size() && argument < inputs.size();
+      if (!exist || !outputs[result].is_array_like(inputs[argument])) {
+        throw py::value_error("a result can take the memory only of an array of its own type");
+      }
     }
   }
 
@@ -52,6 +62,7 @@ struct Kernel {
   py::type jax_array_type;
   bool release_gil;
   jt::interrupt::Watch* watch;  // null if the kernel has no while loop
+  Aliases aliases;
 };
 
 // An uninitialized array that is on the stack when it is short.
@@ -80,6 +91,7 @@ class Call {
       : kernel_(kernel),
         weak_types_(weak_types),
         inputs_(kernel.inputs.size() + kernel.weights.size()),
+        sources_(kernel.inputs.size()),
         outputs_(kernel.outputs.size()),
         results_(kernel.outputs.size()),
         scalars_(kernel.inputs.size() + kernel.outputs.size()),
@@ -99,7 +111,7 @@ class Call {
       if (is_int && !kernel_.inputs[position].is_integer()) return false;
     }
     // Another thread may drop the value from its list or dict while the kernel runs.
-    hold(Py_NewRef(value));
+    sources_[position] = hold(Py_NewRef(value));
     return true;
   }
 
@@ -117,16 +129,18 @@ class Call {
     for (std::size_t i = 0; i < kernel_.weights.size(); ++i) {
       inputs_[kernel_.inputs.size() + i] = array_data(kernel_.weights[i].ptr());
     }
+    std::fill_n(results_.data(), kernel_.outputs.size(), nullptr);
+    const bool is_in_place = !kernel_.aliases.empty() && take_donated(output_shapes);
     for (std::size_t i = 0; i < kernel_.outputs.size(); ++i) {
       const LeafType& type = kernel_.outputs[i];
       const Shape& shape = output_shapes ? output_shapes[i] : type.shape();
-      results_[i] = shape.empty() ? nullptr : hold(type.new_array(shape).release().ptr());
+      if (!results_[i] && !shape.empty()) results_[i] = hold(type.new_array(shape).release().ptr());
       outputs_[i] = results_[i] ? array_data(results_[i]) : output_scalar(i).bytes;
     }
     const Buffer workspace(workspace_bytes);
     const auto call = [&] { return kernel_.entry(inputs_.data(), outputs_.data(), dims, workspace.data()); };
     PyThreadState* const thread = kernel_.release_gil && !kernel_.watch ? PyEval_SaveThread() : nullptr;
-    const int status = kernel_.watch ? jt::interrupt::run(kernel_.watch, call) : call();
+    const int status = kernel_.watch ? jt::interrupt::run(kernel_.watch, call, !is_in_place) : call();
     if (thread) PyEval_RestoreThread(thread);
     if (status != 0) raise(status);
   }
@@ -147,6 +161,32 @@ class Call {
   Scalar& output_scalar(std::size_t position) { return scalars_[kernel_.inputs.size() + position]; }
   PyObject* hold(PyObject* owned) { return held_[held_count_++] = owned; }
 
+  // Makes a result of each donated NumPy array that may be written to, and that no other argument overlaps. The
+  // kernel copies the others. Returns whether there is any.
+  bool take_donated(const Shape* output_shapes) {
+    std::vector<jt::Extent> extents;
+    extents.reserve(kernel_.inputs.size());
+    for (std::size_t i = 0; i < kernel_.inputs.size(); ++i) extents.emplace_back(inputs_[i], bytes_of(sources_[i]));
+    const std::vector<bool> is_shared = jt::overlapping(extents);
+    bool has_taken = false;
+    for (const auto& [result, argument] : kernel_.aliases) {
+      if (is_shared[argument] || !PyArray_CheckExact(sources_[argument])) continue;
+      auto* const array = reinterpret_cast<PyArrayObject*>(sources_[argument]);
+      const Shape& shape = output_shapes ? output_shapes[result] : kernel_.outputs[result].shape();
+      if (PyArray_ISWRITEABLE(array) && std::equal(shape.begin(), shape.end(), PyArray_DIMS(array))) {
+        results_[result] = sources_[argument];
+        has_taken = true;
+      }
+    }
+    return has_taken;
+  }
+
+  // None for a scalar, which has memory of its own.
+  static std::size_t bytes_of(PyObject* source) {
+    if (PyArray_CheckExact(source)) return PyArray_NBYTES(reinterpret_cast<PyArrayObject*>(source));
+    return PyMemoryView_Check(source) ? PyMemoryView_GET_BUFFER(source)->len : 0;
+  }
+
   // A view waits for the array to be computed, and keeps its memory alive even if the array is deleted or donated.
   bool set_jax_input(std::size_t position, PyObject* value) {
     if (!PyObject_TypeCheck(value, reinterpret_cast<PyTypeObject*>(kernel_.jax_array_type.ptr()))) return false;
@@ -157,7 +197,8 @@ class Call {
       PyErr_Clear();
       return false;
     }
-    inputs_[position] = kernel_.inputs[position].read(*PyMemoryView_GET_BUFFER(hold(view)));
+    sources_[position] = hold(view);
+    inputs_[position] = kernel_.inputs[position].read(*PyMemoryView_GET_BUFFER(view));
     if (!inputs_[position] || !weak_types_) return inputs_[position] != nullptr;
     static PyObject* const weak_type = PyUnicode_InternFromString("weak_type");
     static PyObject* const aval = PyUnicode_InternFromString("aval");
@@ -177,6 +218,7 @@ class Call {
   const Kernel& kernel_;
   const char* const weak_types_;
   SmallArray<const void*> inputs_;
+  SmallArray<PyObject*> sources_;  // what each argument was read from
   SmallArray<void*> outputs_;
   SmallArray<PyObject*> results_;  // null for a scalar
   SmallArray<Scalar> scalars_;

@@ -51,6 +51,10 @@ class LeafType {
 
   bool is_integer() const { return PyDataType_ISINTEGER(descr()); }
 
+  bool is_array_like(const LeafType& other) const {
+    return !shape_.empty() && shape_ == other.shape_ && PyArray_EquivTypes(descr(), other.descr());
+  }
+
   bool fits(const npy_intp* sizes, std::size_t rank) const {
     const auto same = [](npy_intp expected, npy_intp size) { return expected == size || expected == any_size; };
     return std::equal(shape_.begin(), shape_.end(), sizes, sizes + rank, same);

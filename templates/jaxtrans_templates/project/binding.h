@@ -12,6 +12,7 @@
 #include "jaxtrans/buffer.h"
 #include "jaxtrans/interrupt.h"
 #include "jaxtrans/kernel.h"
+#include "jaxtrans/overlap.h"
 
 namespace jt::binding {
 
@@ -103,6 +104,7 @@ class Input {
   }
 
   const void* data() const { return array_.data(); }
+  const py::array& array() const { return array_; }
 
  private:
   Shape shape() const { return Shape(array_.shape(), array_.shape() + array_.ndim()); }
@@ -143,6 +145,26 @@ inline py::array output(const char* dtype_name, const Shape& shape) {
   return py::array(type, shape, buffer.release()->data(), owner);
 }
 
+// The results that take the memory of donated arguments.
+class Donations {
+ public:
+  explicit Donations(const std::vector<Input>& inputs) : inputs_(inputs) {
+    std::vector<Extent> extents;
+    for (const Input& input : inputs) extents.emplace_back(input.data(), size_t(input.array().nbytes()));
+    is_shared_ = overlapping(extents);
+  }
+
+  // The argument itself, if it may be written to and no other overlaps it. The program copies any other.
+  py::array output(size_t position, const char* dtype_name, const Shape& shape) const {
+    const py::array& array = inputs_[position].array();
+    return array.writeable() && !is_shared_[position] ? array : binding::output(dtype_name, shape);
+  }
+
+ private:
+  const std::vector<Input>& inputs_;
+  std::vector<bool> is_shared_;
+};
+
 // An array, or a NumPy scalar if it has no axes.
 inline py::object result(const py::array& array) { return array.ndim() ? py::object(array) : array[py::tuple()]; }
 
@@ -152,12 +174,12 @@ using Entry = int(const void* const*, void* const*, const int64_t*, void*);
 
 inline void call(Entry* entry, const char* (*message)(int), size_t workspace_bytes,
                  const std::vector<const void*>& inputs, std::vector<py::array>& outputs,
-                 const std::vector<int64_t>& sizes) {
+                 const std::vector<int64_t>& sizes, bool has_donations = false) {
   std::vector<void*> pointers;
   for (py::array& array : outputs) pointers.push_back(array.mutable_data());
   const Buffer workspace(workspace_bytes);
   const auto run = [&] { return entry(inputs.data(), pointers.data(), sizes.data(), workspace.data()); };
-  if (const int status = interrupt::run(jaxtrans_watch, run)) {
+  if (const int status = interrupt::run(jaxtrans_watch, run, !has_donations)) {
     throw std::runtime_error(message(status) ? message(status) : "failed with status " + std::to_string(status));
   }
 }
