@@ -7,14 +7,17 @@ import os
 import random
 
 import jax
+import numpy as np
 import pytest
 from support.agreement import assert_close
 from support.cpp import run_sanitized
+from support.donating_programs import DonatingProgram
 from support.exact_programs import ExactProgram
 
 import jaxtrans
 from jaxtrans.loops import machine
 from jaxtrans.loops.tiles.costs import Model
+from jaxtrans_cpp import CppBackend
 
 # In 827 XLA loses a NaN; 1798 has a residual that no op makes.
 LONG_RUN = os.environ.get("JAXTRANS_SEEDS")
@@ -24,15 +27,19 @@ OP_BY_OP = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_yn
 FIRST_OPTIONS = {4332: OP_BY_OP}
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_exact_program(seed, monkeypatch, tmp_path):
-    program = ExactProgram(seed)
+def use_machine(program, seed, monkeypatch):
     for name, value in program.machine.items():
         monkeypatch.setattr(machine, name, value)
     if "L2_CACHE" in program.machine:
         # Any group may be tiled by any size, whatever it costs.
         luck = random.Random(seed)
         monkeypatch.setattr(Model, "_gain", lambda self, size: 1e12 * (luck.random() - 0.3))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_exact_program(seed, monkeypatch, tmp_path):
+    program = ExactProgram(seed)
+    use_machine(program, seed, monkeypatch)
     with jax.enable_x64(program.kind.dtype == "float64"):
         function = jax.jit(program.function)
         given = [x.copy() for x in program.arguments]
@@ -49,5 +56,34 @@ def test_exact_program(seed, monkeypatch, tmp_path):
             want = program.expected(function, **OP_BY_OP)
             assert_close(results, [want] * len(results), 0, 0)
         assert_close(given, program.arguments, 0)
+    if seed % 50 == 0:
+        jax.clear_caches()
+
+
+@pytest.mark.parametrize("seed", SEEDS if LONG_RUN else range(1, 7))
+def test_donating_program(seed, monkeypatch, tmp_path):
+    program = DonatingProgram(seed)
+    use_machine(program, seed, monkeypatch)
+    monkeypatch.setattr(CppBackend, "flat_ops", 0 if seed % 3 else CppBackend.flat_ops)
+    function = jax.jit(program.function)
+    want = program.expected(function)
+    for target in ("cpp",):
+        emitted = jaxtrans.transpile(
+            function, *program.types, target=target, name="subject", donate_argnums=program.donated
+        )
+        aliases = emitted._emitted.lowered.aliases
+        given, fixed = (jax.tree.map(np.copy, program.arguments) for _ in range(2))
+        got = emitted(*given)
+        assert_close(got, want, 0, 0)
+        results = jax.tree.leaves(got)
+        for position, (before, after) in enumerate(zip(*map(jax.tree.leaves, (program.arguments, given)))):
+            sharing = [k for k, result in enumerate(results) if np.shares_memory(result, after)]
+            assert sharing == [k for k in aliases if aliases[k] == position]
+            assert sharing or np.array_equal(before, after)
+        for array in jax.tree.leaves(fixed):
+            array.flags.writeable = False
+        assert_close((emitted(*fixed), fixed), (want, program.arguments), 0, 0)
+    if seed % 10 == 0:
+        assert_close(run_sanitized(emitted, fixed, want, tmp_path, program.sizes, aliases.items()), want, 0, 0)
     if seed % 50 == 0:
         jax.clear_caches()

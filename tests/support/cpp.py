@@ -30,6 +30,7 @@ int main() {
   for (size_t bytes : input_bytes) inputs[count++] = read_exactly(bytes);
   count = 0;
   for (size_t bytes : output_bytes) outputs[count++] = malloc(bytes);
+  %(aliases)s
   void* workspace = malloc(%(name)s_workspace_bytes(%(sizes)s));
   const int status = %(name)s_entry(inputs, outputs, sizes + 1, workspace);
   count = 0;
@@ -56,13 +57,18 @@ def compile_files(folder, *arguments, compiler=None):
     assert result.returncode == 0, result.stderr[:3000]
 
 
-def run_sanitized(program, arguments, want, folder, sizes=()):
-    """Runs a saved program with every array, and the workspace, in a heap block of exactly its size."""
+def run_sanitized(program, arguments, want, folder, sizes=(), aliases=()):
+    """Runs a saved program with every array, and the workspace, in a heap block of exactly its size.
+
+    `aliases` has the positions of each result and argument that get one block.
+    """
     program.save(folder / "subject.cpp", overwrite=True)
     weights = [np.fromfile(path, np.uint8) for path in folder.glob("subject.weights")]
     inputs, (results, tree) = [*map(np.asarray, jax.tree.leaves(arguments)), *weights], jax.tree.flatten(want)
     lists = {"inputs": [x.nbytes for x in inputs], "outputs": [y.nbytes for y in results], "sizes": sizes}
-    driver = _DRIVER % {"name": program.name, **{key: ", ".join(map(str, numbers)) for key, numbers in lists.items()}}
+    texts = {key: ", ".join(map(str, numbers)) for key, numbers in lists.items()}
+    shared = " ".join(f"free(outputs[{k}]), outputs[{k}] = inputs[{given}];" for k, given in aliases)
+    driver = _DRIVER % {"name": program.name, "aliases": shared, **texts}
     (folder / "main.cpp").write_text('#include "subject.cpp"\n' + driver)
     compile_files(folder, "-O2", "-pthread", "-fopenmp-simd", *SANITIZERS, "main.cpp", "-o", "main")
     result = subprocess.run([folder / "main"], input=b"".join(x.tobytes() for x in inputs), capture_output=True)
