@@ -46,14 +46,10 @@ class Example:
 
 @dataclass(frozen=True)
 class CallContext:
-    """How a compiled function is called, and what must hold beside its arguments' shapes and dtypes."""
+    """How a compiled function is called."""
 
     is_flat: bool = False
     """Whether it takes the leaves as its arguments, and returns a tuple of leaves."""
-    weak_types: Sequence[bool] | None = None
-    """Whether each leaf has to be weakly typed, as Python's numbers are, or must not be. An int is then no float."""
-    settings: Sequence[tuple[Any, object]] = ()
-    """With `weak_types`: JAX's settings, each with the very object that its `value` has to be."""
 
 
 class Backend(ABC):
@@ -126,7 +122,7 @@ class Backend(ABC):
     def accelerate_in(
         self, context: CallContext, loaded: Callable[..., Any], fallback: Callable[..., Any]
     ) -> Callable[..., Any]:
-        """As `accelerate`, for large trees and for `jaxtrans.jit`. A call in another context goes to `fallback` too."""
+        """As `accelerate`, for trees with classes in them, which jaxtrans flattens first."""
         return fallback
 
     def example_files(self, module: Module, example: Example) -> Mapping[str, str | bytes]:
@@ -134,7 +130,10 @@ class Backend(ABC):
         return {}
 
     def as_jax(self, module: Module, loaded: Callable[..., Any]) -> Callable[..., Any]:
-        """`loaded` as a function from flat JAX arrays to a list of them that works under `jax.jit` and `jax.vmap`."""
+        """`loaded` as a function from flat JAX arrays to a list of them that XLA calls directly, on the CPU.
+
+        It works under `jax.jit` and `jax.vmap`. Without it, `jaxtrans.jit` calls `loaded` through a host callback.
+        """
         raise UnsupportedError("this target cannot run inside JAX; as_jax() needs the cpp target")
 
 

@@ -86,4 +86,4 @@ class CppBackend(Backend):
     def accelerate_in(
         self, context: CallContext, loaded: Callable[..., Any], fallback: Callable[..., Any]
     ) -> Callable[..., Any]:
-        return loaded.bind(fallback, context) if isinstance(loaded, Loaded) else fallback
+        return loaded.bind(fallback, context.is_flat) if isinstance(loaded, Loaded) else fallback

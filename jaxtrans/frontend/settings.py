@@ -54,11 +54,6 @@ class Settings:
             yield
 
 
-def meaningful_settings() -> list[Any]:
-    """JAX's objects for those that `Settings` holds. The `value` of each is the one here and now."""
-    return [getattr(jax, name) for name in _MEANINGFUL]
-
-
 def x64_enabled() -> bool:
     """Whether JAX's 64-bit mode is on, here and now."""
     return bool(jax.enable_x64.value)

@@ -7,7 +7,7 @@ import jax
 
 from jaxtrans.backend import Backend, CallContext
 from jaxtrans.driver.pipeline import Emitted
-from jaxtrans.errors import ArgumentError, ProgramError
+from jaxtrans.errors import ProgramError
 from jaxtrans.frontend.settings import x64_enabled
 from jaxtrans.ir import leaf_paths, map_tree
 from jaxtrans.runtime.frozen import FrozenLayout
@@ -52,20 +52,7 @@ class Caller:
     def call(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the loaded function like the original."""
         options = {self._communicator: kwargs.pop(self._communicator)} if self._communicator in kwargs else {}
-        return self.call_flat(self._trace.arguments.flatten(args, kwargs, self._layouts), **options)
-
-    def call_through(
-        self, shortcut: Callable[..., Any], fallback: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Runs a flat `shortcut`. A call of another structure, or one that it declines, goes to `fallback`."""
-        try:
-            leaves = shortcut(*self._trace.arguments.flatten(args, kwargs, self._layouts))
-        except ArgumentError:
-            leaves = None
-        return fallback(*args, **kwargs) if leaves is None else self._unflatten(leaves)
-
-    def call_flat(self, arguments: Sequence[Any], /, **options: Any) -> Any:
-        """The same, for what a call has in the arrays' places."""
+        arguments = self._trace.arguments.flatten(args, kwargs, self._layouts)
         leaves = self._shortcut(*arguments) if self._shortcut and not options else None
         if leaves is None:
             arrays = self._converted(arguments, self._stand_in) if self._stand_in else self._convert(arguments)

@@ -34,15 +34,15 @@ def pick(model):
 
 
 def warmed(model):
-    jitted = jaxtrans.jit(pick)
-    assert [jitted(model).tolist() for _ in range(4)] == [[3, 1]] * 4
-    return jitted
+    program = jaxtrans.transpile(pick, model, target="cpp")
+    assert [program(model).tolist() for _ in range(4)] == [[3, 1]] * 4
+    return program
 
 
 def test_it_is_flattened_once_and_not_kept_alive():
     model = Model(jnp.float32([1, 2, 3]), np.array([2, 0]))
-    jitted, count, weights = warmed(model), len(FLATTENED), weakref.ref(model.weights)
-    assert jitted(model).tolist() == [3, 1] and len(FLATTENED) == count
+    program, count, weights = warmed(model), len(FLATTENED), weakref.ref(model.weights)
+    assert program(model).tolist() == [3, 1] and len(FLATTENED) == count
     del model
     gc.collect()
     assert weights() is None
@@ -51,14 +51,19 @@ def test_it_is_flattened_once_and_not_kept_alive():
 @pytest.mark.parametrize("container", [np.array, list])
 @pytest.mark.parametrize(
     "change",
-    [
-        lambda model: model.weights.fill(7),
-        lambda model: model.order.__setitem__(0, 1),
-        lambda model: object.__setattr__(model, "weights", np.float32([4, 5, 6])),
-    ],
+    [lambda model: model.weights.fill(7), lambda model: object.__setattr__(model, "weights", np.float32([4, 5, 6]))],
 )
 def test_a_change_in_place_is_seen(container, change):
     model = Model(np.float32([1, 2, 3]), container([2, 0]))
-    jitted = warmed(model)
+    program = warmed(model)
     change(model)
-    assert jitted(model).tolist() == pick(model).tolist() != [3, 1]
+    assert program(model).tolist() == pick(model).tolist() != [3, 1]
+
+
+@pytest.mark.parametrize("container", [np.array, list])
+def test_a_static_value_that_changes_in_place_is_refused(container):
+    model = Model(np.float32([1, 2, 3]), container([2, 0]))
+    program = warmed(model)
+    model.order[0] = 1
+    with pytest.raises(jaxtrans.ArgumentError):
+        program(model)

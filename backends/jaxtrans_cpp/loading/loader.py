@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxtrans import loops
-from jaxtrans.backend import CallContext, from_flat
+from jaxtrans.backend import from_flat
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, Type
 from jaxtrans.spmd.job import load_mpi
@@ -90,15 +90,13 @@ class Loaded:
             for result, shape, type_ in zip(results, shapes, self._outputs)
         ]
 
-    def bind(self, fallback: Callable[..., Any], context: CallContext | None = None) -> Callable[..., Any]:
+    def bind(self, fallback: Callable[..., Any], is_flat: bool = False) -> Callable[..., Any]:
         """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""
         if self._size_names or any(map(_is_float0, self._inputs + self._outputs)):
             return fallback
-        if context and context.is_flat:
-            return self._kernel.bind(
-                tuple(range(len(self._inputs))), tuple(range(len(self._outputs))), fallback, context
-            )
-        return self._kernel.bind(self._signature.arguments, self._signature.result, fallback, context)
+        if is_flat:
+            return self._kernel.bind(tuple(range(len(self._inputs))), tuple(range(len(self._outputs))), fallback)
+        return self._kernel.bind(self._signature.arguments, self._signature.result, fallback)
 
 
 def _is_float0(type_: Type) -> bool:

@@ -21,7 +21,6 @@ import numpy as np
 import pybind11
 from numpy.typing import DTypeLike, NDArray
 
-from jaxtrans.backend import CallContext
 from jaxtrans.errors import ArgumentError, BuildError, MissingToolError, ProgramError
 from jaxtrans_cpp.building import toolchain
 from jaxtrans_cpp.loading import blas, pool
@@ -60,16 +59,13 @@ class Kernel:
         )
         return results
 
-    def bind(
-        self, in_spec: tuple[Any, ...], out_spec: Any, fallback: Callable[..., Any], context: CallContext | None = None
-    ) -> Callable[..., Any]:
+    def bind(self, in_spec: tuple[Any, ...], out_spec: Any, fallback: Callable[..., Any]) -> Callable[..., Any]:
         """A compiled function from pytrees to a pytree, for a kernel without symbolic dimensions.
 
         A spec is nested dicts, lists, tuples and None around leaf positions; `in_spec` stands for the positional
         arguments. A call that does not match it exactly goes, unchanged, to `fallback`.
         """
-        demands = (bytes(context.weak_types), context.settings) if context and context.weak_types is not None else None
-        bound: Callable[..., Any] = self._compiled.bind(in_spec, out_spec, fallback, demands)
+        bound: Callable[..., Any] = self._compiled.bind(in_spec, out_spec, fallback)
         return bound
 
     def _prepare(self, leaves: Sequence[object]) -> tuple[NDArray[Any], ...]:

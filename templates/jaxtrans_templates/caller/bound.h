@@ -4,35 +4,23 @@
 
 #include <structmember.h>
 
-#include <optional>
-
 #include "tree.h"
 
 namespace caller {
 
-// For each input, whether it is weakly typed; and objects whose `value` must be the one beside them.
-using Context = std::optional<std::pair<std::string, std::vector<std::pair<py::object, py::object>>>>;
-
 class Binding {
  public:
-  Binding(py::object kernel, py::handle in_spec, py::handle out_spec, Context context)
+  Binding(py::object kernel, py::handle in_spec, py::handle out_spec)
       : owner_(std::move(kernel)),
         kernel_(owner_.cast<const Kernel&>()),
         arguments_(parse(in_spec, kernel_.inputs.size(), true)),
-        results_(parse(out_spec, kernel_.outputs.size(), false)),
-        context_(std::move(context)) {
-    if (context_ && context_->first.size() != kernel_.inputs.size()) throw py::value_error("a weak type is missing");
+        results_(parse(out_spec, kernel_.outputs.size(), false)) {
     kernel_.require_fixed_sizes();
   }
 
   // The result, or a null object if the arguments do not match.
   py::object try_call(PyObject* const* arguments, std::size_t count) const {
-    static PyObject* const value = PyUnicode_InternFromString("value");
-    for (std::size_t i = 0; context_ && i < context_->second.size(); ++i) {
-      const auto& [setting, expected] = context_->second[i];
-      if (!own(PyObject_GetAttr(setting.ptr(), value)).is(expected)) return {};
-    }
-    Call call(kernel_, context_ ? context_->first.data() : nullptr);
+    Call call(kernel_);
     if (!arguments_.flatten_items(arguments, count, call)) return {};
     call.run();
     return results_.unflatten(call);
@@ -49,7 +37,6 @@ class Binding {
   py::object owner_;
   const Kernel& kernel_;
   Tree arguments_, results_;
-  Context context_;
 };
 
 struct Bound {

@@ -14,8 +14,7 @@ PYBIND11_MODULE(jaxtrans_caller, module) {
                     std::size_t, py::tuple, py::object, py::type, bool, std::uintptr_t, Aliases>())
       .def("call", &Kernel::call)
       .def("call_sized", &Kernel::call_sized)
-      .def("bind", [bound_type](py::object kernel, py::tuple in_spec, py::object out_spec, py::object fallback,
-                                Context context) {
-        return make_bound(bound_type, std::make_unique<Binding>(kernel, in_spec, out_spec, std::move(context)), fallback);
+      .def("bind", [bound_type](py::object kernel, py::tuple in_spec, py::object out_spec, py::object fallback) {
+        return make_bound(bound_type, std::make_unique<Binding>(kernel, in_spec, out_spec), fallback);
       });
 }

@@ -86,10 +86,8 @@ class SmallArray {
 // One call: set every input, run, then take the results.
 class Call {
  public:
-  // With `weak_types`, each input must be weakly typed just if this says so.
-  explicit Call(const Kernel& kernel, const char* weak_types = nullptr)
+  explicit Call(const Kernel& kernel)
       : kernel_(kernel),
-        weak_types_(weak_types),
         inputs_(kernel.inputs.size() + kernel.weights.size()),
         sources_(kernel.inputs.size()),
         outputs_(kernel.outputs.size()),
@@ -105,11 +103,6 @@ class Call {
   bool set_input(std::size_t position, PyObject* value) {
     inputs_[position] = kernel_.inputs[position].read(value, scalars_[position]);
     if (!inputs_[position]) return set_jax_input(position, value);
-    if (weak_types_) {
-      const bool is_int = PyLong_CheckExact(value);
-      if (weak_types_[position] != (is_int || PyFloat_CheckExact(value))) return false;
-      if (is_int && !kernel_.inputs[position].is_integer()) return false;
-    }
     // Another thread may drop the value from its list or dict while the kernel runs.
     sources_[position] = hold(Py_NewRef(value));
     return true;
@@ -199,11 +192,7 @@ class Call {
     }
     sources_[position] = hold(view);
     inputs_[position] = kernel_.inputs[position].read(*PyMemoryView_GET_BUFFER(view));
-    if (!inputs_[position] || !weak_types_) return inputs_[position] != nullptr;
-    static PyObject* const weak_type = PyUnicode_InternFromString("weak_type");
-    static PyObject* const aval = PyUnicode_InternFromString("aval");
-    const py::object type = own(PyObject_GetAttr(value, aval));
-    return weak_types_[position] == (own(PyObject_GetAttr(type.ptr(), weak_type)).ptr() == Py_True);
+    return inputs_[position] != nullptr;
   }
 
   [[noreturn]] void raise(int status) const {
@@ -216,7 +205,6 @@ class Call {
   }
 
   const Kernel& kernel_;
-  const char* const weak_types_;
   SmallArray<const void*> inputs_;
   SmallArray<PyObject*> sources_;  // what each argument was read from
   SmallArray<void*> outputs_;

@@ -49,7 +49,6 @@ class LeafType {
   const Shape& shape() const { return shape_; }
   bool is_symbolic() const { return std::count(shape_.begin(), shape_.end(), any_size) != 0; }
 
-  bool is_integer() const { return PyDataType_ISINTEGER(descr()); }
 
   bool is_array_like(const LeafType& other) const {
     return !shape_.empty() && shape_ == other.shape_ && PyArray_EquivTypes(descr(), other.descr());
