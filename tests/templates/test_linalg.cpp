@@ -161,7 +161,30 @@ void check_all() {
   }
 }
 
+// These span several strips and leaves of the blocked routines.
+template <class T>
+void check_large() {
+  check_cholesky<T>(211);
+  for (const auto& [m, n] : {std::pair<Index, Index>{205, 205}, {110, 40}, {40, 215}}) {
+    check_lu<T>(Matrix::from(m, n, random<T>(m * n)), 1);
+  }
+  for (int flags = 0; flags < 8; ++flags) check_triangular_solve<T>(101, 99, flags);
+}
+
+// The second block is 1e-12 of the first, and its eigenvalues keep all their digits.
+template <class T>
+void check_eigenvalues_of_mixed_scales() {
+  const T a[] = {2e12, 1e12, 0, 0, 1e12, 2e12, 0, 0, 0, 0, 2, 1, 0, 0, 1, 2}, expected[] = {1, 3, 1e12, 3e12};
+  T values[4];
+  jt::eigenvalues(4, a, true, values, Scratch<T>(5 * 16 + 50 * 4 + 8).data());
+  for (Index i = 0; i < 4; ++i) expect(std::abs(values[i] / expected[i] - 1) < tolerance<T>(1, 1), "mixed scales", i, i);
+}
+
 int main() {
+  check_large<float>();
+  check_large<double>();
+  check_eigenvalues_of_mixed_scales<float>();
+  check_eigenvalues_of_mixed_scales<double>();
   check_all<float>();
   check_all<double>();
   check_all<jt::Complex<float>>();

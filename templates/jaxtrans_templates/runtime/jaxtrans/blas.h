@@ -91,6 +91,12 @@ inline const Library library = {};
 
 #endif
 
+#if defined(JAXTRANS_LINK_BLAS) || defined(JAXTRANS_CONNECT_BLAS)
+inline constexpr bool is_expected = true;
+#else
+inline constexpr bool is_expected = false;
+#endif
+
 template <class T>
 JT_INLINE Function address(Routine routine) {
   return library.routines[routine][(Element<T>::is_complex ? 2 : 0) + (sizeof(RealOf<T>) == sizeof(double) ? 1 : 0)];

@@ -9,7 +9,7 @@
 namespace jt {
 namespace dense {
 
-// Jacobi's methods converge quadratically, usually within ten sweeps.
+// Jacobi's method converges quadratically, usually within ten sweeps.
 inline constexpr int max_sweeps = 100;
 
 template <class R>
@@ -141,31 +141,34 @@ inline void set_identity(Index n, T* a) {
   for (Index i = 0; i < n; ++i) a[i * n + i] = number<T>(1);
 }
 
-// The lower triangle of a row-major matrix. False if it is not positive definite.
+// The lower triangle of a matrix whose rows lie `step` apart. False if it is not positive definite.
 template <class T>
-inline bool potrf(Index n, T* a) {
+inline bool potrf(Index n, T* a, Index step) {
   for (Index j = 0; j < n; ++j) {
-    T* const row = a + j * n;
+    T* const row = a + j * step;
     const RealOf<T> rest = re(row[j]) - re(dot(j, row, row));
     if (rest <= 0) return false;
     const RealOf<T> diagonal = root(rest);
     row[j] = number<T>(diagonal);
-    for (Index i = j + 1; i < n; ++i) a[i * n + j] = over(a[i * n + j] - dot(j, row, a + i * n), diagonal);
+    for (Index i = j + 1; i < n; ++i) a[i * step + j] = over(a[i * step + j] - dot(j, row, a + i * step), diagonal);
   }
   return true;
 }
 
+// The columns lie `step` apart.
 template <class T>
-inline void getrf(Index m, Index n, T* a, int32_t* pivots) {
+inline void getrf(Index m, Index n, T* a, Index step, int32_t* pivots) {
   for (Index j = 0; j < least(m, n); ++j) {
-    T* const column = a + j * m;
+    T* const column = a + j * step;
     Index best = j;
     for (Index i = j + 1; i < m; ++i) best = size(column[i]) > size(column[best]) ? i : best;
     pivots[j] = static_cast<int32_t>(best + 1);
-    exchange(n, a + j, a + best, m);
+    exchange(n, a + j, a + best, step);
     const T pivot = column[j];
     for (Index i = j + 1; i < m && size(pivot) != 0; ++i) column[i] = column[i] / pivot;
-    for (Index c = j + 1; c < n; ++c) subtract_multiple(m - j - 1, a[c * m + j], column + j + 1, a + c * m + j + 1);
+    for (Index c = j + 1; c < n; ++c) {
+      subtract_multiple(m - j - 1, a[c * step + j], column + j + 1, a + c * step + j + 1);
+    }
   }
 }
 
@@ -180,18 +183,23 @@ inline void reflect(Index m, Index j, const T* v, T tau, Index columns, T* a) {
   }
 }
 
+// As larfg: gives the tau of the reflection that leaves only a real v[0], and keeps its vector in the rest of v.
+template <class T>
+inline T make_reflection(Index count, T* v) {
+  if (largest(count - 1, v + 1) == 0 && im(v[0]) == 0) return T{};
+  const RealOf<T> scale = normalize(count, v), length = norm(count, v);
+  const RealOf<T> beta = __builtin_signbit(re(v[0])) ? length : -length;
+  const T head = v[0] - number<T>(beta);
+  for (Index i = 1; i < count; ++i) v[i] = v[i] / head;
+  v[0] = number<T>(beta * scale);
+  return over(head, -beta);
+}
+
 template <class T>
 inline void geqrf(Index m, Index n, T* a, T* taus) {
   for (Index j = 0; j < least(m, n); ++j) {
     T* const v = a + j * m;
-    taus[j] = T{};
-    if (largest(m - j - 1, v + j + 1) == 0 && im(v[j]) == 0) continue;
-    const RealOf<T> scale = normalize(m - j, v + j), length = norm(m - j, v + j);
-    const RealOf<T> beta = __builtin_signbit(re(v[j])) ? length : -length;
-    const T head = v[j] - number<T>(beta);
-    taus[j] = over(head, -beta);
-    for (Index i = j + 1; i < m; ++i) v[i] = v[i] / head;
-    v[j] = number<T>(beta * scale);
+    taus[j] = make_reflection(m - j, v + j);
     reflect(m, j, v, conjugate(taus[j]), n - j - 1, v + m);
   }
 }
@@ -248,40 +256,6 @@ inline void sort_values(Index n, R* values, bool ascending, Moved moved) {
     exchange(1, values + i, values + best);
     moved(i, best);
   }
-}
-
-// Jacobi's method on a full Hermitian matrix, which it destroys. False if it does not converge.
-template <class T>
-inline bool eigen(Index n, T* a, T* vectors, RealOf<T>* values) {
-  using Real = RealOf<T>;
-  if (!all_finite(n * n, a)) return false;
-  const Real scale = normalize(n * n, a);
-  set_identity(n, vectors);
-  for (Index i = 0; i < n; ++i) values[i] = re(a[i * n + i]);
-  bool rotated = true;
-  for (int sweep = 0; sweep < max_sweeps && rotated; ++sweep) {
-    rotated = false;
-    for (Index p = 0; p < n; ++p) {
-      for (Index q = p + 1; q < n; ++q) {
-        const Real limit = epsilon<Real> / 2 * root(size(values[p])) * root(size(values[q]));
-        if (size(a[q * n + p]) <= limit + smallest<Real> / epsilon<Real>) continue;
-        rotated = true;
-        const Rotation<T> rotation(values[p], values[q], a[q * n + p]);
-        rotation.apply(n, a + p * n, a + q * n);
-        rotation.apply(n, vectors + p * n, vectors + q * n);
-        values[p] -= rotation.shift;
-        values[q] += rotation.shift;
-        a[q * n + p] = a[p * n + q] = T{};
-        for (Index i = 0; i < n; ++i) {
-          a[i * n + p] = conjugate(a[p * n + i]);
-          a[i * n + q] = conjugate(a[q * n + i]);
-        }
-      }
-    }
-  }
-  for (Index i = 0; i < n; ++i) values[i] *= scale;
-  sort_values(n, values, true, [&](Index i, Index j) { exchange(n, vectors + i * n, vectors + j * n); });
-  return !rotated;
 }
 
 // One-sided Jacobi on a[m, n] with m >= n, so that a = u diag(values) v^H. u replaces a, and has `u_columns` columns:

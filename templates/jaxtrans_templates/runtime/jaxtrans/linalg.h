@@ -5,9 +5,11 @@
 #define JAXTRANS_LINALG_H
 
 #include "jaxtrans/blas.h"
+#include "jaxtrans/blocked.h"
 #include "jaxtrans/config.h"
 #include "jaxtrans/dense.h"
 #include "jaxtrans/threads.h"
+#include "jaxtrans/tridiagonal.h"
 
 namespace jt {
 namespace dense {
@@ -71,6 +73,50 @@ inline void substitute(Index n, const T* a, Index row_step, Index column_step, b
   }
 }
 
+// The next three choose among LAPACK, the blocked routines and plain loops.
+template <class T>
+inline bool factor_cholesky(Index n, T* l) {
+  if (n > small_side && blas::takes<T>(blas::potrf, n)) return run_lapack<T>(blas::potrf, n * n, 'U', n, l, n);
+  if constexpr (blocked::serves<T>) {
+    if (n > blocked::least_side) return blocked::potrf(n, l);
+  }
+  return potrf(n, l, n);
+}
+
+template <class T>
+inline void factor_lu(Index m, Index n, T* columns, int32_t* pivots) {
+  if (least(m, n) > small_side && blas::takes<T>(blas::getrf, m, n)) {
+    run_lapack<T>(blas::getrf, m * n, m, n, columns, m, pivots);
+    return;
+  }
+  if constexpr (blocked::serves<T>) {
+    if (least(m, n) > blocked::least_side) return blocked::getrf(m, n, columns, m, pivots);
+  }
+  getrf(m, n, columns, m, pivots);
+}
+
+template <class T>
+inline void solve_in_place(Index m, Index n, const T* a, T* x, bool left_side, bool lower, bool transpose_a,
+                           bool unit_diagonal) {
+  const Index side = left_side ? m : n;
+  if (side > small_side && blas::takes<T>(blas::trsm, m, n)) {
+    const RealOf<T> one[2] = {1, 0};
+    return run<T>(blas::trsm, m * n, left_side ? 'R' : 'L', lower ? 'U' : 'L', transpose_a ? 'T' : 'N',
+                  unit_diagonal ? 'U' : 'N', n, m, one, a, side, x, n);
+  }
+  // On the right side, each row of x solves the transposed system.
+  const bool flips = transpose_a == left_side;
+  const Index row_step = flips ? 1 : side, column_step = flips ? side : 1;
+  if constexpr (blocked::serves<T>) {
+    const blocked::Triangle<T> triangle = {side, {a, row_step, column_step}, lower != flips, unit_diagonal};
+    const gemm::View<T> rows = {x, n, 1};
+    if (side > small_side) return blocked::solve(triangle, left_side ? n : m, left_side ? rows : rows.transposed());
+  }
+  for (Index i = 0; i < (left_side ? 1 : m); ++i) {
+    substitute(side, a, row_step, column_step, lower != flips, unit_diagonal, left_side ? n : 1, x + i * n);
+  }
+}
+
 }  // namespace dense
 
 // l[n, n] with l l^H = a, from the lower triangle of a; zero above the diagonal, else NaN unless a is positive definite.
@@ -81,8 +127,7 @@ JT_NOINLINE void cholesky(Index n, const T* a, T* l) {
   for (Index i = 0; i < n; ++i) {
     for (Index j = 0; j < n; ++j) l[i * n + j] = j <= i ? a[i * n + j] : T{};
   }
-  const bool done = n > small_side && blas::takes<T>(blas::potrf, n) ? run_lapack<T>(blas::potrf, n * n, 'U', n, l, n)
-                                                                     : potrf(n, l);
+  const bool done = factor_cholesky(n, l);
   for (Index i = 0; i < n && !done; ++i) fill_nan(i + 1, l + i * n);
 }
 
@@ -92,11 +137,7 @@ JT_NOINLINE void lu(Index m, Index n, const T* a, T* factors, int32_t* pivots, i
   using namespace dense;
   T* const columns = static_cast<T*>(scratch);
   transpose(m, n, a, columns);
-  if (least(m, n) > small_side && blas::takes<T>(blas::getrf, m, n)) {
-    run_lapack<T>(blas::getrf, m * n, m, n, columns, m, pivots);
-  } else {
-    getrf(m, n, columns, pivots);
-  }
+  factor_lu(m, n, columns, pivots);
   transpose(n, m, columns, factors);
   for (Index i = 0; i < m; ++i) permutation[i] = static_cast<int32_t>(i);
   for (Index i = 0; i < least(m, n); ++i) {
@@ -111,20 +152,8 @@ template <class T>
 JT_NOINLINE void triangular_solve(Index m, Index n, const T* a, const T* b, T* x, bool left_side, bool lower,
                                   bool transpose_a, bool conjugate_a, bool unit_diagonal) {
   using namespace dense;
-  const Index side = left_side ? m : n;
   for (Index i = 0; i < m * n; ++i) x[i] = conjugate_a ? conjugate(b[i]) : b[i];
-  if (side > small_side && blas::takes<T>(blas::trsm, m, n)) {
-    const RealOf<T> one[2] = {1, 0};
-    run<T>(blas::trsm, m * n, left_side ? 'R' : 'L', lower ? 'U' : 'L', transpose_a ? 'T' : 'N',
-           unit_diagonal ? 'U' : 'N', n, m, one, a, side, x, n);
-  } else {
-    // On the right side, each row of x solves the transposed system.
-    const bool flips = transpose_a == left_side;
-    const Index width = left_side ? n : 1;
-    for (Index i = 0; i < (left_side ? 1 : m); ++i) {
-      substitute(side, a, flips ? 1 : side, flips ? side : 1, lower != flips, unit_diagonal, width, x + i * n);
-    }
-  }
+  solve_in_place(m, n, a, x, left_side, lower, transpose_a, unit_diagonal);
   if (conjugate_a) conjugate_all(m * n, x);
 }
 
@@ -184,7 +213,7 @@ JT_NOINLINE void eigh(Index n, const T* a, bool lower, T* vectors, RealOf<T>* va
       for (Index i = 0; i < n; ++i) work[j * n + i] = (i > j) == lower ? a[i * n + j] : conjugate(a[j * n + i]);
       work[j * n + j] = number<T>(re(a[j * n + j]));
     }
-    done = eigen(n, work, columns, values);
+    done = eigen(n, work, vectors ? columns : nullptr, values, work + n * n);
   }
   if (vectors) done ? transpose(n, n, columns, vectors) : fill_nan(n * n, vectors);
   if (!done) fill_nan(n, values);

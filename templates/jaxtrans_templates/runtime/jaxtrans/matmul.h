@@ -217,8 +217,12 @@ struct Kernels {
     }
   }
 
+  static JT_INLINE void negate(Index count, T* x) {
+    for (Index i = 0; i < count; i += lanes) store(x + i, -load(x + i));
+  }
+
   // Only b is copied, a block at a time; a is read where it lies.
-  static JT_NOINLINE void packed_block(const Product<T>& p) {
+  static JT_NOINLINE void packed_block(const Product<T>& p, bool subtracts) {
     alignas(64) T packed[pack_size];
     // Under few rows of a, the time goes into reading b, which is fastest in long runs.
     const bool streams_b = p.m <= thin_side && p.n > thin_side && p.b.column_step == 1;
@@ -230,6 +234,7 @@ struct Kernels {
       for (Index j = 0; j < p.n; j += stride) {
         const Index n = least(stride, p.n - j);
         pack(p.b.from(l, j), k, n, packed);
+        if (subtracts) negate(k * pieces(n, lanes) * lanes, packed);
         const Index next_j = j + n < p.n ? j + n : 0, next_l = next_j ? l : l + k;
         Prefetcher next;
         if (next_l < p.k) next = {p.b.from(next_l, next_j), least(depth, p.k - next_l), least(stride, p.n - next_j)};
@@ -240,9 +245,9 @@ struct Kernels {
             const View<const T> b = {packed + w * k, packed_width(n - w), 1};
             const Product<T> part = {m, least(panel, n - w), k, p.a.from(i, l), b, p.c.from(i, j + w)};
             if (part.n > lanes) {
-              (m > 4 ? tile<tile_rows, 2> : tile<4, 2>)(part, l > 0, next);
+              (m > 4 ? tile<tile_rows, 2> : tile<4, 2>)(part, subtracts || l > 0, next);
             } else {
-              tile<tile_rows, 1>(part, l > 0, next);
+              tile<tile_rows, 1>(part, subtracts || l > 0, next);
             }
           }
         }
@@ -262,13 +267,16 @@ struct Kernels {
     }
   }
 
-  // The blocks are sized so that the second-level cache keeps what is used again.
-  static void packed(const Product<T>& p) {
+  // Sets c to the product, or subtracts the product from it. The blocks are sized so that the second-level cache keeps
+  // what is used again.
+  static void update(const Product<T>& p, bool subtracts) {
     const Index rows = p.n <= thin_side || p.k <= thin_side ? p.m : 240, columns = 1024;
     for (Index j = 0; j < p.n; j += columns) {
-      for (Index i = 0; i < p.m; i += rows) packed_block(p.part(i, rows, j, columns));
+      for (Index i = 0; i < p.m; i += rows) packed_block(p.part(i, rows, j, columns), subtracts);
     }
   }
+
+  static void packed(const Product<T>& p) { update(p, false); }
 
   // For a few columns of b, when the rows of a and the columns of b are contiguous: four dot products at a time.
   static JT_NOINLINE void dots(const Product<T>& p) {
