@@ -11,6 +11,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE A
 endif()
 
 include(CheckCXXCompilerFlag)
+include("${CMAKE_CURRENT_LIST_DIR}/variants.cmake")
 
 # Adds the first of the flags that the compiler takes, if `condition`, a generator expression, holds.
 function(_jaxtrans_add_flag target scope condition)
@@ -61,6 +62,7 @@ endfunction()
 function(_jaxtrans_configure target scope)
   if(JAXTRANS_NATIVE)
     _jaxtrans_add_flags(${target} ${scope} 1 native)
+    _jaxtrans_add_flags(${target} ${scope} 1 vectors)
   endif()
   # Unrolling makes code larger, which a microcontroller cannot afford.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT CMAKE_SYSTEM_NAME STREQUAL "Generic")
@@ -81,7 +83,8 @@ function(_jaxtrans_add_program name)
   cmake_parse_arguments(PARSE_ARGV 1 has "WEIGHTS" "RANKS" "")
   set(folder "${CMAKE_CURRENT_SOURCE_DIR}")
 
-  add_library(${name} ${name}.cpp)
+  add_library(${name})
+  _jaxtrans_add_source(${name} ${name}.cpp)
   add_library(${name}::${name} ALIAS ${name})
   target_include_directories(${name} PUBLIC "$<BUILD_INTERFACE:${folder}>")
   _jaxtrans_configure(${name} PRIVATE)

@@ -245,7 +245,7 @@ def test_ctrl_c_stops_an_endless_loop_on_every_thread(tmp_path, form):
 )
 def test_a_saved_folder_has_threads_without_openmp(tmp_path, compiler, option, has_threads):
     cpp(lambda x: x / 3, np.zeros(1 << 20, np.float32)).save(tmp_path, example=False)
-    options = [option, "-DBUILD_SHARED_LIBS=ON", f"-DCMAKE_CXX_COMPILER={compiler}"]
+    options = [option, "-DJAXTRANS_VARIANTS=OFF", "-DBUILD_SHARED_LIBS=ON", f"-DCMAKE_CXX_COMPILER={compiler}"]
     subprocess.run(["cmake", "-B", "build", *options], cwd=tmp_path, check=True)
     subprocess.run(["cmake", "--build", "build"], cwd=tmp_path, check=True)
     imported = subprocess.check_output(["nm", "-Du", tmp_path / "build/libsubject.so"], text=True)

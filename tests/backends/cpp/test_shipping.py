@@ -2,7 +2,6 @@
 
 import os
 import runpy
-import subprocess
 import sys
 import sysconfig
 import textwrap
@@ -14,13 +13,13 @@ import numpy as np
 import pytest
 from support import ROOT
 from support.agreement import normal
+from support.cmake import STRICT, build, passed_tests, run
 from support.cpp import compile_files
 
 from jaxtrans import transpile
 
 CALLERS = ROOT / "examples" / "callers"
 COMMAND = Path(sysconfig.get_path("scripts"), "jaxtrans")
-STRICT = "-DCMAKE_CXX_FLAGS=-Wall -Wextra -Werror"
 
 SCALAR = """
     import jax.numpy as jnp
@@ -48,22 +47,6 @@ KALMAN = """
             return (mean + gain @ surprise, spread - gain @ see @ spread), cost
         return jax.lax.scan(step, (jnp.zeros(4), jnp.eye(4)), readings)[1].sum()
 """
-
-
-def run(*command, cwd=None, status=0):
-    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == status, (result.stdout + result.stderr)[-4000:]
-    return result.stdout + result.stderr
-
-
-def build(folder, *options, source="."):
-    run("cmake", "-S", source, "-B", "build", *options, cwd=folder)
-    return run("cmake", "--build", "build", cwd=folder)
-
-
-def passed_tests(folder):
-    output = run("ctest", "--test-dir", "build", "--output-on-failure", "--no-tests=error", cwd=folder)
-    return output.count(" Passed ")
 
 
 def layer(seed, name):
