@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.ir import Module, Op, leaf_paths, map_tree, sizes
+from jaxtrans.weights_file import WeightsFile
 
 __all__ = ["INTERFACE_VERSION", "Backend", "CallContext", "Example", "Output", "from_flat"]
 
@@ -22,7 +23,7 @@ class Output:
 
     source: str
     """The main file, which is saved as the program's name plus the backend's suffix."""
-    side_files: Mapping[str, str | bytes] = field(default_factory=dict)
+    side_files: Mapping[str, str | bytes | WeightsFile] = field(default_factory=dict)
     """What the main file needs, by path relative to it: headers, weights."""
     project_files: Mapping[str, str | bytes] = field(default_factory=dict)
     """What is added when a whole folder is saved: build scripts, bindings."""
@@ -42,6 +43,8 @@ class Example:
     results: list[Any]
     allowances: list[Any]
     """For each element of each result, how far from it a correct value may lie; infinite where any value will do."""
+    period: int = 0
+    """If not 0, a long argument may repeat this many elements over and over."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,10 @@ class Backend(ABC):
     @property
     def lifts_weights(self) -> bool:
         """Whether it wants `Module.functional`, in which closed-over weights are parameters."""
+        return False
+
+    def stores_weights(self, sizes: Sequence[int]) -> bool:
+        """Whether closed-over arrays are to be `Weight`s, not constants. `sizes` counts each variable's elements."""
         return False
 
     def stand_in(self, leaf: Any) -> Any:

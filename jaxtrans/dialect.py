@@ -1,12 +1,12 @@
 """The interface for a target that emits Python. docs/backends.md is the guide to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.python import mpi, rules
-from jaxtrans.emit.python.constants import array_text, is_native, number_text
+from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_text, is_native, number_text
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript
 from jaxtrans.emit.python.file import OPTIONS, emit_file, load_function
 from jaxtrans.emit.python.printer import Block, Printer, Rule, indented
@@ -47,6 +47,9 @@ class Dialect(Backend):
     suffix = ".py"
     language = "python"
     default_options: ClassVar[Mapping[str, object]] = OPTIONS
+
+    def stores_weights(self, sizes: Sequence[int]) -> bool:
+        return bool(self.options.get("weights_file")) and max(sizes, default=0) > LARGEST_LITERAL
 
     def supports(self, op: Op[Any]) -> bool:
         condition = self.printer.conditions.get(op.name)

@@ -3,10 +3,11 @@
 The library cannot read float8 into NumPy, and it copies every array that it writes.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import ml_dtypes
@@ -34,6 +35,7 @@ _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 _METADATA = "__metadata__"
 _LENGTH_BYTES = 8
 _CACHE_LINE = 64
+_KEY_DIGITS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,7 +73,7 @@ class WeightsFile:
             with safetensors.safe_open(path, "numpy"):
                 data = np.asarray(np.memmap(path, np.uint8, "r"))
         except safetensors.SafetensorError as error:
-            raise ValueError(f"it is damaged, or is not a safetensors file ({error})") from None
+            raise ValueError(f"it is truncated or damaged, or is not a safetensors file ({error})") from None
         start = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
         header = json.loads(data[_LENGTH_BYTES:start].tobytes())
         metadata, arrays = header.pop(_METADATA, None) or {}, {}
@@ -81,6 +83,17 @@ class WeightsFile:
             first, end = entry["data_offsets"]
             arrays[name] = data[start + first : start + end].view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
         return cls(arrays, metadata)
+
+
+def home_of(path: Path) -> Path:
+    """The file that holds the arrays of a weights file: the one that it links to, or else itself."""
+    return path.with_name(PurePath(WeightsFile.read(path).metadata.get(LINK, path.name)).name)
+
+
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
+    """Memory that starts at a cache line. JAX reads such an array in place."""
+    room = np.empty(count + _CACHE_LINE, np.uint8)
+    return room[-room.ctypes.data % _CACHE_LINE :][:count]
 
 
 def as_stored(array: NDArray[Any]) -> NDArray[Any]:
@@ -99,3 +112,10 @@ def description(array: NDArray[Any]) -> dict[str, Any]:
 def compact_json(value: object) -> str:
     """As the safetensors library writes it."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
+def constant_key(array: NDArray[Any]) -> str:
+    """The name of an array that is part of a program's code. Only a file with these very elements has it."""
+    digest = hashlib.sha256(compact_json(description(array)).encode())
+    digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    return f"constant.{digest.hexdigest()[:_KEY_DIGITS]}"

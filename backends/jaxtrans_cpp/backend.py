@@ -1,7 +1,7 @@
 """The backend's entry points."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from jaxtrans.backend import Backend, CallContext, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
 from jaxtrans_cpp.codegen import runtime, solvers
+from jaxtrans_cpp.codegen.constants import MOST_WRITTEN_ELEMENTS
 from jaxtrans_cpp.codegen.expressions import can_print
 from jaxtrans_cpp.codegen.source import Source, write
 from jaxtrans_cpp.codegen.spelling import TYPES
@@ -48,6 +49,10 @@ class CppBackend(Backend):
         tuning = {key: value for key, value in settings.items() if key not in solvers.INTEGERS}
         self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True, **tuning)
         self._source = functools.cache(self._write)
+
+    def stores_weights(self, sizes: Sequence[int]) -> bool:
+        """A solver's interface has no place for them."""
+        return self._solver is None and sum(sizes) > MOST_WRITTEN_ELEMENTS
 
     def supports(self, op: Op[Any]) -> bool:
         has_types = all(value.dtype.name in TYPES for value in (*op.inputs, *op.outputs))

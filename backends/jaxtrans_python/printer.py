@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from jaxtrans.dialect import Expr, Printer, Rule, array_text, call, indented, sequence
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
+from jaxtrans.ir import Global, Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
 from jaxtrans_python import arrays, control, elementwise, linalg, parallel, settings
 from jaxtrans_templates import TEMPLATES
 
@@ -43,9 +43,10 @@ if jax.__version_info__ < (0, 10, 2):
             else super().expr(value)
         )
 
-    def array_constant(self, constant: Constant) -> Expr:
+    def array_constant(self, constant: Global) -> Expr:
         """Arrays are made inside the function: at import, x64 may be off and the device not yet chosen."""
-        if constant.array.size <= _LARGEST_LOCAL_CONSTANT and constant.array.shape[-1] <= _LONGEST_LOCAL_ROW:
+        is_small = isinstance(constant, Constant) and constant.array.size <= _LARGEST_LOCAL_CONSTANT
+        if is_small and constant.array.shape[-1] <= _LONGEST_LOCAL_ROW:
             expr = call("jnp.array", array_text(constant.array, constant.dtype, "jnp"), self.dtype(constant.dtype))
         else:
             expr = call("jnp.asarray", super().array_constant(constant))

@@ -16,7 +16,7 @@ _FUNCTIONS = {
 
 def is_number(p: Printer, value: Value) -> bool:
     """Whether it is written as a Python number."""
-    return not value.shape if isinstance(value, Constant) else p.exprs[value].is_weak
+    return not value.shape if isinstance(value, Constant) else value in p.exprs and p.exprs[value].is_weak
 
 
 def _function(name: str) -> Rule:

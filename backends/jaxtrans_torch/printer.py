@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxtrans.dialect import SCAN, STATEMENTS, Block, Expr, Printer, Rule, call, indented, is_native
+from jaxtrans.dialect import SCAN, STATEMENTS, Block, Expr, Printer, Rule, call, indented, is_native, method
 from jaxtrans.dialect import rules as shared
 from jaxtrans.errors import UnsupportedError
-from jaxtrans.ir import Constant, CustomVjp, DType, Op, Type, Value, dtype_of
+from jaxtrans.ir import Global, Weight, Constant, CustomVjp, DType, Op, Type, Value, dtype_of
 from jaxtrans.ir import attrs as a
 from jaxtrans_templates import TEMPLATES
 from jaxtrans_torch import arrays, elementwise, indexing, library
@@ -97,8 +97,11 @@ class TorchPrinter(Printer):
             return Expr(f"torch.finfo(torch.float32).{'max' if value.array > 0 else 'min'}", is_weak=True)
         return super().weak(value)
 
-    def array_constant(self, constant: Constant) -> Expr:
+    def array_constant(self, constant: Global) -> Expr:
         """It is a NumPy array until a call tells its device."""
+        if isinstance(constant, Weight) and not is_native(constant.dtype):
+            bits = call("torch.as_tensor", self.file.stored(constant), device=self.device)
+            return method(bits, "view", self.dtype(constant.dtype))
         stored = constant if is_native(constant.dtype) else Constant(constant.array.astype(np.float32))
         return call(
             "torch.as_tensor", super().array_constant(stored), dtype=self.dtype(constant.dtype), device=self.device
@@ -131,11 +134,10 @@ class TorchPrinter(Printer):
         for weight in weights:
             if not is_native(weight.dtype):
                 raise UnsupportedError(f"a module cannot store {weight.dtype.name} weights; pass them as arguments")
-            self.file.weights[weight] = "/".join(map(str, ("weights", *weight.path)))
         name, given = self.function.name, self._parameters[:-1]
         kind = self.file.global_name("".join(word[:1].upper() + word[1:] for word in name.split("_")))
         function, this = self.file.global_name(f"{name}_functional"), self.block.namer.fresh("self")
-        registered = [f"_register({this}, WEIGHTS)"] * bool(weights)
+        registered = [call("_register", this, repr(weight.key), self.file.stored(weight)).text for weight in weights]
         result = call(function, *given, f"_parameters({this})")
         methods = [
             indented(f"def __init__({this}):", ["super().__init__()", *registered]),

@@ -1,6 +1,7 @@
 """Records one call of a program, for a test that has to run without JAX.
 
 It takes one XLA compilation: JAX runs the IR, with the weights as arguments and a limit on every while loop.
+A large call is recorded so that little has to be stored: its arguments repeat, and only some results count.
 """
 
 import itertools
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import NDArray
 
 from jaxtrans.backend import Example
 from jaxtrans.check import checker, factorizations
@@ -20,7 +22,7 @@ from jaxtrans.check.inputs import Input
 from jaxtrans.check.reference import Arrays
 from jaxtrans.check.rounding import INEXACT_OPS, float_limits
 from jaxtrans.driver.pipeline import Transformed
-from jaxtrans.ir import Constant, DType, Module, Op, Value
+from jaxtrans.ir import Global, Constant, DType, Module, Op, Value
 from jaxtrans.runtime.leaves import as_numpy
 from jaxtrans.spmd.shards import split_shards
 
@@ -29,15 +31,19 @@ _DISTURBED_RUNS = 8
 _ARGUMENT_ULPS = 8
 _RESULT_ULPS = 4
 _NOISE_SIZE = 61
+_MOST_WHOLE_ELEMENTS = 1 << 17
+# A prime, so that the rows of an array differ.
+_PERIOD = 4099
+_SAMPLE_SIZE = 2048
 
 
 def record(program: Transformed) -> Example | None:
     """None if JAX gives no result for any input that was tried."""
     with program.trace.settings.applied(), checker.quietly(program):
         runner, chosen = _Runner(split_shards(program.reference_module)), None
-        for given, limit, results in runner.runs(checker.inputs_of(program, 0)):
+        for given, limit, results in runner.runs(_repeating_first(checker.inputs_of(program, 0))):
             # All zeros, the usual example, would let much wrong code pass.
-            is_telling = not given.arrays or any(as_numpy(x).tobytes().strip(b"\0") for x in given.arrays)
+            is_telling = not given.arrays or any(_bytes_of(x).any() for x in given.arrays)
             is_good = is_telling and checker.are_finite(results)
             chosen = (given, limit, results) if is_good or not chosen else chosen
             if is_good:
@@ -45,20 +51,61 @@ def record(program: Transformed) -> Example | None:
         if chosen is None:
             return None
         given, limit, results = chosen
-        comparisons = [Comparison("", result, result, Tolerance()) for result in results]
+        arguments = list(map(as_numpy, given.arrays))
+        is_large = sum(result.size for result in results) > _MOST_WHOLE_ELEMENTS
+        samples = [_sample(result, arguments) if is_large else ... for result in results]
+        comparisons = [Comparison("", y[sample], y[sample], Tolerance()) for y, sample in zip(results, samples)]
         allowances = [
             each.allowance(each.want, allows_repairs=bool(program.rewrites) or program.is_sparse)
             for each in comparisons
         ]
         for moved in runner.disturbed_runs(given.arrays, 2 * limit):
-            spreads = (each.allowance(result, allows_repairs=False) for each, result in zip(comparisons, moved))
+            sampled = zip(comparisons, moved, samples)
+            spreads = (each.allowance(result[sample], allows_repairs=False) for each, result, sample in sampled)
             allowances = list(map(np.maximum, allowances, spreads))
-    return Example(list(map(as_numpy, given.arrays)), results, list(map(np.asarray, allowances)))
+    return Example(arguments, results, list(map(_for_all_elements, allowances, samples, results)), _PERIOD)
+
+
+def _repeating_first(inputs: Iterator[Input]) -> Iterator[Input]:
+    """Before a large input comes one in which each array repeats its first elements."""
+    for given in inputs:
+        if sum(x.size for x in given.arrays) > _MOST_WHOLE_ELEMENTS:
+            is_plain = [isinstance(x, np.ndarray) and x.size > _PERIOD for x in given.arrays]
+            arrays = [np.resize(x.flat[:_PERIOD], x.shape) if plain else x for x, plain in zip(given.arrays, is_plain)]
+            yield Input(given.origin, arrays, is_generated=True)
+        yield given
+
+
+def _sample(result: NDArray[Any], arguments: Arrays) -> Any:
+    """An index of elements from all over a result. Of updated state, it also takes some that have changed."""
+    if result.size <= _SAMPLE_SIZE or result.dtype == jax.dtypes.float0:
+        return ...
+    rng = np.random.default_rng(0)
+    chosen = [rng.integers(result.size, size=_SAMPLE_SIZE), [0, result.size - 1]]
+    for argument in arguments:
+        is_alike = (argument.shape, argument.dtype) == (result.shape, result.dtype)
+        if is_alike and 0 < np.count_nonzero(changes := argument != result) < result.size // 2:
+            chosen.append(rng.choice(np.flatnonzero(changes), _SAMPLE_SIZE))
+            break
+    return np.unravel_index(np.unique(np.concatenate(chosen)), result.shape)
+
+
+def _for_all_elements(allowance: NDArray[Any], sample: Any, result: NDArray[Any]) -> NDArray[Any]:
+    if sample is ...:
+        return np.asarray(allowance)
+    whole = np.full(result.shape, np.inf, np.float64 if result.real.itemsize == 8 else np.float32)
+    whole[sample] = allowance
+    return whole
+
+
+def _bytes_of(x: Any) -> NDArray[Any]:
+    array = np.ascontiguousarray(as_numpy(x))
+    return array.reshape(-1).view(np.uint8) if array.itemsize else np.zeros(0, np.uint8)
 
 
 class _Runner:
     def __init__(self, module: Module) -> None:
-        constants = {x: None for op in module.walk() for x in op.inputs if isinstance(x, Constant)}
+        constants = {x: None for op in module.walk() for x in op.inputs if isinstance(x, Global)}
         weights = [x for x in constants if x.array.size >= _SMALLEST_WEIGHT and x.dtype.kind != "float0"]
         self._weights = [jax.device_put(x.array) for x in weights]
         self._dtypes = [value.dtype for value in module.main.body.params]

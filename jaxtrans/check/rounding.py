@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxtrans.check.bounded import BoundedEvaluator
 from jaxtrans.check.factorizations import with_other_phases
-from jaxtrans.ir import OPS, Constant, DType, Module, Op, Value, dtype_of
+from jaxtrans.ir import Global, OPS, Constant, DType, Module, Op, Value, dtype_of
 
 _ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
 _SUMS = "reduce_sum reduce_prod cumsum cumprod dot conv window_sum"
@@ -89,7 +89,7 @@ class _Disturbed(BoundedEvaluator):
         # The order of a sum's terms is free, and a constant may have been folded with other rounding.
         inputs = [
             _nudge_unless_short(x, self._seed)
-            if _rounds(value.dtype) and (not OPS[op.name].elementwise or (isinstance(value, Constant) and value.shape))
+            if _rounds(value.dtype) and (not OPS[op.name].elementwise or (isinstance(value, Global) and value.shape))
             else x
             for value, x in zip(op.inputs, inputs)
         ]

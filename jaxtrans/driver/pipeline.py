@@ -13,9 +13,11 @@ from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.files import write_files
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend.marks import holds_stabilized_call
+from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.pullback import trace_pullback
 from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
+from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.legalize.repeats import stack_lists
@@ -114,10 +116,12 @@ def transform(
     mpi: bool = False,
     structure: bool = True,
     donated: Collection[int] = (),
+    fixed_weights: bool = False,
 ) -> Transformed:
     """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI.
 
-    `donated` has the positions of the flat arguments whose memory a result may take.
+    `donated` has the positions of the flat arguments whose memory a result may take. With `fixed_weights`, nobody will
+    replace what the function closes over, so all of it is constant.
     """
     if trace.lost_changes.affect_results:
         raise UnsupportedError(trace.lost_changes.message(trace.name))
@@ -131,29 +135,35 @@ def transform(
         pullback = transform(trace_pullback(trace), plain, stabilize=stabilize, structure=structure)
         function = transform(trace, plain, stabilize=stabilize, structure=structure, donated=donated)
         return replace(function, rewrites=pullback.rewrites, pullback=pullback)
-    program = _transformed(trace, backend, stabilize, passes, mpi, structure, lifts_weights=False)
-    program = _donating(program, donated)
+    steps = _Steps(stabilize, passes, mpi, structure, fixed_weights)
+    program = _donating(_transformed(trace, backend, steps, lifts_weights=False), donated)
     if backend.lifts_weights:
-        functional = _transformed(trace, backend, stabilize, passes, mpi, structure, lifts_weights=True)
+        functional = _transformed(trace, backend, steps, lifts_weights=True)
         return replace(program, functional=_donating(functional, donated))
     return program
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """What `transform` was asked for."""
+
+    stabilize: bool
+    passes: Sequence[Pass]
+    mpi: bool
+    structure: bool
+    fixed_weights: bool
 
 
 def _donating(program: Transformed, donated: Collection[int]) -> Transformed:
     return replace(program, module=with_aliases(program.module, donated))
 
 
-def _transformed(
-    trace: Trace,
-    backend: Backend,
-    stabilize: bool,
-    passes: Sequence[Pass],
-    mpi: bool,
-    structure: bool,
-    lifts_weights: bool,
-) -> Transformed:
+def _transformed(trace: Trace, backend: Backend, steps: _Steps, lifts_weights: bool) -> Transformed:
     # Passes have to see inside the library functions that a backend would rather keep whole.
-    idioms = frozenset[str]() if stabilize or passes else backend.idioms
+    idioms = frozenset[str]() if steps.stabilize or steps.passes else backend.idioms
+    pattern = None if steps.passes else getattr(trace.function, "__jaxtrans_pattern__", None)
+    # The user's passes and a sparse pattern may rely on any array's elements.
+    are_constants = steps.fixed_weights or bool(steps.passes) or pattern is not None
     module = translate(
         trace.jaxpr,
         trace.name,
@@ -163,22 +173,30 @@ def _transformed(
         lifts_weights=lifts_weights,
         idioms=idioms,
         closed_over=trace.closed_over,
-        builder=MaskKeeper if stabilize else Simplifier,
+        stored=None if are_constants else _stored_arrays(trace, backend),
+        builder=MaskKeeper if steps.stabilize else Simplifier,
     )
-    module = replace(module, pattern=None if passes else getattr(trace.function, "__jaxtrans_pattern__", None))
+    module = replace(module, pattern=pattern)
     sizes.definitions([value.type for value in module.main.body.params])
-    for user_pass in passes:
+    for user_pass in steps.passes:
         module = _apply(user_pass, module)
     reference_module = module
     rewrites: tuple[str, ...] = ()
-    if stabilize:
-        from jaxtrans.passes.stabilize import stabilize as apply_rewrites
+    if steps.stabilize:
+        from jaxtrans.passes.stabilize import stabilize
 
-        module, made = apply_rewrites(module)
+        module, made = stabilize(module)
         rewrites = tuple(map(str, made))
-    if mpi:
+    if steps.mpi:
         module = distribute(module)
-    return Transformed(trace, module, rewrites, reference_module, bool(passes), structure, is_stabilized=stabilize)
+    return Transformed(
+        trace, module, rewrites, reference_module, bool(steps.passes), steps.structure, is_stabilized=steps.stabilize
+    )
+
+
+def _stored_arrays(trace: Trace, backend: Backend) -> StoredArrays | None:
+    stored = StoredArrays(trace.closed_over or ClosedOver(None), trace.name)
+    return stored if backend.stores_weights(stored.sizes_in(trace.jaxpr)) else None
 
 
 def emit(program: Transformed, backend: Backend) -> Emitted:

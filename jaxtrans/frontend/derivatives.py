@@ -16,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.values import retrace
-from jaxtrans.ir import Constant, CustomJvp, CustomVjp, Function, Value
+from jaxtrans.ir import Global, Constant, CustomJvp, CustomVjp, Function, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
 
@@ -86,7 +86,7 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
 
 def _can_vary(step: Step, value: Value) -> bool:
     source = step.builder.unbroadcast(value)
-    return value.dtype.is_inexact and not (isinstance(source, Constant) or step.builder.match(source, "stop_gradient"))
+    return value.dtype.is_inexact and not (isinstance(source, Global) or step.builder.match(source, "stop_gradient"))
 
 
 def _inline_rule(step: Step, rule: version.Jaxpr, *params: Value) -> list[Value]:

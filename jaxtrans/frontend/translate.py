@@ -14,7 +14,8 @@ from jaxtrans.frontend.rules.primitives import RULES
 from jaxtrans.frontend.rules.rule import CannotTranslateError, Step, apply_rule
 from jaxtrans.frontend.translator import Translator
 from jaxtrans.frontend.values import type_of
-from jaxtrans.frontend.weights import Weights
+from jaxtrans.frontend.lifting import LiftedWeights
+from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Builder, Function, Module, Op, Signature, Value, rewrite
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.signature import leaf_paths
@@ -33,12 +34,14 @@ def translate(
     lifts_weights: bool = False,
     idioms: frozenset[str] = frozenset(),
     closed_over: ClosedOver | None = None,
+    stored: StoredArrays | None = None,
     builder: type[Simplifier] = Simplifier,
 ) -> Module:
     """The simplified IR of `jaxpr`. What has no translation stays in it as an op that `legalize` reports."""
     translator = Translator(translate_equation, builder, traces_jax, idioms)
     translator.keeps_rules |= has_autograd
-    translator.weights = Weights(closed_over) if lifts_weights and closed_over else None
+    translator.lifted = LiftedWeights(closed_over) if lifts_weights and closed_over else None
+    translator.stored = stored
     translator.closed_over = None if lifts_weights else closed_over
     names: dict[int, str] = {}
     for parameter in signature.parameters:
@@ -50,7 +53,7 @@ def translate(
     translator.names_in(version.opened(jaxpr), [param.name for param in params])
     main = Function(name, translator.body(jaxpr, params))
     name_loop_values(module := Module(main, signature, translator.functions))
-    module = remove_dead_code(translator.weights.lifted(module) if translator.weights else module)
+    module = remove_dead_code(translator.lifted.lifted(module) if translator.lifted else module)
     ops = list(module.walk())
     if any(op.name == "guard" for op in ops):
         module = rewrite(module, _guard_to_check)

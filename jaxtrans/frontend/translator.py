@@ -17,7 +17,8 @@ from jaxtrans.frontend.jaxprs import inlined_size
 from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.names.source import Sources
 from jaxtrans.frontend.values import type_of
-from jaxtrans.frontend.weights import Weights
+from jaxtrans.frontend.lifting import LiftedWeights
+from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Constant, Function, Region, Shape, Span, Value
 from jaxtrans.simplify.simplifier import Simplifier, compact
 
@@ -41,7 +42,8 @@ class Translator:
         self._translate_equation = translate_equation
         self.traces_jax = traces_jax
         self.keeps_rules = traces_jax
-        self.weights: Weights | None = None
+        self.lifted: LiftedWeights | None = None
+        self.stored: StoredArrays | None = None
         self._idioms = idioms
         self.functions: dict[str, Function] = {}
         # Functions that the user did not write as such, which are not worth keeping for one call.
@@ -185,7 +187,9 @@ class Translator:
             return self.builder.op("wrap_key", [self._constant(data, jax.typeof(data))], type_)
         if 0 in type_.shape or type_.dtype.kind == "float0":
             return self.builder.broadcast(Constant(np.zeros((), type_.dtype.numpy)), type_.shape)
-        if self.weights and (weight := self.weights.parameter_for(array, type_)):
+        if self.lifted and (parameter := self.lifted.parameter_for(array, type_)):
+            return parameter
+        if self.stored and (weight := self.stored.value_for(self.builder, array, type_, name)):
             return weight
         if not type_.shape:
             return Constant(np.asarray(array).astype(type_.dtype.numpy))

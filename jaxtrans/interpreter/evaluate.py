@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.interpreter.semantics import RULES, Node, as_array
-from jaxtrans.ir import Constant, Module, Op, Region, Value, dims, sizes
+from jaxtrans.ir import Global, Constant, Module, Op, Region, Value, dims, sizes
 from jaxtrans.ir import attrs as a
 from jaxtrans.spmd.shards import split_shards
 
@@ -93,7 +93,7 @@ class Evaluator:
 
 def read(wanted: Iterable[Value], values: Mapping[Value, Any]) -> list[Any]:
     """The arrays behind constants and computed values."""
-    return [value.array if isinstance(value, Constant) else values[value] for value in wanted]
+    return [value.array if isinstance(value, Global) else values[value] for value in wanted]
 
 
 def _cond(node: Node, index: Any) -> Any:

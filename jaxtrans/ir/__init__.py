@@ -9,12 +9,14 @@ from jaxtrans.ir.nodes import (
     CustomJvp,
     CustomVjp,
     Function,
+    Global,
     Module,
     Op,
     Pattern,
     Region,
     Span,
     Value,
+    Weight,
 )
 from jaxtrans.ir.ops import MPI_OPS, OPS, REDUCTIONS
 from jaxtrans.ir.printer import show
@@ -35,6 +37,7 @@ __all__ = [
     "DType",
     "Dim",
     "Function",
+    "Global",
     "Module",
     "Op",
     "Parameter",
@@ -47,6 +50,7 @@ __all__ = [
     "Tree",
     "Type",
     "Value",
+    "Weight",
     "attrs",
     "broadcast_shapes",
     "dims",

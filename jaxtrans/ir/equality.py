@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
-from jaxtrans.ir.nodes import Constant, Function, Region, Value
+from jaxtrans.ir.nodes import Weight, Constant, Function, Region, Value
 
 
 def fingerprint(region: Region, functions: Mapping[str, Function], numbers: dict[Value, int]) -> Hashable:
@@ -17,7 +17,12 @@ def fingerprint(region: Region, functions: Mapping[str, Function], numbers: dict
         return tuple(value.type for value in values)
 
     def use(values: Sequence[Value]) -> Hashable:
-        return tuple((x.type, x.array.tobytes()) if isinstance(x, Constant) else numbers[x] for x in values)
+        return tuple(map(identity, values))
+
+    def identity(value: Value) -> Hashable:
+        if isinstance(value, Constant):
+            return value.type, value.array.tobytes()
+        return value if isinstance(value, Weight) else numbers[value]
 
     parts = [define(region.params)]
     for op in region.ops:

@@ -87,16 +87,39 @@ class Value:
         return f"<{self.name or 'value'}: {self.type}>"
 
 
-class Constant(Value):
-    """A value known in advance, from a scalar to a weight matrix. No op defines it, and any region may use it."""
+class Global(Value):
+    """An array that the program carries. No op defines it, and any region may use it."""
 
-    __slots__ = ("array", "path")
+    __slots__ = ("array",)
 
     def __init__(self, array: ArrayLike, dtype: DType | None = None, name: str | None = None) -> None:
         self.array: NDArray[Any] = np.asarray(array, dtype.numpy if dtype else None)
-        # For a weight of a closed-over tree: the tree's name, and the keys that lead to it.
-        self.path: tuple[str | int, ...] = ()
         super().__init__(Type(self.array.shape, dtype_of(self.array.dtype)), name)
+
+
+class Constant(Global):
+    """A value known in advance, from a scalar to a large table. A pass may rely on its elements."""
+
+    __slots__ = ()
+
+
+class Weight(Global):
+    """An array in the program's weights file. Another checkpoint's may replace it, so no pass may rely on its elements.
+
+    Only a backend that `stores_weights` sees one.
+    """
+
+    __slots__ = ("path",)
+
+    def __init__(self, array: ArrayLike, path: tuple[str | int, ...], name: str | None = None) -> None:
+        super().__init__(array, name=name)
+        # The user's variable, and the keys that lead from it to the array.
+        self.path = path
+
+    @property
+    def key(self) -> str:
+        """What the file calls it."""
+        return "/".join(map(str, self.path))
 
 
 @dataclass(eq=False, slots=True)
@@ -134,10 +157,10 @@ class Region:
 
     @cached_property
     def captures(self) -> tuple[Value, ...]:
-        """The values of enclosing regions that this one uses, without constants, in order of first use."""
+        """The values of enclosing regions that this one uses, without globals, in order of first use."""
         defined = {*self.params, *(output for op in self.ops for output in op.outputs)}
         used = dict.fromkeys([*(value for op in self.ops for value in op.uses), *self.results])
-        return tuple(value for value in used if value not in defined and not isinstance(value, Constant))
+        return tuple(value for value in used if value not in defined and not isinstance(value, Global))
 
     def walk(self) -> Iterator[Op[Any]]:
         """Every op, those of nested regions too, each before its own regions."""
@@ -231,8 +254,8 @@ class Module:
     result and the cotangents of the other parameters."""
     functional: Module | None = None
     """For a backend that `lifts_weights`: the program with its closed-over weights as its last parameter."""
-    weights: tuple[Constant, ...] | None = None
-    """Of such a program: the leaves of that parameter, each with its `path`."""
+    weights: tuple[Weight, ...] | None = None
+    """Of such a program: the leaves of that parameter."""
     aliases: Mapping[int, int] = field(default_factory=dict)
     """From the position of a result to that of the donated parameter, of the same type, whose memory it may take."""
     is_outline: bool = False

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from jaxtrans.ir.dims import Symbolic
-from jaxtrans.ir.nodes import Constant, Module, Op, Region, Value
+from jaxtrans.ir.nodes import Weight, Constant, Module, Op, Region, Value
 
 _LARGEST_SHOWN_CONSTANT = 8
 
@@ -51,6 +51,8 @@ class _Printer:
             count = self._counts[stem]
             self._counts[stem] += 1
             self._names[value] = f"%{stem}.{count}" if stem and count else f"%{stem or count}"
+        if isinstance(value, Weight):
+            return f"weight {self._names[value]}: {value.type}"
         return f"constant {self._names[value]}: {value.type}" if isinstance(value, Constant) else self._names[value]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced, taken_shape
-from jaxtrans.ir.nodes import Constant, Module, Op, Region, Value
+from jaxtrans.ir.nodes import Global, Constant, Module, Op, Region, Value
 from jaxtrans.ir.ops import COMPARISONS, OPS
 from jaxtrans.ir.signature import leaf_paths
 from jaxtrans.ir.types import BOOL, Type, broadcast_shapes
@@ -39,7 +39,7 @@ def _verify_region(module: Module, region: Region, visible: set[Value], defined:
 
     def use(values: Iterable[Value], user: str) -> None:
         for value in values:
-            if value not in visible and not isinstance(value, Constant):
+            if value not in visible and not isinstance(value, Global):
                 raise TranspileError(f"invalid IR: {user} uses {value}, which is not defined there")
 
     define(region.params)

@@ -61,7 +61,9 @@ def _transpile(part: Part, mark: Mark, backend: Backend) -> Emitted:
     with stage(f"Translating {mark}"):
         traced = trace(part.jaxpr, name=str(mark))
         with traced.settings.applied():
-            return emit(transform(traced, backend, stabilize=mark.request.stabilize, donated=part.donated), backend)
+            stabilize = mark.request.stabilize
+            program = transform(traced, backend, stabilize=stabilize, donated=part.donated, fixed_weights=True)
+            return emit(program, backend)
 
 
 def _write_archive(emitted: Emitted, path: Path) -> None:

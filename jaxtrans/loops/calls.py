@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Builder, Function, Module, Op, Region, Value
+from jaxtrans.ir import Weight, Builder, Function, Module, Op, Region, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.legalize.repeats import stack_lists
 from jaxtrans.loops import machine
@@ -26,7 +26,8 @@ def with_procedures(module: Module, target: Target) -> Module:
     has_state = target.in_place and _has_state(module)
 
     def keeps(loop: Op[a.Repeat], pieces: int) -> bool:
-        return target.choices and (pieces > _MOST_STACKED_PIECES or (has_state and _may_update_items(loop)))
+        has_weights = any(isinstance(item, Weight) for item in loop.inputs[loop.attrs.carries :])
+        return target.choices and (has_weights or pieces > _MOST_STACKED_PIECES or (has_state and _may_update_items(loop)))
 
     module = stack_lists(module, float64=target.float64, keeps=keeps)
     if any(op.name == "repeat" for op in module.walk()):

@@ -90,7 +90,7 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
             used.add(statement.callee)
             statements.extend(walk(statement.callee.body))
     procedures = tuple(procedure for procedure in context.procedures.values() if procedure in used)
-    constants = dict.fromkeys(b for statement in statements for b in buffers_of(statement) if b.data is not None)
+    constants = dict.fromkeys(b for statement in statements for b in buffers_of(statement) if b.is_global)
     return n.Program(main, procedures, tuple(constants), symbolic_sizes(module), tuple(context.messages))
 
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import OPS, Constant, Op, Region, Value
+from jaxtrans.ir import Weight, OPS, Constant, Op, Region, Value
 from jaxtrans.ir.roles import role_name
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
@@ -75,6 +75,9 @@ class Lowering:
     def array(self, value: Value) -> Array:
         if isinstance(value, Constant) and value not in self._arrays:
             self._arrays[value] = self._constant(value)
+        if isinstance(value, Weight):
+            stored = Stored(self.writer, value.shape, self.writer.weight(value))
+            return stored if value.shape else Uniform(self.writer, (), stored.at(()))
         return self._arrays[value]
 
     def nothing(self, value: Value) -> Array:

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Dim, DType, Shape, Span
+from jaxtrans.ir import Weight, Dim, DType, Shape, Span
 
 INDEX = DType("index", "int", np.dtype(np.int64))
 """The type of counters and offsets. Its arithmetic never overflows."""
@@ -38,6 +38,13 @@ class Buffer:
     size: Dim
     data: NDArray[Any] | None = None
     """The elements of a constant."""
+    weight: Weight | None = None
+    """Set if its elements are in the weights file."""
+
+    @property
+    def is_global(self) -> bool:
+        """Whether it is a constant or a weight, which every procedure may read."""
+        return self.data is not None or self.weight is not None
 
     @property
     def bytes(self) -> Dim:

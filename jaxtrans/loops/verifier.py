@@ -48,7 +48,7 @@ def verify(procedure: n.Procedure, has_scopes: bool = True) -> None:
 
 
 def _fault(s: n.Statement, scope: _Scope, procedure: n.Procedure) -> str | None:
-    if any(x not in scope.visible and getattr(x, "data", None) is None for x in reads(s)):
+    if any(x not in scope.visible and not getattr(x, "is_global", False) for x in reads(s)):
         return "it reads what is not in scope"
     if not isinstance(s, n.Let | n.Declare | n.For | n.Allocate) and not scope.writable.issuperset(writes(s)):
         return "it writes what is fixed, or not in scope"

@@ -12,7 +12,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxtrans.ir import Builder, Constant, Dim, Module, Op, Region, Value, dims
+from jaxtrans.ir import Global, Builder, Constant, Dim, Module, Op, Region, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import I32
 from jaxtrans.loops.indices import row_major
@@ -183,7 +183,7 @@ class _Rewriter(Builder):
             view = self.producer(part)
             if view is None or self.lineage.window(part).base is part:
                 return ()
-            if not all(x in items or x in body.captures or isinstance(x, Constant) for x in view.inputs[1:]):
+            if not all(x in items or x in body.captures or isinstance(x, Global) for x in view.inputs[1:]):
                 return ()
             steps.append(view)
             part = view.inputs[0]

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Dim, DType, Span, dims
+from jaxtrans.ir import Weight, Dim, DType, Span, dims
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import machine
@@ -38,6 +38,7 @@ class Writer:
         self._integers: dict[Dim, Expression] = {}
         self._cuts: dict[Variable, set[Dim]] = {}
         self._constants: dict[tuple[DType, bytes], Buffer] = {}
+        self._weights: dict[Weight, Buffer] = {}
         self._variables = itertools.count()
         self._written = 0
         # The longest inner loop that is unrolled, in the procedure that is being written.
@@ -139,6 +140,11 @@ class Writer:
         if key not in self._constants:
             self._constants[key] = Buffer(name, dtype, data.size, np.frombuffer(key[1], dtype.numpy))
         return self._constants[key]
+
+    def weight(self, weight: Weight) -> Buffer:
+        """The one buffer for it."""
+        name = weight.name or "weight"
+        return self._weights.setdefault(weight, Buffer(name, weight.dtype, weight.array.size, weight=weight))
 
     def index(self, value: Expression, within: tuple[Dim, Dim] | None = None) -> Dim:
         """An integer scalar as an index. The caller vouches that it lies `within` these limits."""

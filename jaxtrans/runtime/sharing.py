@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.weights_file import LINK, WeightsFile, as_stored
+from jaxtrans.weights_file import LINK, WeightsFile, as_stored, home_of
 
 _Arrays: TypeAlias = Mapping[str, NDArray[Any]]
 _Group: TypeAlias = Mapping[str, _Arrays]
@@ -67,7 +67,7 @@ def _groups(folder: Path, programs: Mapping[str, Sequence[str]]) -> Iterator[tup
     groups = defaultdict[str, dict[str, _Arrays]](dict)
     for name, wanted in sorted(programs.items()):
         with contextlib.suppress(OSError, ValueError, KeyError):
-            home = PurePath(WeightsFile.read(folder / name).metadata.get(LINK, name)).name
+            home = home_of(folder / name).name
             arrays = WeightsFile.read(folder / home).arrays
             groups[home][name] = {key: arrays[key] for key in wanted}
     yield from groups.items()

@@ -63,7 +63,7 @@ class Simplifier(FactBuilder):
         if op.name != "broadcast" and output.dtype.kind != "key":
             if 0 in output.shape or output.dtype.kind == "float0":
                 return Constant(np.zeros((), output.dtype.numpy))
-            if _can_fold(op) and (folded := fold_constants(op)):
+            if all(isinstance(value, Constant) for value in op.inputs) and (folded := fold_constants(op)):
                 return compact(folded)
         if OPS[op.name].elementwise and output.shape and (sunk := algebra.sink_broadcasts(self, op)):
             return sunk
@@ -113,12 +113,6 @@ def compact(constant: Constant) -> Constant:
     if first.tobytes() != np.asarray(array.flat[-1], array.dtype).tobytes():
         return constant
     return Constant(first) if array.tobytes() == first.tobytes() * array.size else constant
-
-
-def _can_fold(op: Op[Any]) -> bool:
-    """A weight keeps its place in the user's tree, whichever way round it is used."""
-    is_view = op.name in ("reshape", "transpose")
-    return all(isinstance(value, Constant) and not (is_view and value.path) for value in op.inputs)
 
 
 def identity(value: Value) -> Hashable:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import OPS, Builder, Constant, Module, Op, Region, Shape, Type, Value
+from jaxtrans.ir import Global, OPS, Builder, Constant, Module, Op, Region, Shape, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.types import I32
@@ -139,7 +139,7 @@ def own_shard(b: Builder, x: Value, spec: a.Spec, shape: Shape) -> Value:
 def first_copy(b: Builder, x: Value, spec: a.Spec, axes: Iterable[str]) -> Value:
     """Along the axes that a result's spec leaves out, JAX takes the first device's value."""
     unnamed = tuple(axis for axis in axes if not any(axis in names for names in spec))
-    if not unnamed or isinstance(x, Constant):
+    if not unnamed or isinstance(x, Global):
         return x
     return b.op("pbroadcast", [x], x.type, a.Broadcast(unnamed))
 

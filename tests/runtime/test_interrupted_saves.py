@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import os
 import runpy
-import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from support.saving import states_during
 
 import jaxtrans
 
@@ -19,24 +19,6 @@ W = np.random.default_rng(0).normal(size=(20, 20)).astype(np.float32)
 
 def model(weights, shift, name="model"):
     return jaxtrans.transpile(lambda x: x @ weights + shift, X, target="numpy", name=name)
-
-
-def states_during(save, folder, monkeypatch):
-    """Copies of the folder as a kill would leave it, before each rename and each removal."""
-    copies = []
-
-    def after_copy(change):
-        def changed(*args, **kwargs):
-            copies.append(shutil.copytree(folder, f"{folder}-{len(copies)}"))
-            return change(*args, **kwargs)
-
-        return changed
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", after_copy(os.replace))
-        patch.setattr(os, "unlink", after_copy(os.unlink))
-        save(folder)
-    return list(map(type(folder), copies))
 
 
 def run(folder, name="model"):

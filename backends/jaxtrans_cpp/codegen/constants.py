@@ -1,36 +1,43 @@
-"""Constant arrays: small ones are written into the source, the rest go to a file of weights."""
+"""Constant arrays: small ones are written into the source, the rest go to the weights file."""
 
-import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from numpy.typing import NDArray
 
 from jaxtrans.loops import Buffer
-from jaxtrans_cpp.codegen.spelling import table_entry, type_name
+from jaxtrans.weights_file import WeightsFile, constant_key, description
+from jaxtrans_cpp.codegen.spelling import string, table_entry, type_name
 
-_MOST_WRITTEN_ELEMENTS = 1 << 14
+MOST_WRITTEN_ELEMENTS = 1 << 14
 _ALWAYS_WRITTEN_ELEMENTS = 64
-_ALIGNMENT = 64
 
 
-def pack_weights(constants: Sequence[Buffer], has_file: bool) -> tuple[bytes, dict[Buffer, int]]:
-    """The contents of the weights file, and the offset of each constant that is in it."""
-    room, written = _MOST_WRITTEN_ELEMENTS if has_file else math.inf, set()
-    tables = {buffer: buffer.data for buffer in constants if buffer.data is not None}
-    for buffer, data in sorted(tables.items(), key=lambda entry: entry[1].size):
-        room -= data.size
-        if room >= 0 or data.size <= _ALWAYS_WRITTEN_ELEMENTS:
-            written.add(buffer)
-    parts: list[Any] = []
-    offsets, size = {}, 0
-    for buffer, data in tables.items():
-        if buffer not in written:
-            padding = bytes(-data.nbytes % _ALIGNMENT)
-            offsets[buffer], size = size, size + data.nbytes + len(padding)
-            parts += [np.ascontiguousarray(data).view(np.uint8), padding]
-    return b"".join(parts), offsets
+class StoredBuffers:
+    """The buffers that a program reads from its weights file: its weights, and its largest constants if `any_constant`."""
+
+    def __init__(self, buffers: Sequence[Buffer], any_constant: bool) -> None:
+        entries = {buffer: (buffer.weight.key, buffer.weight.array) for buffer in buffers if buffer.weight}
+        tables = {buffer: buffer.data for buffer in buffers if buffer.data is not None and any_constant}
+        room = MOST_WRITTEN_ELEMENTS
+        for buffer, data in sorted(tables.items(), key=lambda entry: entry[1].size):
+            room -= data.size
+            if room < 0 and data.size > _ALWAYS_WRITTEN_ELEMENTS:
+                entries[buffer] = constant_key(data), data
+        # In the order of the file's header, which is then read in one pass.
+        self._entries: dict[Buffer, tuple[str, NDArray[Any]]] = dict(sorted(entries.items(), key=lambda e: e[1][0]))
+        self.positions = {buffer: position for position, buffer in enumerate(self._entries)}
+        self.file = WeightsFile(dict(self._entries.values()))
+
+    def table(self, name: str) -> str:
+        """What `jt::find_weights` looks for."""
+        lines = [f"const jt::Weight {name}[] = {{"]
+        for buffer, (key, array) in self._entries.items():
+            stored = description(array)
+            texts = map(string, (key, stored["dtype"], ",".join(map(str, stored["shape"]))))
+            lines.append(f"    JT_WEIGHT({', '.join(texts)}, {type_name(buffer.dtype)}, {array.size}),")
+        return "\n".join([*lines, "};"])
 
 
 def definition(buffer: Buffer, name: str) -> str:

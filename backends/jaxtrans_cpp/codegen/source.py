@@ -10,6 +10,7 @@ from jaxtrans.emit.names import Namer
 from jaxtrans.emit.templates import render
 from jaxtrans.ir import MPI_OPS, Module, Ranks
 from jaxtrans.loops import Buffer, Procedure, Variable
+from jaxtrans.weights_file import WeightsFile
 from jaxtrans_cpp.building import mpi
 from jaxtrans_cpp.codegen import constants, runtime, size_guard, solvers
 from jaxtrans_cpp.codegen.expressions import Expressions
@@ -17,8 +18,10 @@ from jaxtrans_cpp.codegen.interface import Interface, Parameter, describe
 from jaxtrans_cpp.codegen.spelling import comment, fresh, global_name, new_namer, string, type_name
 from jaxtrans_cpp.codegen.statements import Body, Names, wrapped
 
-_COMPANIONS = "entry check_sizes message workspace_bytes weights_bytes on_rank".split()
+_COMPANIONS = "entry check_sizes message workspace_bytes weights weights_bytes check_weights read_weights on_rank".split()
 _MOST_WRITTEN_ENTRIES = 1 << 17
+# The address of each weight. `spelling` keeps the name free.
+_ARRAYS = "weight_arrays"
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,14 @@ class _Writer:
         self._program = program
         # A solver's interface has no place for weights, and the tables of a sparse derivative are part of its code.
         has_file = not for_casadi and not (module.pattern and len(module.pattern.rows) <= _MOST_WRITTEN_ENTRIES)
-        self.weights, self._weight_offsets = constants.pack_weights(program.constants, has_file)
+        self.stored = constants.StoredBuffers(program.constants, has_file)
+        self.has_weights = bool(self.stored.positions)
         self._globals = new_namer()
         function = self._globals.reserve(global_name(module.main.name))
         for companion in _COMPANIONS:
             self._globals.reserve(f"{function}_{companion}")
         # The parameters have the first choice of names, so nothing at file level may take theirs.
-        self.interface = describe(module, program, bool(self.weights), self._globals)
+        self.interface = describe(module, program, self.has_weights, self._globals)
         if for_casadi:
             self.interface = replace(self.interface, suffix="_arrays")
         self._names: Names = dict(zip(program.sizes, self.interface.sizes))
@@ -61,23 +65,32 @@ class _Writer:
         self.tables = [
             constants.definition(buffer, self._name(buffer, buffer.name, self._globals))
             for buffer in program.constants
-            if buffer not in self._weight_offsets
+            if buffer not in self.stored.positions
         ]
+        self.weights_table = ""
+        """The identifier of the table of weights. Their statuses follow all others."""
+        if self.has_weights:
+            self.weights_table = self._name(self.stored, "weight_table", self._globals)
+            self.tables.append(self.stored.table(self.weights_table))
         self.procedures = [self._procedure(procedure) for procedure in program.procedures]
 
     def _name(self, thing: object, hint: str, namer: Namer) -> str:
         self._names[thing] = fresh(namer, hint)
         return self._names[thing]
 
-    def _body(self, procedure: Procedure, namer: Namer) -> Body:
-        body = Body(procedure, self._names, namer, self._passed_on)
+    def _name_weights(self, body: Body, procedure: Procedure, namer: Namer) -> None:
         used = _touched(procedure)
-        for buffer, offset in self._weight_offsets.items():
+        for buffer, position in self.stored.positions.items():
             if buffer in used:
-                element = type_name(buffer.dtype)
-                name = self._name(buffer, buffer.name, namer)
-                body.line(f"const {element}* const {name} = jt::at<{element}>(weights, {offset});")
-        return body
+                element, name = type_name(buffer.dtype), self._name(buffer, buffer.name, namer)
+                body.line(f"const auto* const {name} = static_cast<const {element}*>({_ARRAYS}[{position}]);")
+
+    def _find_weights(self, body: Body, namer: Namer) -> None:
+        found = fresh(namer, "found_weights")
+        body.line(f"const void* {found}[{len(self.stored.positions)}];")
+        search = f"jt::find_weights(weights, jt::unknown_size, {self.weights_table}, {found})"
+        body.line(f"if (const int status = {search}) return {len(self.messages)} + status;")
+        body.line(f"const void* const* const {_ARRAYS} = {found};")
 
     def _procedure(self, procedure: Procedure) -> str:
         name, namer = self._name(procedure, global_name(procedure.name), self._globals), self._own_namer()
@@ -88,12 +101,13 @@ class _Writer:
             for x in _own_inputs(procedure)
         ]
         parameters += [f"{type_name(y.dtype)}* JT_RESTRICT {self._name(y, y.name, namer)}" for y in procedure.outputs]
-        body = self._body(procedure, namer)
+        body = Body(procedure, self._names, namer, self._passed_on)
+        self._name_weights(body, procedure, namer)
         body.block(procedure.body)
         if procedure.can_fail:
             body.line("return 0;")
         shared, unused = (
-            {**dict.fromkeys(self.interface.sizes, "int64_t"), "weights": "const void*"},
+            {**dict.fromkeys(self.interface.sizes, "int64_t"), _ARRAYS: "const void* const*"},
             self._unused(procedure, body),
         )
         self._passed_on[procedure] = [word for word in shared if word not in unused]
@@ -112,7 +126,7 @@ class _Writer:
             touched |= _taken_over(procedure)
         idle = {self._names[x] for x in (*_own_inputs(procedure), *procedure.outputs) if x not in touched}
         needs = {
-            "weights": not touched.isdisjoint(self._weight_offsets),
+            _ARRAYS: not touched.isdisjoint(self.stored.positions),
             "workspace": procedure.workspace_bytes != 0,
             mpi.COMMUNICATOR: any(s.callee in MPI_OPS for s in callees),
             **{size: size in body.sizes for size in self.interface.sizes},
@@ -129,10 +143,13 @@ class _Writer:
 
     def main(self) -> str:
         interface, main, namer = self.interface, self._program.main, self._globals.child()
-        body = self._body(main, namer)
+        body = Body(main, self._names, namer, self._passed_on)
         if interface.sizes:
             body.line(f"if (const int status = {self._check_of_sizes()}) return status;")
             body.sizes.update(self._program.sizes)
+        if self.has_weights:
+            self._find_weights(body, namer)
+            self._name_weights(body, main, namer)
         used = _touched(main) | _taken_over(main)
         for parameter, storage in zip(interface.arguments + interface.results, main.inputs + main.outputs):
             self._names[storage] = parameter.name
@@ -186,7 +203,7 @@ class _Writer:
         results = [f"{p.c_type} {result_qualifier}{p.name}" for p in interface.results]
         sizes = [f"int64_t {size}" for size in interface.sizes]
         last = ["void* workspace"] + [f"MPI_Comm {mpi.COMMUNICATOR}"] * bool(interface.ranks)
-        return arguments + results + sizes + ["const void* weights"] * bool(self.weights) + last
+        return arguments + results + sizes + ["const void* weights"] * self.has_weights + last
 
     def prototype(self, last_default: str = "") -> str:
         *parameters, last = self.parameters() or ["void"]
@@ -201,8 +218,8 @@ class _Writer:
             for k, p in enumerate(interface.arguments)
         ]
         results = [f"static_cast<{p.c_type}>(outputs[{k}])" for k, p in enumerate(interface.results)]
-        rest = [f"sizes[{k}]" for k in range(len(interface.sizes))] + [f"inputs[{len(arguments)}]"] * bool(self.weights)
-        handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + bool(self.weights)}]))"
+        rest = [f"sizes[{k}]" for k in range(len(interface.sizes))] + [f"inputs[{len(arguments)}]"] * self.has_weights
+        handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + self.has_weights}]))"
         rest += ["workspace", handle] if interface.ranks else ["workspace"]
         if interface.is_plain:
             lines = [f"*{results[0]} = ::{interface.symbol}({', '.join(arguments)});", "return 0;"]
@@ -211,7 +228,7 @@ class _Writer:
         lines.insert(0, "const jt::DefaultFloatMode mode;")
         parameters = ["const void* const* inputs", "void* const* outputs", "const int64_t* sizes", "void* workspace"]
         needs = {
-            "inputs": arguments or self.weights or interface.ranks,
+            "inputs": arguments or self.has_weights or interface.ranks,
             "outputs": results,
             "sizes": interface.sizes,
             "workspace": not interface.is_plain,
@@ -256,7 +273,7 @@ def _taken_over(procedure: Procedure) -> set[Variable | Buffer]:
 
 
 def _is_global(thing: object) -> bool:
-    return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.data is not None)
+    return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.is_global)
 
 
 def write(module: Module, program: loops.Program, solver: str | None = None) -> Source:
@@ -267,6 +284,8 @@ def write(module: Module, program: loops.Program, solver: str | None = None) -> 
     helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
     functions = {"main": writer.main(), "entry": writer.entry(), "workspace_bytes": writer.workspace_bytes()}
     includes = runtime.includes(program, bool(module.ranks)) + ["jaxtrans/casadi.h"] * for_casadi
+    if writer.has_weights:
+        includes.append("jaxtrans/weights.h")
     parameters = interface.arguments + interface.results
     width = max((len(p.name) for p in parameters), default=0)
     header = render(
@@ -281,7 +300,6 @@ def write(module: Module, program: loops.Program, solver: str | None = None) -> 
         ],
         constraints=[comment(constraint.text) for constraint in module.signature.constraints],
         in_place=[(interface.results[k].name, interface.arguments[given].name) for k, given in module.aliases.items()],
-        weights_bytes=len(writer.weights),
         stack_bytes=program.main.stack_bytes,
         pattern=solvers.pattern_arrays(interface.function, module.pattern) if module.pattern else "",
         solver_declarations=solvers.declarations(solver, interface.function) if solver else "",
@@ -290,15 +308,14 @@ def write(module: Module, program: loops.Program, solver: str | None = None) -> 
     context = {"interface": interface, "helpers": helpers, "messages": messages, **functions}
     context["check_sizes"] = writer.check_sizes() if interface.sizes else ""
     context["casadi"] = solvers.definitions(solver, module, interface, program) if solver else ""
-    source = render(
-        "jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, weights_bytes=len(writer.weights), **context
-    )
+    context |= {"weights_table": writer.weights_table, "weights": writer.stored.file}
+    source = render("jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, **context)
     headers = runtime.collect(includes)
     own_code = runtime.without_includes(source.replace(f'#include "{name}.h"\n', "", 1))
     standalone = "\n".join(
         [header, *map(runtime.without_includes, headers.values()), re.sub(r"\n{3,}", "\n\n", own_code)]
     )
-    weights = {interface.weights_file: writer.weights} if interface.weights_file else {}
+    weights = {interface.weights_file: writer.stored.file} if interface.weights_file else {}
     saved_headers = {path: runtime.relocated(text) for path, text in headers.items()}
-    side_files: dict[str, str | bytes] = {f"{name}.h": header, **saved_headers, **weights}
+    side_files: dict[str, str | WeightsFile] = {f"{name}.h": header, **saved_headers, **weights}
     return Source(Output(source, side_files, standalone=standalone, weights_file=interface.weights_file), interface)

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from jaxtrans import loops
 from jaxtrans.backend import from_flat
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, Type
 from jaxtrans.spmd.job import load_mpi
+from jaxtrans.weights_file import aligned_bytes, home_of
 from jaxtrans_cpp.building import mpi, toolchain
 from jaxtrans_cpp.codegen.interface import weights_name
 from jaxtrans_cpp.codegen.spelling import global_name
@@ -45,18 +47,13 @@ class Loaded:
         self._library = open_program(library)
         self.handle = handle = self._library.handle
         self.digest = hashlib.sha256(library.read_bytes()).digest()
-        # The file is asked, since the release that saved it may have laid out its weights in another way.
-        weights_bytes = getattr(handle, f"{function}_weights_bytes", None)
-        self.weights = []
-        if weights_bytes:
-            weights_bytes.restype = ctypes.c_size_t
-            self.weights = [_read_weights(path.with_name(weights_name(module)), weights_bytes())]
         size_types = [ctypes.c_int64] * len(self._size_names)
         self.workspace_bytes = ctypes.CFUNCTYPE(ctypes.c_size_t, *size_types)(
             function_address(handle, f"{function}_workspace_bytes")
         )
         message = ctypes.CFUNCTYPE(ctypes.c_char_p, ctypes.c_int)(function_address(handle, f"{function}_message"))
         self.messages = list(_messages(message))
+        self.weights = _read_weights(handle, function, path.with_name(weights_name(module)), self.messages)
 
         @functools.cache
         def kernel(*communicator: int) -> Kernel:
@@ -115,7 +112,31 @@ def _messages(message: Callable[[int], bytes | None]) -> Iterator[str]:
         status += 1
 
 
-def _read_weights(path: Path, size: int) -> np.ndarray[Any, Any]:
-    if not path.is_file() or path.stat().st_size != size:
-        raise BuildError(f"the program needs its weights, {size} bytes in {path}")
-    return np.fromfile(path, np.uint8)
+def _read_weights(handle: ctypes.CDLL, function: str, path: Path, messages: list[str]) -> list[NDArray[Any]]:
+    """The bytes of the weights file, if the program has one."""
+    if not hasattr(handle, f"{function}_weights_bytes"):
+        return []
+    if not path.is_file():
+        raise BuildError(f"the program needs its weights, in {path}")
+    if not hasattr(handle, f"{function}_check_weights"):
+        # Stored formats 1 and 2 have bare arrays, of which only the size is known.
+        size = ctypes.CFUNCTYPE(ctypes.c_size_t)(function_address(handle, f"{function}_weights_bytes"))()
+        if path.stat().st_size != size:
+            raise BuildError(f"the program needs its weights, {size} bytes in {path}")
+        return [_bytes_in(path)]
+    try:
+        weights = _bytes_in(home_of(path))
+    except (OSError, ValueError) as error:
+        raise BuildError(f"cannot read the weights in {path}: {error}") from None
+    address = function_address(handle, f"{function}_check_weights")
+    check = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(address)
+    if status := check(weights.ctypes.data, weights.size):
+        raise BuildError(f"cannot use {path}: {messages[status - 1]}")
+    return [weights]
+
+
+def _bytes_in(path: Path) -> NDArray[Any]:
+    """A copy, since the file may be replaced while the program runs."""
+    with path.open("rb") as file:
+        data = aligned_bytes(path.stat().st_size)
+        return data[: file.readinto(data)]

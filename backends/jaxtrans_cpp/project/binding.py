@@ -11,7 +11,7 @@ from jaxtrans_cpp.codegen.spelling import fresh, new_namer, string
 from jaxtrans_cpp.codegen.statements import wrapped
 
 _OWN_NAMES = """py Input inputs outputs output result dict call extent require_items require_keys require_sizes
-Donations donations""".split()
+Donations donations Weights own_module""".split()
 # Stands for the length of an axis in the formula of a size. No size has this name.
 _EXTENT = "#"
 
@@ -64,7 +64,10 @@ def binding_source(module: Module, interface: Interface) -> str:
         outputs[result] = f"donations.output({given}, {types[result]})"
     if module.aliases:
         lines.append("const Donations donations(inputs);")
-    pointers += [f"{function}_weights()"] * bool(interface.weights_file)
+    if interface.weights_file:
+        arguments = ", ".join([string(interface.weights_file), f"{function}_read_weights", f"{function}_message"])
+        lines.append(f"static Weights weights({arguments});")
+        pointers.append("weights.data()")
     declared = [f"py::object {name}" for name in parameters]
     if interface.ranks:
         declared.append("py::object comm")

@@ -17,6 +17,8 @@ _COPIED = {
     "jaxtrans/install.cmake": "cmake/install.cmake",
     "jaxtrans/variants.cmake": "cmake/variants.cmake",
     "jaxtrans/rename_variants.cmake": "cmake/rename_variants.cmake",
+    "jaxtrans/weights.cmake": "cmake/weights.cmake",
+    "jaxtrans/overlap.h": "caller/overlap.h",
     "jaxtrans/dispatch.h": "project/dispatch.h",
     "jaxtrans/compiler_flags.txt": "cmake/compiler_flags.txt",
     "jaxtrans/interrupt.h": "caller/interrupt.h",

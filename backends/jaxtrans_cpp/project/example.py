@@ -11,7 +11,7 @@ from jaxtrans.ir import Ranks, dtype_of, sizes
 from jaxtrans.spmd.job import part_of
 from jaxtrans_cpp.codegen import runtime
 from jaxtrans_cpp.codegen.interface import Interface, Parameter
-from jaxtrans_cpp.codegen.spelling import fresh, new_namer, type_name
+from jaxtrans_cpp.codegen.spelling import fresh, new_namer, string, type_name
 from jaxtrans_cpp.codegen.statements import wrapped
 
 
@@ -26,16 +26,19 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
     arguments, results = list(map(_as_real, example.arguments)), list(map(_as_real, example.results))
     known = sizes.solve([p.type for p in interface.arguments], [array.shape for array in example.arguments])
     lines = [f"const int64_t {name} = {value};" for name, value in zip(interface.sizes, known.values())]
-    lines += [
-        f"const auto {p.name} = {recording}.read<{_element(array)}>({array.size});  // {p.type}"
-        for p, array in zip(interface.arguments, arguments)
-    ]
+    for p, array in zip(interface.arguments, arguments):
+        period = _period(array, example)
+        reading = f"read_repeating<{_element(array)}>({array.size}, {period})" if period else f"read<{_element(array)}>({array.size})"
+        lines.append(f"const auto {p.name} = {recording}.{reading};  // {p.type}")
     lines += [
         f"const jt::Array<{_element(array)}> {p.name}({array.size});  // {p.type}"
         for p, array in zip(interface.results, results)
     ]
-    lines += ["", *_call(interface), ""]
-    lines += [f'{recording}.compare("{p.name}", {p.name});' for p in interface.results]
+    lines += ["", *_call(interface, recording), ""]
+    for p, result, allowance in zip(interface.results, results, example.allowances):
+        positions = _sampled_positions(result, allowance, example)
+        given = f'"{p.name}", {p.name}'
+        lines.append(f"{recording}.compare({given});" if positions is None else f"{recording}.compare_some({given}, {positions.size});")
     headers = ["jaxtrans/half.h"] * any(dtype_of(array.dtype).is_narrow_float for array in arguments + results)
     source = render(
         "jaxtrans_templates",
@@ -51,7 +54,7 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
 
 
 def _parts(example: Example, ranks: Ranks) -> list[Example]:
-    """What each rank passes and gets."""
+    """What each rank passes and gets. All have recordings of one size, so nothing repeats or is left out."""
     sides = (example.arguments, ranks.arguments), (example.results, ranks.results), (example.allowances, ranks.results)
     return [
         Example(*([part_of(whole, shard, rank) for whole, shard in zip(*side)] for side in sides))
@@ -60,26 +63,49 @@ def _parts(example: Example, ranks: Ranks) -> list[Example]:
 
 
 def _recording(example: Example) -> bytes:
-    recorded = list(map(_as_real, example.arguments))
+    recorded = [x[: _period(x, example) or None] for x in map(_as_real, example.arguments)]
     for result, allowance in zip(map(_as_real, example.results), example.allowances):
-        recorded += [result, np.repeat(allowance.astype(np.float64), result.size // max(allowance.size, 1))]
+        parts = result.size // max(allowance.size, 1)
+        if (positions := _sampled_positions(result, allowance, example)) is None:
+            recorded += [result, np.repeat(allowance.astype(np.float64), parts)]
+        else:
+            allowed = allowance.ravel()[positions // parts].astype(np.float64)
+            recorded += [positions.astype(np.uint64), result[positions], allowed]
     return b"".join(array.tobytes() for array in recorded)
 
 
-def _call(interface: Interface) -> list[str]:
+def _period(argument: NDArray[Any], example: Example) -> int:
+    """After how many elements a flat argument repeats itself; 0 if it does not."""
+    for period in (example.period, 2 * example.period) if example.period else ():  # Complex numbers take two.
+        bits = argument.view(f"u{argument.itemsize}")
+        if bits.size > period and np.array_equal(bits[period:], bits[:-period]):
+            return period
+    return 0
+
+
+def _sampled_positions(result: NDArray[Any], allowance: NDArray[Any], example: Example) -> NDArray[Any] | None:
+    """The elements of a flat result that are compared, if those are few."""
+    is_compared = np.repeat(np.isfinite(allowance).ravel(), result.size // max(allowance.size, 1))
+    return np.flatnonzero(is_compared) if example.period and 2 * is_compared.sum() < result.size else None
+
+
+def _call(interface: Interface, recording: str) -> list[str]:
     function, arguments = f"::{interface.function}", list(map(_passed, interface.arguments))
     if interface.is_plain:
         return [f"*{interface.results[0].name}.data = ::{interface.symbol}({', '.join(arguments)});"]
     arguments += [*map(_passed, interface.results), *interface.sizes]
-    arguments += [f"{function}_weights()"] * bool(interface.weights_file)
-    return [
-        f"const jt::Array<char> workspace({function}_workspace_bytes({', '.join(interface.sizes)}));",
-        f"const int status = ::{interface.symbol}({', '.join([*arguments, 'workspace.data'])});",
-        "if (status != 0) {",
-        f'  ::printf("failed: %s\\n", {function}_message(status));',
-        "  return 1;",
-        "}",
-    ]
+    lines = [f"const jt::Array<char> workspace({function}_workspace_bytes({', '.join(interface.sizes)}));"]
+    if interface.weights_file:
+        path = f"{recording}.beside({string(interface.weights_file)}).data"
+        lines += [
+            "void* weights = nullptr;",
+            f"int status = {function}_read_weights({path}, &weights);",
+            f"if (status == 0) status = ::{interface.symbol}({', '.join([*arguments, 'weights', 'workspace.data'])});",
+            "::free(weights);",
+        ]
+    else:
+        lines.append(f"const int status = ::{interface.symbol}({', '.join([*arguments, 'workspace.data'])});")
+    return [*lines, "if (status != 0) {", f'  ::printf("failed: %s\\n", {function}_message(status));', "  return 1;", "}"]
 
 
 def _passed(parameter: Parameter) -> str:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import DType
+from jaxtrans.ir import DType, Value
+from jaxtrans.weights_file import as_stored, description
 
 LARGEST_LITERAL = 256
-"""A constant with more elements goes in the weights file."""
+"""A program with an array, or a closed-over tree, of more elements has a weights file."""
 
 _WIDTH = 80
 
@@ -69,12 +70,13 @@ def is_native(dtype: DType) -> bool:
     return dtype.numpy.type.__module__ == "numpy"
 
 
-def weights_archive(arrays: Mapping[str, NDArray[Any]]) -> bytes:
-    """An .npz file without dates, so that it is the same on every run. Foreign dtypes are stored as their bits."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:
-        for name, array in arrays.items():
-            stored = array if array.dtype.type.__module__ == "numpy" else array.view(f"u{array.itemsize}")
-            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as entry:
-                np.save(entry, stored, allow_pickle=False)
-    return buffer.getvalue()
+def is_stored_as_it_is(value: Value) -> bool:
+    """Whether the array that is read from a weights file has the value's own dtype, and needs no view."""
+    return is_native(value.dtype) and value.dtype.name != "complex128"
+
+
+def stored_type(array: NDArray[Any]) -> str:
+    """An entry of the table that `_read_weights` takes. A dtype that NumPy lacks is read as its bits."""
+    stored, described = as_stored(array), description(array)
+    dtype = stored.dtype if stored.dtype.type.__module__ == "numpy" else np.dtype(f"u{stored.itemsize}")
+    return f"({described['dtype']!r}, np.{dtype.name}, {described['shape']})"

@@ -13,7 +13,7 @@ from typing import Any
 from ruff.__main__ import find_ruff_bin
 
 from jaxtrans.backend import Output
-from jaxtrans.emit.python.constants import weights_archive
+from jaxtrans.emit.python.constants import stored_type
 from jaxtrans.emit.python.entry import main_definition
 from jaxtrans.emit.python.printer import Printer
 from jaxtrans.emit.python.pullback import with_backward_pass
@@ -21,6 +21,7 @@ from jaxtrans.emit.python.scope import IMPORTS, FileScope
 from jaxtrans.emit.templates import render
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module
+from jaxtrans.weights_file import WeightsFile
 
 OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True}
 
@@ -48,9 +49,10 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
     definitions += [main(last), *last.file_end()]
     files = [_HELPERS / _GUARDS, _HELPERS / "trees.py", *_files_in(printer.helper_folders), _HELPERS / "exchanges.py"]
     available, guards = _helpers_in(*files), _helpers_in(*(file for file in files if file.name == _GUARDS))
-    weights_file = f"{module.main.name}.npz" if scope.weights else None
+    weights_file = f"{module.main.name}.safetensors" if scope.weights else None
     # Like a linker, this brings in whatever the finished code leaves undefined.
-    used = names_in("\n".join([printer.requirement, *scope.globals, *definitions, "np Path" * bool(weights_file)]))
+    reading = _reading_weights(scope, weights_file) if weights_file else []
+    used = names_in("\n".join([printer.requirement, *reading, *scope.globals, *definitions]))
     helpers = _used_helpers(available, used)
     imports = [[line for name, line in group.items() if name in used] for group in IMPORTS]
     imports[-1] += [line for name, (line, _) in printer.imports.items() if name in used]
@@ -59,8 +61,7 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
         "module.py.jinja",
         imports=[group for group in imports if group],
         requirement=printer.requirement,
-        weights_file=weights_file,
-        nesting=available["_nested"] if scope.trees.weights else "",
+        reading=reading,
         constants=scope.globals,
         definitions=[
             *(available[name] for name in helpers if name not in guards),
@@ -68,11 +69,20 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
             *(available[name] for name in helpers if name in guards),
         ],
     )
-    arrays = {name: constant.array for constant, name in scope.weights.items()}
-    side_files = {weights_file: weights_archive(arrays)} if weights_file else {}
+    side_files = {weights_file: WeightsFile(scope.weights)} if weights_file else {}
     packages = _PACKAGES | {name: package for name, (_, package) in printer.imports.items()}
     requirements = tuple(dict.fromkeys(package for name, package in packages.items() if name in used))
     return Output(formatted(source), side_files, weights_file=weights_file, requirements=requirements)
+
+
+def _reading_weights(scope: FileScope, file_name: str) -> list[str]:
+    """The statements that define `WEIGHTS`, after the functions that they call."""
+    helpers = _helpers_in(_HELPERS / "weights.py")
+    types = "".join(f"{key!r}: {stored_type(array)}, " for key, array in sorted(scope.weights.items()))
+    flat = f"_read_weights(Path(__file__).resolve().with_name({file_name!r}), {{{types}}})"
+    if scope.trees.weights:
+        return [helpers["_read_weights"], helpers["_nested"], f"WEIGHTS = {flat}\nWEIGHTS = _nested(WEIGHTS)"]
+    return [helpers["_read_weights"], f"WEIGHTS = {flat}"]
 
 
 def _functions(scope: FileScope, printer: type[Printer]) -> list[str]:

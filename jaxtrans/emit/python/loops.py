@@ -178,7 +178,7 @@ class _Items:
 
 
 def _suits_table(item: Any) -> bool:
-    return isinstance(item, Constant) and not item.path and item.array.size <= _LARGEST_TABLE_ROW
+    return isinstance(item, Constant) and item.array.size <= _LARGEST_TABLE_ROW
 
 
 def _whole_numbers(column: Sequence[Constant]) -> list[int] | None:

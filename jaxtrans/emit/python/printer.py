@@ -20,7 +20,7 @@ from jaxtrans.emit.python.packing import Packer
 from jaxtrans.emit.python.scope import FileScope
 from jaxtrans.emit.python.trees import Unit
 from jaxtrans.errors import UnsupportedError
-from jaxtrans.ir import Constant, Dim, DType, Function, Op, Region, Value, dims, sizes
+from jaxtrans.ir import Global, Constant, Dim, DType, Function, Op, Region, Value, dims, sizes
 from jaxtrans.ir.roles import role_name
 
 Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
@@ -142,8 +142,8 @@ class Printer:
         are_inexact = all(x.dtype.is_inexact for tree in trees for _, x in leaves(tree))
         return call("_checked_tree", repr(name), name, types, check=None if are_inexact else "_checked_exactly")
 
-    def array_constant(self, constant: Constant) -> Expr:
-        """The expression for a constant that is not a scalar."""
+    def array_constant(self, constant: Global) -> Expr:
+        """The expression for a weight, or for a constant that is not a scalar."""
         return self.file.constant(self.block.namer, constant)
 
     def takes_python_numbers(self, dtype: DType) -> bool:
@@ -167,8 +167,9 @@ class Printer:
     def weak(self, value: Value) -> Expr:
         """The expression for `value`, which may be a Python number."""
         if value not in self.exprs:
-            assert isinstance(value, Constant)
-            self.exprs[value] = self.array_constant(value) if value.shape else self._number(value)
+            assert isinstance(value, Global)
+            is_number = isinstance(value, Constant) and not value.shape
+            self.exprs[value] = self._number(value) if is_number else self.array_constant(value)
         self.block.pending.pop(value, None)
         return self.exprs[value]
 
@@ -257,7 +258,7 @@ class Printer:
         """A call of the array library's function."""
         return call(f"{self.module_name}.{name}", *arguments, **keywords)
 
-    def _number(self, constant: Constant) -> Expr:
+    def _number(self, constant: Global) -> Expr:
         text = number_text(constant.array[()], constant.dtype, self.module_name)
         precedence = Precedence.SUM if text.endswith("j") else Precedence.UNARY if text[0] == "-" else Precedence.ATOM
         if not constant.dtype.is_integer:

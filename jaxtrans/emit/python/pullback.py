@@ -6,7 +6,7 @@ from jaxtrans.emit.python.entry import receive_arguments
 from jaxtrans.emit.python.expressions import named, sequence
 from jaxtrans.emit.python.holders import leaves
 from jaxtrans.emit.python.printer import Printer, indented
-from jaxtrans.ir import OPS, Constant, Op, Value, sizes
+from jaxtrans.ir import Global, OPS, Constant, Op, Value, sizes
 
 
 def with_backward_pass(p: Printer) -> str:
@@ -23,7 +23,7 @@ def with_backward_pass(p: Printer) -> str:
     documentation = receive_arguments(p, names[:-1], result)
     p.print_ops(forward)
     p.flush()
-    for constant in [x for x, expr in p.exprs.items() if isinstance(x, Constant) and not expr.reads]:
+    for constant in [x for x, expr in p.exprs.items() if isinstance(x, Global) and not expr.reads]:
         del p.exprs[constant]
     kept = sorted(p.reads(needed).difference(p.size_names.values()))
     p.write(f"return {p.packed(result)}, {sequence(kept)}")

@@ -11,8 +11,9 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from jaxtrans.emit.python.constants import is_stored_as_it_is
 from jaxtrans.emit.python.holders import Bundle, Holder, Place, Places, containers, leaves, mapped, numbered, part_at
-from jaxtrans.ir import Constant, Function, Module, Op, Region, Value, map_tree
+from jaxtrans.ir import Global, Weight, Constant, Function, Module, Op, Region, Value, map_tree
 from jaxtrans.ir.roles import role_name
 
 _Places: TypeAlias = Callable[[Sequence[Value]], list[Place | None]]
@@ -40,13 +41,13 @@ class Unit:
 class Trees:
     """Of one module."""
 
-    def __init__(self, module: Module, may_nest_weights: bool) -> None:
+    def __init__(self, module: Module) -> None:
         self._module, body = module, module.main.body
         self.places, self._goals = Places(), Places()
         self.parameters = [
             Holder(p.name, map_tree(body.params.__getitem__, p.tree)) for p in module.signature.parameters
         ]
-        self.weights = _weights(module) if may_nest_weights else []
+        self.weights = _weights(module)
         self.received: dict[Op[Any], list[Holder]] = {}
         """The variables for the outputs of each call, and for the lists of each loop."""
         self.mapped_like: dict[Op[Any], Any] = {}
@@ -118,7 +119,7 @@ class Trees:
         like = next((tree for tree in wholes if tree is not None), None)
         # A plain list reads better as a loop with an index.
         is_list = isinstance(like, list) and all(isinstance(leaf, int) for leaf in like) and not op.attrs.any_shape
-        has_numbers = any(isinstance(items[0], Constant) and not items[0].path for items in given)
+        has_numbers = any(isinstance(items[0], Constant) for items in given)
         if is_in_main and given and like is not None and not (op.attrs.reverse or is_list or has_numbers):
             self.mapped_like[op] = like
             assigned = (
@@ -177,7 +178,7 @@ class Trees:
             if place and place.holder.is_residual and positions[value] == k:
                 parts[place.holder] = parts.get(place.holder) or mapped(positions.get, place.holder.tree)
             else:
-                value.name, parts[k] = value.name if isinstance(value, Constant) else self._name(value), k
+                value.name, parts[k] = value.name if isinstance(value, Global) else self._name(value), k
         if len(parts) > 1:
             name = "residuals" if unit.name == "step" else f"{unit.name}_residuals"
             unit.returned.append(Holder(name, Bundle(parts.values(), name), is_residual=True))
@@ -278,18 +279,15 @@ def _shared_length(paths: Sequence[Sequence[object]]) -> int:
 def _weights(module: Module) -> list[Holder]:
     """The trees of closed-over weights that calls or loops take parts of."""
 
-    def constants(ops: Iterator[Op[Any]]) -> Mapping[Constant, None]:
-        return dict.fromkeys(x for op in ops for x in op.inputs if isinstance(x, Constant) and x.path)
+    def weights(ops: Iterator[Op[Any]]) -> list[Weight]:
+        return [x for op in ops for x in op.inputs if isinstance(x, Weight) and x.path[1:] and is_stored_as_it_is(x)]
 
-    passed = constants(op for op in module.main.body.walk() if op.name in ("call", "repeat"))
-    roots, trees = {constant.path[0] for constant in passed}, dict[Any, Any]()
-    counts = Counter(
-        constant.path[:length] for constant in constants(module.walk()) for length in range(len(constant.path) + 1)
-    )
-    for constant in constants(module.main.body.walk()):
-        if constant.path[0] in roots and counts[constant.path] == 1:
+    passed = weights(op for op in module.main.body.walk() if op.name in ("call", "repeat"))
+    roots, trees = {weight.path[0] for weight in passed}, dict[Any, Any]()
+    for weight in weights(module.main.body.walk()):
+        if weight.path[0] in roots:
             node = trees
-            for key in constant.path[:-1]:
+            for key in weight.path[:-1]:
                 node = node.setdefault(key, {})
-            node[constant.path[-1]] = constant
+            node[weight.path[-1]] = weight
     return [Holder(str(name), tree) for name, tree in trees.items()]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxtrans.frontend.names.programs import leaf_name
-from jaxtrans.ir import Constant, Module, Op, Region, Span, Type, Value, leaf_paths
+from jaxtrans.ir import Global, Constant, Module, Op, Region, Span, Type, Value, leaf_paths
 from jaxtrans.ir.roles import role_name
 
 _Primals = list[tuple[str | None, Type]]
@@ -75,7 +75,7 @@ def _name_rows(op: Op[Any], rows: dict[Value, str], residuals: set[Value]) -> No
     for stack, row in zip(op.outputs[count:], body.results[count:]):
         if stack in residuals and row in producers:
             row.name = row.name or role_name(producers[row])
-        if row.name and not isinstance(row, Constant):
+        if row.name and not isinstance(row, Global):
             rows[stack] = row.name
             stack.name = stack.name or f"{row.name}_rows"
 

@@ -7,6 +7,7 @@ import itertools
 import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -23,9 +24,18 @@ _Path = tuple[object, ...]
 
 _MOST_OBJECTS = 20_000
 _GLANCE = 4
-# What counts as a tree of weights: `layers[0]["w"]` does.
-_LEAST_NESTING = 3
-_WEIGHT_DTYPES = ("float16", "float32", "float64")
+_TIEABLE = (np.ndarray, jax.Array, dict, list, tuple)
+
+
+@dataclass(frozen=True)
+class Found:
+    """The user's array behind a constant, which is that array reshaped or else transposed."""
+
+    path: _Path
+    shape: tuple[int, ...]
+    is_tied: bool
+    """Whether its tree has this very array in another place too."""
+    is_transposed: bool = False
 
 
 class ClosedOver:
@@ -33,15 +43,48 @@ class ClosedOver:
 
     def __init__(self, function: object) -> None:
         self._function = function
+        self._tied: set[_Path] = set()
+        self._converted: dict[int, tuple[object, NDArray[Any]]] = {}
+
+    @functools.cached_property
+    def arrays(self) -> list[Any]:
+        """All of them."""
+        return [array for alike in self._by_size.values() for _, array in alike]
+
+    def find(self, constant: Any) -> Found | None:
+        """By identity and by memory, never by elements."""
+        if not isinstance(constant, np.ndarray | jax.Array):
+            return None
+        for path, array in self._by_size.get(constant.size, ()):
+            if isinstance(constant, jax.Array):
+                is_same, is_transposed = array is constant, False
+            else:
+                ours = self._as_jax_reads_it(array, constant.dtype)
+                is_same = ours is not None and _is_view(constant, ours)
+                is_transposed = ours is not None and not is_same and _is_view(constant.T, ours, may_reshape=False)
+            if is_same or is_transposed:
+                is_tied = any(path[:length] in self._tied for length in range(len(path) + 1))
+                return Found(path, array.shape, is_tied, is_transposed)
+        return None
+
+    def _as_jax_reads_it(self, array: Any, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        """None unless it is a NumPy array that JAX reads as `dtype`. JAX narrows each array once, and remembers that."""
+        if not isinstance(array, np.ndarray) or array.dtype == dtype:
+            return array if isinstance(array, np.ndarray) else None
+        if array.dtype.kind not in "iufc" or not array.dtype.isnative or jax.dtypes.canonicalize_dtype(array.dtype) != dtype:
+            return None
+        if id(array) not in self._converted:
+            with contextlib.suppress(TypeError, ValueError, IndexError):  # A subclass that JAX does not take.
+                traced = jax.make_jaxpr(lambda: array)()
+                narrow = traced.consts[0] if traced.consts else traced.jaxpr.outvars[0].val
+                self._converted[id(array)] = narrow, np.asarray(narrow)
+        return self._converted[id(array)][1] if id(array) in self._converted else None
 
     def label(self, constant: Constant) -> None:
         """JAX converts and copies constants, so they are known by their elements, unless several arrays share those."""
         paths = {path for path, candidate in self._by_size[constant.array.size] if _are_same(candidate, constant.array)}
         if len(names := {leaf_name(str(path[0]), path[1:]) for path in paths}) == 1:
             constant.name = names.pop()
-        if len(paths) == 1 and len(path := paths.pop()) >= _LEAST_NESTING and constant.dtype.name in _WEIGHT_DTYPES:
-            words = ["_".join(re.findall(r"\w+", str(key), re.ASCII)) or "key" for key in path]
-            constant.path = tuple(int(word) if word.isdecimal() else word for word in words)
 
     def paths_of(self, array: NDArray[Any]) -> list[_Path]:
         """Of the array in this very memory, or else of all that have these elements."""
@@ -53,13 +96,16 @@ class ClosedOver:
     def _by_size(self) -> dict[int, list[tuple[_Path, Any]]]:
         found = defaultdict(list)
         pending: deque[tuple[_Path, Any]] = deque([((), self._function)])
-        seen: dict[int, object] = {}
+        seen: dict[int, tuple[object, _Path]] = {}
         room = _MOST_OBJECTS
         while pending:
             path, value = pending.popleft()
             if id(value) in seen:
+                first = seen[id(value)][1]
+                if first and path[:1] == first[:1] and path[: len(first)] != first and isinstance(value, _TIEABLE):
+                    self._tied.add(first)
                 continue
-            seen[id(value)] = value
+            seen[id(value)] = value, path
             # Looking into an object runs the user's own code, and a name is not worth an error.
             with contextlib.suppress(Exception):
                 if not isinstance(value, (np.ndarray, jax.Array)):
@@ -69,6 +115,14 @@ class ClosedOver:
                 elif path:
                     found[value.size].append((path, value))
         return found
+
+
+def _is_view(view: NDArray[Any], array: NDArray[Any], may_reshape: bool = True) -> bool:
+    """Whether the two are the same elements of the same memory, in the same order."""
+    if view.ctypes.data != array.ctypes.data:
+        return False
+    is_reshaped = may_reshape and view.flags.c_contiguous and array.flags.c_contiguous
+    return is_reshaped or (view.shape, view.strides) == (array.shape, array.strides)
 
 
 def _are_same(candidate: Any, ours: NDArray[Any]) -> bool:
@@ -106,9 +160,18 @@ def _variables(function: Any) -> Iterator[tuple[str, Any]]:
     is_users = owner_of(function.__code__.co_filename) is Owner.USER
     yield from closure_of(function).items()
     if is_users:
-        names = _global_names(function.__code__)
-        yield from ((name, function.__globals__[name]) for name in names if name in function.__globals__)
+        names = list(_global_names(function.__code__))
+        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+        yield from used.items()
+        # As in `checkpoint.PARAMS`, or `Model.table`.
+        for space in filter(_is_users_namespace, used.values()):
+            yield from ((name, vars(space)[name]) for name in names if name in vars(space))
         yield from ((name, parameter.default) for name, parameter in inspect.signature(function).parameters.items())
+
+
+def _is_users_namespace(value: object) -> bool:
+    file = getattr(value, "__file__", None) if inspect.ismodule(value) else None
+    return isinstance(value, type) or (isinstance(file, str) and owner_of(file) is Owner.USER)
 
 
 def _global_names(code: CodeType) -> Iterator[str]:

@@ -198,7 +198,7 @@ def store_by_columns(block: Block, outputs: Iterable[Buffer], writer: Writer) ->
     if not chosen:
         return block
     inputs = [buffer for buffer in survey.accesses if buffer in chosen - survey.own]
-    stand_ins = {buffer: replace(buffer, name=f"{buffer.name}_columns", data=None) for buffer in inputs}
+    stand_ins = {buffer: replace(buffer, name=f"{buffer.name}_columns", data=None, weight=None) for buffer in inputs}
     filling = _ByColumns(dict.fromkeys(stand_ins.values(), width), {}, writer)
     start = [s for old, new in stand_ins.items() for s in (n.Allocate(new), filling.statement(n.Copy(new, old)))]
     return (*start, *_ByColumns(dict.fromkeys(chosen, width), stand_ins, writer).block(block))

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxtrans.ir import OPS, Constant, Module, Op, Region, Value
+from jaxtrans.ir import Weight, Global, OPS, Constant, Module, Op, Region, Value
 from jaxtrans.ir.ops import COMPARISONS
 
 INF = math.inf
@@ -65,7 +65,7 @@ class Hazards:
 
     def __getitem__(self, value: Value) -> Hazard:
         if value not in self._known:
-            assert isinstance(value, Constant)
+            assert isinstance(value, Global)
             self._known[value] = _of_constant(value)
         return self._known[value]
 
@@ -168,8 +168,10 @@ def _is_special(value: Value) -> bool:
     return isinstance(value, Constant) and value.dtype.is_inexact and not np.isfinite(value.array).all()
 
 
-def _of_constant(value: Constant) -> Hazard:
+def _of_constant(value: Global) -> Hazard:
     known = _anything(value, _is_special(value))
+    if isinstance(value, Weight):
+        return Hazard(along=known.along)
     if value.dtype.kind in ("complex", "float0") or not value.array.size or np.isnan(value.array).any():
         return known
     return replace(

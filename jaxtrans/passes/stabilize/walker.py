@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-from jaxtrans.ir import Constant, Function, Module, Op, Region, Type, Value
+from jaxtrans.ir import Global, Constant, Function, Module, Op, Region, Type, Value
 from jaxtrans.passes.stabilize.hazards import Hazard, Hazards
 from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.simplifier import MaskKeeper
@@ -84,8 +84,9 @@ class Walker(ABC, Generic[N]):
         return self.b.op(op.name, inputs, op.output.type, op.attrs)
 
     def _item(self, value: Value) -> Item[N]:
-        if isinstance(value, Constant) and value not in self._items:
-            self._items[value] = Item(value, self.of_constant(value), self.hazards[value])
+        if isinstance(value, Global) and value not in self._items:
+            note = self.of_constant(value) if isinstance(value, Constant) else None
+            self._items[value] = Item(value, note, self.hazards[value])
         return self._items[value]
 
     def _bind(self, old: Sequence[Value], new: Iterable[tuple[Value, N | None]]) -> None:
@@ -189,7 +190,7 @@ class _Loop(Generic[N]):
         return self._rows.setdefault(part, Value(Type(part.shape[1:], part.dtype)))
 
     def _stack(self, part: Value, rank: int) -> Value:
-        if isinstance(part, Constant):
+        if isinstance(part, Global):
             return part
         row = padded(self._b, part, rank)
         return self._stacked.setdefault(row, Value(Type((self._op.attrs.length, *row.shape), row.dtype)))

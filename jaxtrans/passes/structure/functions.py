@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Constant, Function, Module, Op, Region, Value, dims, sizes
+from jaxtrans.ir import Weight, Constant, Function, Module, Op, Region, Value, dims, sizes
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
 from jaxtrans.ir.nodes import Routine
@@ -103,7 +103,7 @@ class Outliner:
         operands = []
         for column in zip(*(each.operands for _, _, each in members)):
             key = tuple(map(identity, column))
-            if not (isinstance(column[0], Constant) and len(set(key)) == 1 and not column[0].path):
+            if not (isinstance(column[0], Constant) and len(set(key)) == 1):
                 params.setdefault(key, (Value(column[0].type), column))
             operands.append(params[key][0] if key in params else column[0])
         inputs = self._named(list(params.values()), model)
@@ -136,7 +136,7 @@ class Outliner:
             param.name = own or common_name(column) or (roles[0] if roles == ["mask"] else None)
             if own:
                 free.remove(own)
-            elif column[0] not in self._patterns.leaves and not getattr(column[0], "path", ()):
+            elif column[0] not in self._patterns.leaves and not isinstance(column[0], Weight):
                 strangers.append(param)
         # A function of the user's takes its weights first.
         has_tree = len(inputs) - len(strangers) > len(routine.parameters) - len(free) and routine.owner == "user"

@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import OPS, Constant, Op, Region, Type, Value
+from jaxtrans.ir import Global, OPS, Constant, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.moves import writes_each_place_once
 from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, is_whole_reduction, last_uses
@@ -285,7 +285,7 @@ class _Loop:
         source = self._reads[self._model].defined[place]
         for count in range(1, lag + 1):
             first, name = column[lag - count], source.name if count == 1 else None
-            carry = _Carry(first, source, name or (None if isinstance(first, Constant) else first.name))
+            carry = _Carry(first, source, name or (None if isinstance(first, Global) else first.name))
             source = self.carries.setdefault((place, key[lag - count : lag]), carry).param
         return source
 

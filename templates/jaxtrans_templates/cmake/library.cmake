@@ -12,6 +12,7 @@ endif()
 
 include(CheckCXXCompilerFlag)
 include("${CMAKE_CURRENT_LIST_DIR}/variants.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/weights.cmake")
 
 # Adds the first of the flags that the compiler takes, if `condition`, a generator expression, holds.
 function(_jaxtrans_add_flag target scope condition)
@@ -96,10 +97,7 @@ function(_jaxtrans_add_program name)
     set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON)
   endif()
   if(has_WEIGHTS)
-    target_sources(${name} PRIVATE ${name}_weights.cpp)
-    # At link time, the assembler would no longer know where the file is.
-    set_source_files_properties(${name}_weights.cpp PROPERTIES
-      OBJECT_DEPENDS "${folder}/${name}.weights" COMPILE_OPTIONS -fno-lto)
+    _jaxtrans_embed_weights(${name})
   endif()
   set(launcher "")
   if(has_RANKS)
@@ -134,5 +132,8 @@ function(_jaxtrans_add_program name)
     # Otherwise a function of the same name in the process, such as glibc's `step`, would be called instead.
     target_link_options(${name}_python PRIVATE "$<$<PLATFORM_ID:Linux>:LINKER:-Bsymbolic>")
     set_target_properties(${name}_python PROPERTIES OUTPUT_NAME ${name})
+    if(has_WEIGHTS)
+      _jaxtrans_weights_beside(${name}_python ${name})
+    endif()
   endif()
 endfunction()

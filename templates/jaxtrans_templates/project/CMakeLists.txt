@@ -3,7 +3,7 @@
 #   cmake -B build && cmake --build build && ctest --test-dir build && cmake --install build
 #
 # In a larger project: add_subdirectory(THIS_FOLDER), then target_link_libraries(your_target PRIVATE PROGRAM_NAME).
-# The options are at the top of library.cmake, variants.cmake and install.cmake, in jaxtrans/.
+# The options are at the top of the .cmake files in jaxtrans/.
 cmake_minimum_required(VERSION 3.21)
 project(jaxtrans_programs LANGUAGES CXX)
 enable_testing()

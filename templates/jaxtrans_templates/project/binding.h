@@ -165,6 +165,32 @@ class Donations {
   std::vector<bool> is_shared_;
 };
 
+[[maybe_unused]] static py::handle own_module;
+
+// The weights file beside the module. It is read in the first call, since Python says where a module is only after import.
+class Weights {
+ public:
+  using Reader = int(const char* path, void** weights);
+  Weights(const char* name, Reader* read, const char* (*message)(int)) : name_(name), read_(read), message_(message) {}
+
+  const void* data() {
+    if (data_) return data_;
+    const py::object path = py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name_);
+    const std::string encoded = py::module_::import("os").attr("fsencode")(path).cast<std::string>();
+    // Another thread may have come here while Python ran.
+    if (const int status = data_ ? 0 : read_(encoded.c_str(), &data_)) {
+      throw std::runtime_error("cannot use " + text(path) + ": " + message_(status));
+    }
+    return data_;
+  }
+
+ private:
+  const char* name_;
+  Reader* read_;
+  const char* (*message_)(int);
+  void* data_ = nullptr;
+};
+
 // An array, or a NumPy scalar if it has no axes.
 inline py::object result(const py::array& array) { return array.ndim() ? py::object(array) : array[py::tuple()]; }
 

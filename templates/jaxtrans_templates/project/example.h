@@ -2,8 +2,10 @@
 #ifndef JAXTRANS_EXAMPLE_H
 #define JAXTRANS_EXAMPLE_H
 
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 namespace jt {
 
@@ -22,7 +24,7 @@ class Array {
 };
 
 // A file of little-endian arrays: the arguments, then for each result JAX's values and, as doubles, how far from each
-// a correct value may lie. A complex number is two real ones.
+// a correct value may lie. A complex number is two real ones. Of a large array it holds only a part.
 class Recording {
  public:
   explicit Recording(const char* path) : path_(path), file_(fopen(path, "rb")) {}
@@ -47,16 +49,33 @@ class Recording {
 
   template <class T>
   void compare(const char* name, const Array<T>& result) {
-    const Array<T> expected = read<T>(result.size);
-    const Array<double> allowed = read<double>(result.size);
-    size_t wrong = 0;
-    for (size_t i = 0; i < result.size; ++i) {
-      if (matches(result.data[i], expected.data[i], allowed.data[i]) || wrong++) continue;
-      printf("%s[%lu] is %.17g, but JAX gives %.17g\n", name, static_cast<unsigned long>(i), number(result.data[i]),
-             number(expected.data[i]));
-    }
-    compared_ += result.size;
-    wrong_ += wrong;
+    compare_at(name, result, result.size, nullptr);
+  }
+
+  // For an argument that repeats its first `period` elements.
+  template <class T>
+  Array<T> read_repeating(size_t size, size_t period) {
+    const Array<T> first = read<T>(period);
+    Array<T> array(size);
+    for (size_t i = 0; i < size; ++i) array.data[i] = first.data[i % period];
+    return array;
+  }
+
+  // For a result of which `count` elements were recorded, after their positions.
+  template <class T>
+  void compare_some(const char* name, const Array<T>& result, size_t count) {
+    const Array<uint64_t> positions = read<uint64_t>(count);
+    compare_at(name, result, count, positions.data);
+  }
+
+  // The file of this name in the recording's folder.
+  Array<char> beside(const char* name) const {
+    size_t folder = strlen(path_);
+    while (folder > 0 && !strchr("/\\", path_[folder - 1])) --folder;
+    Array<char> path(folder + strlen(name) + 1);
+    memcpy(path.data, path_, folder);
+    memcpy(path.data + folder, name, strlen(name));
+    return path;
   }
 
   // The exit status.
@@ -66,6 +85,21 @@ class Recording {
   }
 
  private:
+  template <class T>
+  void compare_at(const char* name, const Array<T>& result, size_t count, const uint64_t* positions) {
+    const Array<T> expected = read<T>(count);
+    const Array<double> allowed = read<double>(count);
+    size_t wrong = 0;
+    for (size_t k = 0; k < count; ++k) {
+      const size_t i = positions ? size_t(positions[k] % result.size) : k;
+      if (matches(result.data[i], expected.data[k], allowed.data[k]) || wrong++) continue;
+      printf("%s[%lu] is %.17g, but JAX gives %.17g\n", name, static_cast<unsigned long>(i), number(result.data[i]),
+             number(expected.data[k]));
+    }
+    compared_ += count;
+    wrong_ += wrong;
+  }
+
   template <class T>
   static double number(T x) {
     if constexpr (__is_class(T)) return float(x);

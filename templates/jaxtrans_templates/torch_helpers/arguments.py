@@ -29,13 +29,12 @@ def _shown(x):
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)[()]
 
 
-def _register(module, arrays):
-    """Makes "weights/layer/bias" the parameter `module.layer.bias`."""
-    for name in (name for name in arrays if name.startswith("weights/")):
-        owner, (_, *parents, key) = module, name.split("/")
-        for parent in parents:
-            owner = owner._modules.setdefault(parent, torch.nn.Module())
-        owner._parameters[key] = torch.nn.Parameter(torch.tensor(arrays[name]))
+def _register(module, name, array):
+    """Makes "layer/bias" the parameter `module.layer.bias`."""
+    *parents, key = name.split("/")
+    for parent in parents:
+        module = module._modules.setdefault(parent, torch.nn.Module())
+    module._parameters[key] = torch.nn.Parameter(torch.tensor(array))
 
 
 def _parameters(module):

@@ -20,14 +20,3 @@ def _like(tree, leaves):
     """The containers of `tree` around other leaves."""
     remaining = iter(leaves)
     return _tree_map(lambda _: next(remaining), tree)
-
-
-def _nested(arrays):
-    """Dicts within dicts, from names such as "layers/0/bias"."""
-    tree = {}
-    for name, array in arrays.items():
-        node, keys = tree, [int(k) if k.isdecimal() else k for k in name.split("/")]
-        for key in keys[:-1]:
-            node = node.setdefault(key, {})
-        node[keys[-1]] = array
-    return tree

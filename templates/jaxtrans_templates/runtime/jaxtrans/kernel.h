@@ -7,15 +7,10 @@
 
 namespace jt {
 
-// The array that starts `offset` bytes into a workspace, or into the weights.
+// The array that starts `offset` bytes into a workspace.
 template <class T>
 JT_INLINE T* at(void* bytes, Index offset) {
   return static_cast<T*>(static_cast<void*>(static_cast<char*>(bytes) + offset));
-}
-
-template <class T>
-JT_INLINE const T* at(const void* bytes, Index offset) {
-  return static_cast<const T*>(static_cast<const void*>(static_cast<const char*>(bytes) + offset));
 }
 
 template <class T>
