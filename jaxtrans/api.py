@@ -55,5 +55,7 @@ def transpile(
         traced = trace(f, example_args, kwargs, static_argnums, static_argnames, name)
     donated = traced.arguments.donated(donate_argnums, donate_argnames)
     with stage(f"Translating {traced.name}"), traced.settings.applied():
-        program = transform(traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure, donated=donated)
+        program = transform(
+            traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure, donated=donated
+        )
         return Program(emit(program, backend))

@@ -6,9 +6,11 @@ from typing import Any, ClassVar
 
 from jaxtrans.backend import Backend, Output
 from jaxtrans.emit.python import mpi, rules
+from jaxtrans.emit.python.buffers import Memory, updates_large_parameter
 from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_text, is_native, number_text
 from jaxtrans.emit.python.expressions import Expr, Precedence, binary, call, method, sequence, subscript
 from jaxtrans.emit.python.file import OPTIONS, emit_file, load_function
+from jaxtrans.emit.python.in_place import InPlacePrinter, viewing
 from jaxtrans.emit.python.printer import Block, Printer, Rule, indented
 from jaxtrans.emit.python.statements import SCAN, STATEMENTS
 from jaxtrans.ir import Function, Module, Op
@@ -23,6 +25,8 @@ __all__ = [
     "Block",
     "Dialect",
     "Expr",
+    "InPlacePrinter",
+    "Memory",
     "Precedence",
     "Printer",
     "Rule",
@@ -37,6 +41,8 @@ __all__ = [
     "rules",
     "sequence",
     "subscript",
+    "updates_large_parameter",
+    "viewing",
 ]
 
 

@@ -47,7 +47,9 @@ class CppBackend(Backend):
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
         self._solver = solvers.chosen(settings)
         tuning = {key: value for key, value in settings.items() if key not in solvers.INTEGERS}
-        self._target = loops.Target(runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True, **tuning)
+        self._target = loops.Target(
+            runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True, **tuning
+        )
         self._source = functools.cache(self._write)
 
     def stores_weights(self, sizes: Sequence[int]) -> bool:

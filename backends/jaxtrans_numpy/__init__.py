@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from jaxtrans.dialect import Dialect
+from jaxtrans.dialect import Dialect, updates_large_parameter
 from jaxtrans.ir import Function, Op
-from jaxtrans_numpy.buffers import updates_large_parameter
 from jaxtrans_numpy.library import IDIOMS
 from jaxtrans_numpy.parallel import is_worth_threads
 from jaxtrans_numpy.printer import NumpyPrinter, is_right_for_types

@@ -1,29 +1,36 @@
 """What NumPy's rules need from their printer."""
 
-import functools
 from collections import defaultdict
 from typing import Any
 
-from jaxtrans import dialect
-from jaxtrans.dialect import Block, Expr, is_native
-from jaxtrans.ir import DType, Op, Region, Value
-from jaxtrans_numpy.buffers import Plan, plan_buffers
+from jaxtrans.dialect import Block, Expr, InPlacePrinter, Memory, is_native
+from jaxtrans.ir import MPI_OPS, OPS, DType, Op, Value
 from jaxtrans_templates import TEMPLATES
 
 # A variable of this many bytes is deleted after its last use.
 _LARGE = 1 << 20
+_FRESH = {
+    *(name for name, kind in OPS.items() if kind.elementwise and name not in ("real", "imag", "conj")),
+    *(name for name in OPS if name.startswith(("reduce_", "cum", "arg"))),
+    *("parallel_for", *MPI_OPS),
+    *("iota", "eye", "empty", "concatenate", "stack", "pad", "dot", "sort", "take", "library"),
+}
 
 
-class Printer(dialect.Printer):
+def _is_fresh(op: Op[Any]) -> bool:
+    return op.name in _FRESH or (op.name == "broadcast" and not op.inputs[0].shape)
+
+
+class Printer(InPlacePrinter):
     module_name = "np"
     helper_folders = (TEMPLATES / "numpy_helpers",)
     requirement = """\
 if np.lib.NumpyVersion(np.__version__).major < 2:
     raise ImportError("this file needs NumPy 2 or later, for its rules of type promotion")"""
 
-    @functools.cached_property
-    def plan(self) -> Plan:
-        return plan_buffers(self.file.module, self.function)
+    @property
+    def memory(self) -> Memory:
+        return Memory(_is_fresh)
 
     def dtype(self, dtype: DType) -> str:
         if dtype.kind == "float0":
@@ -37,9 +44,6 @@ if np.lib.NumpyVersion(np.__version__).major < 2:
         if value.dtype.kind == "float0" and not value.shape:
             return self.library("zeros", "()", self.dtype(value.dtype))
         return super().expr(value)
-
-    def is_copied(self, owner: Op[Any] | Region, place: int) -> bool:
-        return (owner, place) in (self.plan.copied_results if isinstance(owner, Region) else self.plan.copied_inputs)
 
     def main_decorators(self) -> list[str]:
         return ['@np.errstate(all="ignore")']

@@ -3,7 +3,19 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jaxtrans.dialect import Expr, Precedence, Rule, binary, call, indented, method, number_text, sequence, subscript
+from jaxtrans.dialect import (
+    Expr,
+    Precedence,
+    Rule,
+    binary,
+    call,
+    indented,
+    method,
+    number_text,
+    sequence,
+    subscript,
+    viewing,
+)
 from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Constant, Op, Shape, Value, taken_shape
 from jaxtrans.ir import attrs as a
@@ -40,14 +52,6 @@ def _windows(p: Printer, op: Op[Any], starts: Sequence[Value], shape: Shape) -> 
     return indices
 
 
-def _view(rule: Rule) -> Rule:
-    def copying(p: Printer, op: Op[Any]) -> Expr | None:
-        expr = rule(p, op)
-        return method(expr, "copy") if expr and op.output in p.plan.copied_views else expr
-
-    return copying
-
-
 def _take(p: Printer, op: Op[a.Take]) -> Expr:
     (x, *indices), take = op.inputs, op.attrs
     if take.bounds != "drop":
@@ -61,28 +65,13 @@ def _dynamic_slice(p: Printer, op: Op[a.DynamicSlice]) -> Expr:
     return shared.indexed(p.expr(x), _windows(p, op, starts, op.output.shape), len(x.shape))
 
 
-def _writable(p: Printer, op: Op[Any]) -> str:
-    """The variable of the op's result, holding the operand's elements. Read all other inputs first."""
-    x = op.inputs[0]
-    is_in_place, is_variable = op in p.plan.in_place, x not in p.block.pending
-    expr = p.expr(x)
-    if is_in_place and (p.uses[x] > 1 or x in p.plan.views):
-        p.flush()
-    if is_in_place and is_variable:
-        p.rebind(expr.text, op.output)
-        return expr.text
-    name = p.name(op.output, x.name or "updated")
-    p.write(f"{name} = {expr if is_in_place else method(expr, 'copy')}")
-    return name
-
-
 def _assignment(p: Printer, op: Op[Any], indices: list[str], update: Expr) -> str:
     """The statement that combines `update` into places, none of which is there twice."""
     combine = op.attrs.combine
     if combine == "set" and op in p.plan.overlapping:
         # Unlike a ufunc, a plain assignment can overwrite elements that it has yet to read.
         update = method(update, "copy")
-    place = f"{_writable(p, op)}[{subscript(indices, len(op.output.shape))}]"
+    place = f"{p.writable(op)}[{subscript(indices, len(op.output.shape))}]"
     if combine in _AUGMENTED:
         return f"{place} {_AUGMENTED[combine]} {update}"
     return f"{place} = {call(_UFUNCS[combine], place, update)}"
@@ -114,12 +103,12 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
     ):
         bins, size = p.variable(indices[0]).atom, x.shape[0]
         inside = f"{bins}[({p.dim(-size if put.wrap else 0)} <= {bins}) & ({bins} < {p.dim(size)})]"
-        p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), inside, new).text)
+        p.write(call(f"{_UFUNCS[put.combine]}.at", p.writable(op), inside, new).text)
         return
     if put.bounds == "drop":
         arguments = put.axis, sequence(list(map(p.weak, indices))), new
         options = {"combine": _UFUNCS.get(put.combine), "wrap": _no_wrap(put)}
-        p.write(call("_put_or_drop", _writable(p, op), *arguments, **options).text)
+        p.write(call("_put_or_drop", p.writable(op), *arguments, **options).text)
         return
     places = _places(p, op, indices)
     if put.combine == "set" or not any(index.shape for index in indices):
@@ -130,7 +119,7 @@ def _put(p: Printer, op: Op[a.Put]) -> None:
     if updates.shape not in ((), shape := taken_shape(x, indices, put.axis)):
         # `ufunc.at` reads past the end of updates that it has to broadcast itself.
         new = p.library("broadcast_to", new, p.shape(shape))
-    p.write(call(f"{_UFUNCS[put.combine]}.at", _writable(p, op), index, new).text)
+    p.write(call(f"{_UFUNCS[put.combine]}.at", p.writable(op), index, new).text)
 
 
 def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> None:
@@ -140,9 +129,9 @@ def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> None:
 
 
 RULES: dict[str, Rule] = {
-    "slice": _view(shared.RULES["slice"]),
-    "take": _view(_take),
-    "dynamic_slice": _view(_dynamic_slice),
+    "slice": viewing(shared.RULES["slice"]),
+    "take": viewing(_take),
+    "dynamic_slice": viewing(_dynamic_slice),
     "put": _put,
     "update_slice": _update_slice,
 }

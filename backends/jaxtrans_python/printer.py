@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from jaxtrans.dialect import Expr, Printer, Rule, array_text, call, indented, sequence
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import Global, Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Value
+from jaxtrans.ir import Checkpoint, Constant, CustomJvp, CustomVjp, DType, Function, Global, NoDerivative, Value
 from jaxtrans_python import arrays, control, elementwise, linalg, parallel, settings
 from jaxtrans_templates import TEMPLATES
 
@@ -146,6 +146,8 @@ def _decorator(function: Function) -> str:
             return "@jax.custom_jvp\n"
         case CustomVjp():
             return "@jax.custom_vjp\n"
+        case NoDerivative(message):
+            return f"@_without_derivative({message!r})\n"
         case Checkpoint(None, True):
             return "@jax.checkpoint\n"
         case Checkpoint(policy, prevent_cse):

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import ml_dtypes
 import numpy as np
 
-from jaxtrans.dialect import Dialect
+from jaxtrans.backend import Output
+from jaxtrans.dialect import Dialect, updates_large_parameter
 from jaxtrans.errors import MissingToolError
 from jaxtrans.ir import Function, Module, Op, rewrite
 from jaxtrans_torch import library
@@ -26,6 +27,7 @@ class TorchBackend(Dialect):
     default_options: ClassVar[Mapping[str, object]] = {**Dialect.default_options, "module": False}
     has_autograd = True
     idioms = library.IDIOMS
+    _has_donations = False
 
     @property
     def lifts_weights(self) -> bool:
@@ -35,8 +37,15 @@ class TorchBackend(Dialect):
         return is_right_for_types(op) and super().supports(op)
 
     def inlines(self, function: Function) -> bool:
-        """A function learns the device from its arguments."""
-        return not function.body.params
+        """A function learns the device from its arguments, and in a module its float type. It may change none."""
+        body = function.body
+        makes_floats = any(y.dtype.name == "float32" for op in body.walk() for y in op.outputs)
+        lacks_floats = self.lifts_weights and makes_floats and all(x.dtype.name != "float32" for x in body.params)
+        return not body.params or lacks_floats or (self._has_donations and updates_large_parameter(function))
+
+    def emit(self, module: Module) -> Output:
+        self._has_donations = bool(module.aliases)
+        return super().emit(module)
 
     def rewritten(self, module: Module) -> Module:
         for rule in (library.recognize, without_combining, as_signed):

@@ -1,6 +1,7 @@
 """Making, rearranging and reducing tensors, and products, convolutions and pooling."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,16 @@ def _is_zero(x: Value) -> bool:
     return isinstance(x, Constant) and not any(x.array.tobytes())
 
 
+def is_zeros_or_ones(op: Op[None]) -> bool:
+    """Whether a `broadcast` makes a new tensor. Any other is a view."""
+    (x,) = op.inputs
+    return isinstance(x, Constant) and not x.shape and bool(x.array == 1 or _is_zero(x))
+
+
 def _broadcast(p: Printer, op: Op[None]) -> Expr:
     (x,), shape = op.inputs, p.shape(op.output.shape)
-    if isinstance(x, Constant) and not x.shape and (x.array == 1 or _is_zero(x)):
-        return _made(p, "ones" if x.array == 1 else "zeros", op, shape)
+    if is_zeros_or_ones(op):
+        return _made(p, "zeros" if _is_zero(x) else "ones", op, shape)
     return method(p.expr(x), "expand", shape)
 
 
@@ -51,11 +58,17 @@ def _padded(p: Printer, x: Expr, fill: Value, pad: a.Pad) -> Expr:
     return call("F.pad", x, sequence(edges)) if edges else x
 
 
-def _bitcast(p: Printer, op: Op[None]) -> Expr:
-    (x,), dtype = op.inputs, p.dtype(op.output.dtype)
+def _bitcast(p: Any, op: Op[None]) -> Expr:
+    """As in JAX, no gradient passes. The bits are those of the traced dtype, whatever a module's has become."""
+    (x,), target = op.inputs, op.output.dtype
+    source = method(p.expr(x), "detach") if x.dtype.is_inexact else p.expr(x)
+    if p.follows_parameters and x.dtype.name == "float32":
+        source = method(source, "float")
     if x.shape == op.output.shape:
-        return method(p.expr(x), "view", dtype)
-    return Expr(f"{p.expr(x).atom}.ravel().clone().view({dtype}).reshape({p.shape(op.output.shape)})")
+        bits = method(source, "view", f"torch.{target.name}")
+    else:
+        bits = Expr(f"{source.atom}.ravel().clone().view(torch.{target.name}).reshape({p.shape(op.output.shape)})")
+    return method(bits, "to", p.dtype(target)) if p.follows_parameters and target.name == "float32" else bits
 
 
 def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
@@ -63,7 +76,14 @@ def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
     if combine == "mul" or (combine in _FOLDS and dtype.is_integer):
         identity = p.weak(Constant(dtype.identity(combine)))
         return call("_fold", _FOLDS[combine], p.expr(op.inputs[0]), repr(op.attrs.axes), identity)
-    return shared.reduction(p, op, _REDUCTIONS[op.name])
+    total = shared.reduction(p, op, _REDUCTIONS[op.name])
+    # PyTorch keeps dimensions only if it is told which.
+    return total if op.output.shape else _without_kept_dimensions(total)
+
+
+def _without_kept_dimensions(total: Expr) -> Expr:
+    mean = total.mean and (_without_kept_dimensions(total.mean[0]), total.mean[1])
+    return replace(total, keeping_dims=None, kept_shape=(), mean=mean)
 
 
 def _position(p: Printer, op: Op[a.Axis]) -> Expr:
@@ -124,12 +144,13 @@ def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
     if lhs.dtype.kind == "bool":
         numbers = [method(x, "float") for x in p.exprs_of(op.inputs)]
         return binary(p.library("einsum", shared.einsum_formula(op), *numbers), ">", Expr("0"))
+    if lhs.dtype.is_integer:
+        return call("_integer_einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
     if product := shared.matrix_product(p, op) or _batched_product(p, op) or _dense_layer(p, op):
         return product
-    if spec.lhs_contracting and not spec.lhs_batch and lhs.dtype.is_inexact:
+    if spec.lhs_contracting and not spec.lhs_batch:
         return p.library("tensordot", *p.exprs_of(op.inputs), repr((spec.lhs_contracting, spec.rhs_contracting)))
-    product = p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
-    return product if lhs.dtype.is_inexact else method(product, "to", p.dtype(lhs.dtype))
+    return p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
 
 
 def _steps(steps: a.Ints, default: int = 1) -> str | None:
@@ -149,7 +170,9 @@ def _conv(p: Printer, op: Op[Any]) -> Expr:
         "dilation": _steps(conv.rhs_dilation),
     }
     groups = conv.feature_groups if conv.feature_groups > 1 else None
-    result = call(f"F.conv{len(low)}d", images, _permuted(p.expr(rhs), conv.rhs_spec), **options, groups=groups)
+    result = call(
+        "_without_tf32", f"F.conv{len(low)}d", images, _permuted(p.expr(rhs), conv.rhs_spec), **options, groups=groups
+    )
     return _permuted(result, np.argsort(conv.out_spec).tolist())
 
 

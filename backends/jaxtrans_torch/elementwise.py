@@ -100,6 +100,7 @@ RULES: dict[str, Rule] = {
     "sqrt": lambda p, op: (
         p.library("sqrt", f"{p.expr(op.inputs[0]).atom} + 0j") if not _is_real(op) else _function("sqrt")(p, op)
     ),
+    "digamma": lambda p, op: call("_digamma", p.expr(op.inputs[0])),
     "convert": _convert,
     "pow": _pow,
     "clamp": _clamp,

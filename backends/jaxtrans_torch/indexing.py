@@ -1,10 +1,10 @@
-"""Reading and writing parts of tensors. Nothing is changed in place, so that autograd can follow."""
+"""Reading and writing parts of tensors. Without donation nothing is changed in place, so that autograd can follow."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method, number_text
+from jaxtrans.dialect import Expr, InPlacePrinter, Printer, Rule, binary, call, method, number_text, viewing
 from jaxtrans.dialect import rules as shared
 from jaxtrans.ir import Builder, Constant, Op, Value
 from jaxtrans.ir import attrs as a
@@ -44,12 +44,21 @@ def _take(p: Printer, op: Op[a.Take]) -> Expr:
     return call("_take", p.expr(x), take.axis, p.listed(indices), outside=outside, **_options(take))
 
 
-def _put(p: Printer, op: Op[a.Put]) -> Expr:
+def _new_elements(p: InPlacePrinter, op: Op[Any]) -> Expr:
+    """Of an update in place, which must not overwrite them while it reads them."""
+    return method(p.expr(op.inputs[1]), "clone") if op in p.plan.overlapping else p.expr(op.inputs[1])
+
+
+def _put(p: InPlacePrinter, op: Op[a.Put]) -> Expr | None:
     (x, updates, *indices), put = op.inputs, op.attrs
+    options = {"combine": repr(put.combine), "drop": "True" if put.bounds == "drop" else None, **_options(put)}
+    if op in p.plan.in_place:
+        arguments = put.axis, p.listed(indices), _new_elements(p, op)
+        p.write(call("_put_in_place", p.writable(op), *arguments, **options).text)
+        return None
     row = x.shape[: put.axis] + x.shape[put.axis + 1 :]
     if put.combine == "set" and len(indices) == 1 and updates.shape == row and _is_plain_index(p, op, indices[0]):
         return method(p.expr(x), "select_scatter", p.expr(updates), put.axis, p.weak(indices[0]))
-    options = {"combine": repr(put.combine), "drop": "True" if put.bounds == "drop" else None, **_options(put)}
     return call("_put", p.expr(x), put.axis, p.listed(indices), p.expr(updates), **options)
 
 
@@ -67,8 +76,12 @@ def _dynamic_slice(p: Printer, op: Op[a.DynamicSlice]) -> Expr:
     return window
 
 
-def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> Expr:
+def _update_slice(p: InPlacePrinter, op: Op[a.UpdateSlice]) -> Expr | None:
     (x, update, *starts), axes = op.inputs, op.attrs.axes
+    if op in p.plan.in_place:
+        arguments = _starts(p, op, starts), _new_elements(p, op)
+        p.write(call("_update_slice_in_place", p.writable(op), *arguments, **_options(op.attrs)).text)
+        return None
     if len(starts) != 1 or not _is_plain_index(p, op, starts[0]):
         return call("_update_slice", p.expr(x), _starts(p, op, starts), p.expr(update), **_options(op.attrs))
     start, length = p.weak(starts[0]), update.shape[axes[0]]
@@ -78,7 +91,13 @@ def _update_slice(p: Printer, op: Op[a.UpdateSlice]) -> Expr:
     return method(p.expr(x), "slice_scatter", p.expr(update), axes[0], start, stop)
 
 
-RULES: dict[str, Rule] = {"take": _take, "put": _put, "dynamic_slice": _dynamic_slice, "update_slice": _update_slice}
+RULES: dict[str, Rule] = {
+    "slice": viewing(shared.RULES["slice"]),
+    "take": viewing(_take),
+    "put": _put,
+    "dynamic_slice": viewing(_dynamic_slice),
+    "update_slice": _update_slice,
+}
 
 
 def _can_combine(op: Op[Any]) -> bool:

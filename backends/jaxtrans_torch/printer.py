@@ -1,14 +1,28 @@
 """Dtypes, devices, constants, derivative rules and modules in PyTorch."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from jaxtrans.dialect import SCAN, STATEMENTS, Block, Expr, Printer, Rule, call, indented, is_native, method
+from jaxtrans.dialect import (
+    SCAN,
+    STATEMENTS,
+    Block,
+    Expr,
+    InPlacePrinter,
+    Memory,
+    Printer,
+    Rule,
+    call,
+    indented,
+    is_native,
+    method,
+)
 from jaxtrans.dialect import rules as shared
 from jaxtrans.errors import UnsupportedError
-from jaxtrans.ir import Global, Weight, Constant, CustomVjp, DType, Op, Type, Value, dtype_of
+from jaxtrans.ir import OPS, Constant, CustomVjp, DType, Global, NoDerivative, Op, Type, Value, Weight, dtype_of
 from jaxtrans.ir import attrs as a
 from jaxtrans_templates import TEMPLATES
 from jaxtrans_torch import arrays, elementwise, indexing, library
@@ -26,6 +40,14 @@ _ON_NARROW_FLOATS = {
 _FLOAT = Type((), dtype_of("float32"))
 # It holds the place of the statement that finds the device.
 _DEVICE_LINE = "device = ..."
+# The same for the dtype that stands for float32 in a module.
+_FLOAT_LINE = "real = ..."
+# Others may return their operand, or a view.
+_FRESH = {
+    *(name for name, kind in OPS.items() if kind.elementwise and name not in ("real", "imag", "conj", "stop_gradient")),
+    *"reduce_sum reduce_max reduce_min argmax argmin cumsum cumprod cummax cummin iota concatenate stack".split(),
+    *"dot conv sort top_k take library cholesky triangular_solve".split(),
+}
 
 
 def is_right_for_types(op: Op[Any]) -> bool:
@@ -35,8 +57,15 @@ def is_right_for_types(op: Op[Any]) -> bool:
     return all(dtype.name in _DTYPES for dtype in dtypes) and (op.name in _ON_NARROW_FLOATS or not is_narrow)
 
 
+def _is_fresh(op: Op[Any]) -> bool:
+    return op.name in _FRESH or (op.name == "broadcast" and arrays.is_zeros_or_ones(op))
+
+
 def _call(p: Printer, op: Op[a.Call]) -> Expr | None:
     rule = p.file.module.callee(op).derivative
+    if isinstance(rule, NoDerivative):
+        function = p.file.function_names[op.attrs.function]
+        return call("_WithoutDerivative.apply", repr(rule.message), function, *p.exprs_of(op.inputs))
     if not isinstance(rule, CustomVjp):
         return shared.RULES["call"](p, op)
     functions = [p.file.function_names[key] for key in (op.attrs.function, *rule.functions)]
@@ -49,7 +78,7 @@ def _print(p: Printer, op: Op[a.Print]) -> Expr:
     )
 
 
-class TorchPrinter(Printer):
+class TorchPrinter(InPlacePrinter):
     module_name = "torch"
     imports: ClassVar = {
         "torch": ("import torch", "torch>=2.13"),
@@ -57,6 +86,7 @@ class TorchPrinter(Printer):
     }
     helper_folders = (TEMPLATES / "torch_helpers",)
     axis_keywords = ("dim", "keepdim", "dim")
+    copy_method = "clone"
     rules: ClassVar[Mapping[str, Rule]] = {
         **{name: rule for name, rule in shared.RULES.items() if name not in ("cbrt", "eye")},
         **STATEMENTS,
@@ -69,7 +99,15 @@ class TorchPrinter(Printer):
 
     _device: str | None = None
     _start: str | None = None
-    _parameters: Sequence[str] = ()
+    _float: str | None = None
+    _float_source: str | None = None
+    """In a module: an expression for the dtype that float32 has become, as by `.double()`."""
+    _is_in_body = False
+
+    @property
+    def memory(self) -> Memory:
+        """Autograd needs the old elements, so only a program with donated arguments works in place."""
+        return Memory(_is_fresh, has_scalar_views=True, updates_in_place=bool(self.file.module.aliases))
 
     @property
     def device(self) -> str:
@@ -77,16 +115,42 @@ class TorchPrinter(Printer):
         self._device = self._device or self.outermost.namer.reserve(self.block.namer.fresh("device"))
         return self._device
 
+    @property
+    def follows_parameters(self) -> bool:
+        """Whether a float32 of this function has the dtype that the module's parameters have been given."""
+        return self._float_source is not None
+
+    def dtype(self, dtype: DType) -> str:
+        if dtype is not _FLOAT.dtype or not (self.follows_parameters and self._is_in_body):
+            return super().dtype(dtype)
+        self._float = self._float or self.outermost.namer.reserve(self.block.namer.fresh("real"))
+        return self._float
+
+    @contextlib.contextmanager
+    def _in_body(self) -> Iterator[None]:
+        """The tables of types are outside the function, so they cannot mention its variables."""
+        was_in_body, self._is_in_body = self._is_in_body, True
+        yield
+        self._is_in_body = was_in_body
+
+    def print_ops(self, ops: Iterable[Op[Any]] | None = None) -> None:
+        self._is_in_body = True
+        super().print_ops(ops)
+
     def cast(self, dtype: DType, *sources: Expr | str) -> Expr:
         return Expr(", ".join(call("_tensor", x, self.dtype(dtype), self.device).text for x in sources))
 
     def cast_argument(self, name: str, dtype: DType, shape: str) -> Expr:
         check = "_checked" if dtype.is_inexact else "_checked_exactly"
-        return call(check, repr(name), name, self.dtype(dtype), shape, self.device)
+        with self._in_body():
+            return call(check, repr(name), name, self.dtype(dtype), shape, self.device)
 
     def cast_tree(self, name: str, types: str) -> Expr:
-        is_weights = self.file.module.weights is not None and name == self._parameters[-1]
-        return Expr(name) if is_weights else call("_checked_tree", repr(name), name, types, self.device)
+        if self.file.module.weights is not None and name == self.parameters[-1]:
+            return Expr(name)
+        with self._in_body():
+            real = self.dtype(_FLOAT.dtype) if self.follows_parameters else None
+        return call("_checked_tree", repr(name), name, types, self.device, real=real)
 
     def takes_python_numbers(self, dtype: DType) -> bool:
         return not dtype.is_narrow_float
@@ -110,22 +174,33 @@ class TorchPrinter(Printer):
     def weights_tree(self, stored: Expr) -> Expr:
         return call("_tree_map", f"functools.partial(torch.as_tensor, device={self.device})", stored)
 
+    def main_decorators(self) -> list[str]:
+        return ["@_without_autocast"]
+
     def main_start(self, parameters: Sequence[str]) -> list[str]:
-        self._parameters, self._start = parameters, call("_device_of", *parameters).text
-        return [_DEVICE_LINE]
+        super().main_start(parameters)
+        self._start = call("_device_of", *parameters).text
+        if weight := self._float_weight():
+            self._float_source = parameters[-1] + "".join(f"[{key!r}]" for key in weight.key.split("/")) + ".dtype"
+        return [_DEVICE_LINE, _FLOAT_LINE]
 
     def function_start(self) -> list[str]:
-        given = next((self.exprs[x] for x in self.function.body.params if x in self.exprs), None)
-        self._start = f"{given.atom}.device" if given else "None"
-        return [_DEVICE_LINE]
+        given = [x for x in self.function.body.params if x in self.exprs]
+        floats = [x for x in given if x.dtype is _FLOAT.dtype]
+        self._start = f"{self.exprs[given[0]].atom}.device" if given else "None"
+        if floats and self._float_weight():
+            self._float_source = f"{self.exprs[floats[0]].atom}.dtype"
+        return [_DEVICE_LINE, _FLOAT_LINE]
+
+    def _float_weight(self) -> Weight | None:
+        return next((weight for weight in self.file.module.weights or () if weight.dtype is _FLOAT.dtype), None)
 
     def finish(self, block: Block) -> list[str]:
-        line = f"{self._device} = {self._start}"
-        return [
-            line if each is _DEVICE_LINE else each
-            for each in block.statements
-            if each is not _DEVICE_LINE or self._device
-        ]
+        lines = {
+            _DEVICE_LINE: self._device and f"{self._device} = {self._start}",
+            _FLOAT_LINE: self._float and f"{self._float} = {self._float_source}",
+        }
+        return [line for each in block.statements if (line := lines.get(each, each))]
 
     def file_end(self) -> list[str]:
         """The class, and an instance that takes the function's name."""
@@ -134,7 +209,7 @@ class TorchPrinter(Printer):
         for weight in weights:
             if not is_native(weight.dtype):
                 raise UnsupportedError(f"a module cannot store {weight.dtype.name} weights; pass them as arguments")
-        name, given = self.function.name, self._parameters[:-1]
+        name, given = self.function.name, self.parameters[:-1]
         kind = self.file.global_name("".join(word[:1].upper() + word[1:] for word in name.split("_")))
         function, this = self.file.global_name(f"{name}_functional"), self.block.namer.fresh("self")
         registered = [call("_register", this, repr(weight.key), self.file.stored(weight)).text for weight in weights]

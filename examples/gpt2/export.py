@@ -53,8 +53,8 @@ def character_classes():
             yield point, (last := kind)
 
 
-def export(name="distilbert/distilgpt2", folder=Path(__file__).with_name("out")):
-    source, folder = fetch(name), Path(folder)
+def export(name="distilbert/distilgpt2", folder=None):
+    source, folder = fetch(name), Path(folder or Path(__file__).with_name("out"))
     prefill, decode = programs(*model.load(source))
     # decode reads every array, so the file that they share is decode.weights.
     for program in decode, prefill:

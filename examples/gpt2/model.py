@@ -65,7 +65,7 @@ def transform(params, cache, tokens, start):
 
 
 def prefill(params, cache, tokens, start):
-    """Enters `CHUNK` tokens in the cache. Padding does no harm: its rows are written again before any token sees them."""
+    """Enters `CHUNK` tokens in the cache. Padding does no harm: its rows are overwritten before a token sees them."""
     return transform(params, cache, tokens, start)[1]
 
 

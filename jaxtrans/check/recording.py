@@ -22,7 +22,7 @@ from jaxtrans.check.inputs import Input
 from jaxtrans.check.reference import Arrays
 from jaxtrans.check.rounding import INEXACT_OPS, float_limits
 from jaxtrans.driver.pipeline import Transformed
-from jaxtrans.ir import Global, Constant, DType, Module, Op, Value
+from jaxtrans.ir import Constant, DType, Global, Module, Op, Value
 from jaxtrans.runtime.leaves import as_numpy
 from jaxtrans.spmd.shards import split_shards
 
@@ -81,7 +81,7 @@ def _sample(result: NDArray[Any], arguments: Arrays) -> Any:
     if result.size <= _SAMPLE_SIZE or result.dtype == jax.dtypes.float0:
         return ...
     rng = np.random.default_rng(0)
-    chosen = [rng.integers(result.size, size=_SAMPLE_SIZE), [0, result.size - 1]]
+    chosen = [rng.integers(result.size, size=_SAMPLE_SIZE), np.array([0, result.size - 1])]
     for argument in arguments:
         is_alike = (argument.shape, argument.dtype) == (result.shape, result.dtype)
         if is_alike and 0 < np.count_nonzero(changes := argument != result) < result.size // 2:

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxtrans.check.bounded import BoundedEvaluator
 from jaxtrans.check.factorizations import with_other_phases
-from jaxtrans.ir import Global, OPS, Constant, DType, Module, Op, Value, dtype_of
+from jaxtrans.ir import OPS, DType, Global, Module, Op, Value, dtype_of
 
 _ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
 _SUMS = "reduce_sum reduce_prod cumsum cumprod dot conv window_sum"

@@ -3,7 +3,6 @@
 A rule is recovered by letting JAX differentiate the one equation, which works the same for every way to define one.
 """
 
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +15,7 @@ from jax.extend.core import jaxprs_in_params
 from jaxtrans.frontend import version
 from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.values import retrace
-from jaxtrans.ir import Global, Constant, CustomJvp, CustomVjp, Function, Value
+from jaxtrans.ir import CustomJvp, CustomVjp, Function, Global, NoDerivative, Region, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
 
@@ -51,18 +50,17 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
         return None
     depth, reverse_only = translator.memo.get(_DEPTH, 0), reverse_only or not translator.traces_jax
     try:
-        rules = _trace_rules(step, places, reverse_only)
+        rules, allowed = _trace_rules(step, places, reverse_only)
         if not reverse_only and _cannot_be_transposed(body, rules[0]):
-            rules, reverse_only = _trace_rules(step, places, reverse_only=True), True
+            reverse_only = True
+            rules, allowed = _trace_rules(step, places, reverse_only)
     except Exception as error:  # The user's rule may raise anything.
-        _warn(step, name, depth, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
-        return None
+        return _call_without_derivative(step, name, body, f"{type(error).__name__}: {str(error).partition(chr(10))[0]}")
     region = translator.body(body, translator.parameters(body))
     identity = ("rule", name, fingerprint(region, translator.functions, {}), *map(_fingerprint, rules))
     if identity not in translator.memo:
         if depth >= _DEEPEST_RULE:
-            _warn(step, name, depth, "rules keep bringing in new rules")
-            return None
+            return _call_without_derivative(step, name, body, "rules keep bringing in new rules")
         key = translator.memo[identity] = translator.reserve(name)
         derivative: CustomJvp | CustomVjp
         if reverse_only:
@@ -81,7 +79,8 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
             rule_body = translator.function_body(params, partial(_inline_rule, step, rule))
             translator.functions[rule_key] = Function(rule_key.partition(".")[0], rule_body)
         translator.memo[_DEPTH] = depth
-    return step.emit("call", a.Call(translator.memo[identity]))
+    inputs = [_refusing(step, name, x) if k in places and k not in allowed else x for k, x in enumerate(step.inputs)]
+    return step.builder.emit("call", inputs, step.types, a.Call(translator.memo[identity]))
 
 
 def _can_vary(step: Step, value: Value) -> bool:
@@ -93,16 +92,25 @@ def _inline_rule(step: Step, rule: version.Jaxpr, *params: Value) -> list[Value]
     return step.translator.inline(rule, params)
 
 
-def _warn(step: Step, name: str, depth: int, reason: str) -> None:
+def _call_without_derivative(step: Step, name: str, body: version.Jaxpr, reason: str) -> Sequence[Value]:
+    translator, depth = step.translator, step.translator.memo.get(_DEPTH, 0)
     order = f" of order {depth + 1} and above" if depth else ""
-    if ("warned", name) in step.translator.memo:
-        return
-    step.translator.memo["warned", name] = True
-    warnings.warn(
-        f"{step.builder.span}: the derivative rule of {name} cannot be kept ({reason}). "
-        f"The emitted function gives the same values, but its derivatives{order} may differ.",
-        stacklevel=2,
-    )
+    message = f"{name} has no derivative{order} here, since its rule could not be translated ({reason})"
+    region = translator.body(body, translator.parameters(body))
+    identity = ("no rule", message, fingerprint(region, translator.functions, {}))
+    if identity not in translator.memo:
+        translator.memo[identity] = translator.define(Function(name, region, NoDerivative(message)))
+    return step.emit("call", a.Call(translator.memo[identity]))
+
+
+def _refusing(step: Step, name: str, x: Value) -> Value:
+    """`x`, as an input by which the original cannot be differentiated either."""
+    translator, identity = step.translator, ("refused input", name, x.type)
+    if identity not in translator.memo:
+        param, message = Value(x.type, "x"), f"{name} has no derivative by one of the values that it depends on"
+        function = Function(f"fixed_for_{name}", Region((param,), (), (param,)), NoDerivative(message))
+        translator.memo[identity] = translator.define(function)
+    return step.builder.op("call", [x], x.type, a.Call(translator.memo[identity]))
 
 
 def _fingerprint(jaxpr: version.Jaxpr) -> Hashable:
@@ -125,16 +133,16 @@ def _inexact(avals: Sequence[Any]) -> list[int]:
     return [place for place, aval in enumerate(avals) if jnp.issubdtype(aval.dtype, np.inexact)]
 
 
-def _trace_rules(step: Step, places: Sequence[int], reverse_only: bool) -> list[version.Jaxpr]:
-    """The rules for the inputs at `places`, less those that the original refuses to differentiate."""
+def _trace_rules(step: Step, places: Sequence[int], reverse_only: bool) -> tuple[list[version.Jaxpr], Sequence[int]]:
+    """The rules, and the inputs that they are for: those at `places` by which the original can be differentiated."""
     tracer = _trace_vjp if reverse_only else _trace_jvp
     try:
-        return tracer(step, places)
+        return tracer(step, places), places
     except Exception:
         allowed = [place for place in places if len(places) > 1 and _traces(tracer, step, place)]
         if not allowed or len(allowed) == len(places):
             raise
-    return tracer(step, allowed)
+    return tracer(step, allowed), allowed
 
 
 def _traces(tracer: Callable[..., object], step: Step, place: int) -> bool:

@@ -118,9 +118,11 @@ class _Hasher:
             raise _OpaqueError
         if is_named and "<" not in value.__qualname__:
             return value.__module__, value.__qualname__
+        if callable(value) and not isinstance(value, jax.sharding.Mesh):
+            raise _OpaqueError
         if dataclasses.is_dataclass(value):
             return [self._value(getattr(value, field.name)) for field in dataclasses.fields(value)]
-        if callable(value) or " at 0x" in repr(value):
+        if " at 0x" in repr(value):
             raise _OpaqueError
         return repr(value)
 

@@ -11,7 +11,7 @@ from jaxtrans.errors import UnsupportedError
 from jaxtrans.frontend.arguments import identifiers
 from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.names.programs import leaf_name
-from jaxtrans.ir import Weight, Builder, Constant, Function, Module, Op, Parameter, Region, Type, Value
+from jaxtrans.ir import Builder, Function, Module, Op, Parameter, Region, Type, Value, Weight
 
 
 class LiftedWeights:

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxtrans.errors import UnsupportedError
 from jaxtrans.frontend import foreign, version
+from jaxtrans.frontend.lifting import LiftedWeights
 from jaxtrans.frontend.names.carries import name_loop_values, name_results
 from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.names.programs import leaf_name
@@ -14,7 +15,6 @@ from jaxtrans.frontend.rules.primitives import RULES
 from jaxtrans.frontend.rules.rule import CannotTranslateError, Step, apply_rule
 from jaxtrans.frontend.translator import Translator
 from jaxtrans.frontend.values import type_of
-from jaxtrans.frontend.lifting import LiftedWeights
 from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Builder, Function, Module, Op, Signature, Value, rewrite
 from jaxtrans.ir import attrs as a

@@ -14,10 +14,10 @@ from jax.extend.core import Literal
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend import version
 from jaxtrans.frontend.jaxprs import inlined_size
+from jaxtrans.frontend.lifting import LiftedWeights
 from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.names.source import Sources
 from jaxtrans.frontend.values import type_of
-from jaxtrans.frontend.lifting import LiftedWeights
 from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Constant, Function, Region, Shape, Span, Value
 from jaxtrans.simplify.simplifier import Simplifier, compact

@@ -13,11 +13,11 @@ import numpy as np
 from jax.extend.core import Literal
 from numpy.typing import NDArray
 
-from jaxtrans.weights_file import aligned_bytes
 from jaxtrans.frontend import version
 from jaxtrans.frontend.names.closures import ClosedOver, Found
 from jaxtrans.frontend.names.programs import leaf_name
 from jaxtrans.ir import Builder, Type, Value, Weight
+from jaxtrans.weights_file import aligned_bytes
 
 # An array with no name that is larger than this is taken for a model's, and not for a literal in the function.
 _LARGEST_LITERAL = 256
@@ -52,7 +52,11 @@ class StoredArrays:
         whole = np.transpose(array) if found.is_transposed else array
         stored = Type(found.shape, type_.dtype)
         weight = self._weight((found.path, type_.dtype), array, whole, stored, found, hint)
-        return b.transpose(weight, reversed(range(len(found.shape)))) if found.is_transposed else b.reshape(weight, type_.shape)
+        return (
+            b.transpose(weight, reversed(range(len(found.shape))))
+            if found.is_transposed
+            else b.reshape(weight, type_.shape)
+        )
 
     def _may_come_from_model(self, array: Any) -> bool:
         """What NumPy computes from a weight, such as `np.sqrt(variance)`, reaches JAX as a new array."""
@@ -60,7 +64,8 @@ class StoredArrays:
             return True
         others = self._closed_over.arrays
         return not others or any(
-            other.size == array.size or (isinstance(other, np.ndarray) and (_is_inexact(array) or not _is_inexact(other)))
+            other.size == array.size
+            or (isinstance(other, np.ndarray) and (_is_inexact(array) or not _is_inexact(other)))
             for other in others
         )
 
@@ -68,6 +73,7 @@ class StoredArrays:
         self, key: Hashable, given: object, whole: Any, type_: Type, found: Found | None, hint: str | None
     ) -> Weight:
         if key not in self._weights:
+            name: str | None
             if found:
                 path, name = tuple(map(_word, found.path)), leaf_name(str(found.path[0]), found.path[1:])
                 # Where another checkpoint has separate arrays, its file must not pass for this program's.
@@ -109,7 +115,7 @@ def _unchanging(array: Any, type_: Type) -> NDArray[Any]:
 
 
 def _is_inexact(array: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(array.dtype, np.inexact))
+    return bool(jax.numpy.issubdtype(array.dtype, np.inexact))
 
 
 def _is_regular(array: Any) -> bool:

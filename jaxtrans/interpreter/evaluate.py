@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.interpreter.semantics import RULES, Node, as_array
-from jaxtrans.ir import Global, Constant, Module, Op, Region, Value, dims, sizes
+from jaxtrans.ir import Global, Module, Op, Region, Value, dims, sizes
 from jaxtrans.ir import attrs as a
 from jaxtrans.spmd.shards import split_shards
 

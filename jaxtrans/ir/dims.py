@@ -193,3 +193,16 @@ def _exact_quotient(left: Dim, right: Dim) -> Dim | None:
             rest.remove(factor)
         quotient.append((tuple(rest), coefficient // scale))
     return _collect(quotient)
+
+
+TYPICAL_SIZE = 256
+"""What a symbolic size counts as, in every estimate: users make those axes symbolic that grow."""
+
+
+def typical(size: Dim) -> int:
+    """`size`, or a guess at it."""
+    if isinstance(size, int):
+        return size
+    guess = substitute(size, dict.fromkeys(variables(size), TYPICAL_SIZE))
+    assert isinstance(guess, int)
+    return guess

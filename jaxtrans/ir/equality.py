@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
-from jaxtrans.ir.nodes import Weight, Constant, Function, Region, Value
+from jaxtrans.ir.nodes import Constant, Function, Region, Value, Weight
 
 
 def fingerprint(region: Region, functions: Mapping[str, Function], numbers: dict[Value, int]) -> Hashable:

@@ -201,6 +201,17 @@ class CustomVjp:
 
 
 @dataclass(frozen=True)
+class NoDerivative:
+    """The function's own derivative is not known, and that of its body would differ. Asking for it raises `message`."""
+
+    message: str
+
+    @property
+    def functions(self) -> tuple[str, ...]:
+        return ()
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     """`jax.checkpoint`; `policy` names a member of `jax.checkpoint_policies`."""
 
@@ -218,7 +229,7 @@ class Function:
 
     name: str
     body: Region
-    derivative: CustomJvp | CustomVjp | Checkpoint | None = None
+    derivative: CustomJvp | CustomVjp | NoDerivative | Checkpoint | None = None
     """How JAX differentiates it, if not by its body. Only a backend with `traces_jax` or `has_autograd` sees one."""
 
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from typing import Any
 
 from jaxtrans.ir.dims import Symbolic
-from jaxtrans.ir.nodes import Weight, Constant, Module, Op, Region, Value
+from jaxtrans.ir.nodes import Constant, Module, Op, Region, Value, Weight
 
 _LARGEST_SHOWN_CONSTANT = 8
 

@@ -6,7 +6,7 @@ from typing import Any
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced, taken_shape
-from jaxtrans.ir.nodes import Global, Constant, Module, Op, Region, Value
+from jaxtrans.ir.nodes import Global, Module, Op, Region, Value
 from jaxtrans.ir.ops import COMPARISONS, OPS
 from jaxtrans.ir.signature import leaf_paths
 from jaxtrans.ir.types import BOOL, Type, broadcast_shapes

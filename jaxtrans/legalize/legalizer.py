@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -13,7 +12,7 @@ from jaxtrans.frontend.translate import translate_equation
 from jaxtrans.frontend.translator import Translator
 from jaxtrans.frontend.values import trace
 from jaxtrans.interpreter.evaluate import evaluate_region
-from jaxtrans.ir import OPS, DType, Function, Module, Op, Type, Value, leaf_paths, verify
+from jaxtrans.ir import OPS, DType, Function, Module, NoDerivative, Op, Type, Value, leaf_paths, verify
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import BOOL, F32
 from jaxtrans.legalize.decompositions import DECOMPOSITIONS
@@ -165,7 +164,9 @@ class _Legalizer:
             return None
         makes_floats = any(each.name == "bitcast" and each.output.dtype.is_inexact for each in body.walk())
         if self.backend.has_autograd and makes_floats and any(x.dtype.is_inexact for x in op.inputs):
-            warnings.warn(f"{op.span}: {op.name} is computed on bits here, so autograd cannot follow it", stacklevel=1)
+            message = f"{op.name} is computed on bits here, so autograd cannot follow it"
+            function = Function(op.name, body, NoDerivative(message))
+            return function, self._translator.define(function)
         function = Function(op.name, body)
         is_static = all(value.type.is_static for value in op.inputs + op.outputs)
         is_large = sum(1 for _ in body.walk()) > _LARGEST_INLINED

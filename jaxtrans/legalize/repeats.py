@@ -19,7 +19,9 @@ from jaxtrans.simplify.simplifier import Simplifier
 _LARGEST_TABLE_ROW = 16
 
 
-def stack_lists(module: Module, *, float64: bool, keeps: Callable[[Op[Any], int], bool] = lambda loop, pieces: False) -> Module:
+def stack_lists(
+    module: Module, *, float64: bool, keeps: Callable[[Op[Any], int], bool] = lambda loop, pieces: False
+) -> Module:
     """`module` with a `for` in place of each `repeat`. Without `float64`, floats that vary come from a table.
 
     `keeps` is given a loop and the number of pieces in which its most scattered list lies, and may keep it as it is.

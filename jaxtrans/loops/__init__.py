@@ -7,8 +7,9 @@ An index is a `jaxtrans.ir.Dim` whose factors are `Variable`s and the names in `
 `jaxtrans.ir.dims.render`. The names below are the whole interface; the submodules are free to change.
 """
 
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops.compiler import lower, supports, symbolic_sizes
-from jaxtrans.loops.indices import axes_of, typical
+from jaxtrans.loops.indices import axes_of
 from jaxtrans.loops.nodes import (
     INDEX,
     SCRATCH,

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Weight, Builder, Function, Module, Op, Region, Value
+from jaxtrans.ir import Builder, Function, Module, Op, Region, Value, Weight
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.dims import typical
 from jaxtrans.legalize.repeats import stack_lists
 from jaxtrans.loops import machine
-from jaxtrans.loops.indices import typical
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.updates import Lineage, is_large
 from jaxtrans.loops.write_backs import with_write_backs
@@ -27,7 +27,9 @@ def with_procedures(module: Module, target: Target) -> Module:
 
     def keeps(loop: Op[a.Repeat], pieces: int) -> bool:
         has_weights = any(isinstance(item, Weight) for item in loop.inputs[loop.attrs.carries :])
-        return target.choices and (has_weights or pieces > _MOST_STACKED_PIECES or (has_state and _may_update_items(loop)))
+        return target.choices and (
+            has_weights or pieces > _MOST_STACKED_PIECES or (has_state and _may_update_items(loop))
+        )
 
     module = stack_lists(module, float64=target.float64, keeps=keeps)
     if any(op.name == "repeat" for op in module.walk()):

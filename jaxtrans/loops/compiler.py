@@ -106,7 +106,9 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     outputs = tuple(n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results)
     # An argument that is never read need not be there at the start.
     read = {*region.results, *(value for op in region.ops for value in op.uses)}
-    updates = {k: given for k, given in context.in_place.updates.get(region, {}).items() if region.params[given] in read}
+    updates = {
+        k: given for k, given in context.in_place.updates.get(region, {}).items() if region.params[given] in read
+    }
     body = writer.block(lambda: _write(context, region, inputs, outputs, updates, is_main))
     callees = [s.callee for s in walk(body) if isinstance(s, n.Call) and isinstance(s.callee, n.Procedure)]
     deepest = max((callee.stack_bytes for callee in callees), default=0)

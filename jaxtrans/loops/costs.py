@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 
 from jaxtrans.ir import Dim
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.indices import limits, typical
+from jaxtrans.loops.indices import limits
 from jaxtrans.loops.traverse import bodies, operands, parts
 
 _FUNCTIONS = frozenset(

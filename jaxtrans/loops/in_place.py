@@ -44,7 +44,9 @@ def plan_in_place(module: Module) -> InPlace:
     state = {body.params[given] for body, pairs in updates.items() for given in pairs.values()}
     state.update(carry.parameter for op in ops if op.name in LOOPS for carry in carries(op))
     state.update(write_backs.values())
-    changed = {op: {x.value for x in map(lineage.origin, op.outputs) if x.is_updated and is_large(x.value)} for op in ops}
+    changed = {
+        op: {x.value for x in map(lineage.origin, op.outputs) if x.is_updated and is_large(x.value)} for op in ops
+    }
     return InPlace(
         updates,
         frozenset(op for op in ops if op.name != "reshape" and not state.isdisjoint(changed[op])),
@@ -58,7 +60,7 @@ def plan_in_place(module: Module) -> InPlace:
 def _updates(module: Module, lineage: Lineage) -> dict[Region, Updates]:
     updates: dict[Region, Updates] = {}
     sites: dict[Region, list[_Site]] = defaultdict(list)
-    for function in (module.main, *reversed(module.functions.values())):
+    for function in (module.main, *reversed(list(module.functions.values()))):
         body = function.body
         if function is module.main:
             updates[body] = module.aliases

@@ -9,8 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 from jaxtrans.ir import Dim, Shape, dims
-from jaxtrans.ir.dims import Factor, Symbolic
-from jaxtrans.loops import machine
+from jaxtrans.ir.dims import Factor, Symbolic, typical
 from jaxtrans.loops.nodes import Variable
 
 Index: TypeAlias = tuple[Dim, ...]
@@ -84,15 +83,6 @@ def axes_of(offset: Dim) -> list[tuple[Dim, Dim]]:
         axes.append((stride, index + shift))
         rest -= stride * shift
     return axes + [(1, rest)] * (rest != 0)
-
-
-def typical(size: Dim) -> int:
-    """`size`, or a guess at it."""
-    if isinstance(size, int):
-        return size
-    guess = dims.substitute(size, dict.fromkeys(dims.variables(size), machine.TYPICAL_SIZE))
-    assert isinstance(guess, int)
-    return guess
 
 
 def row_major(shape: Shape) -> Index:

@@ -9,7 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Weight, OPS, Constant, Op, Region, Value
+from jaxtrans.ir import OPS, Constant, Op, Region, Value, Weight
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.roles import role_name
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
@@ -17,7 +18,7 @@ from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_element
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.in_place import InPlace
-from jaxtrans.loops.indices import dot, typical
+from jaxtrans.loops.indices import dot
 from jaxtrans.loops.passes.parts import copy_part
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.usage import Usage, with_late_updates

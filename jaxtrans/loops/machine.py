@@ -42,8 +42,6 @@ SORT_COST = 100
 """Work for each element of a sorted row: a radix sort makes several passes that do not vectorize."""
 FFT_COST = 50
 """Work for each point of a Fourier transform: five operations in each of about ten stages."""
-TYPICAL_SIZE = 256
-"""Elements. What a symbolic size counts as: users make those axes symbolic that grow."""
 TYPICAL_TRIPS = 100
 """Iterations. What a loop counts as whose end only the data knows."""
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Weight, Dim, DType, Shape, Span
+from jaxtrans.ir import Dim, DType, Shape, Span, Weight
 
 INDEX = DType("index", "int", np.dtype(np.int64))
 """The type of counters and offsets. Its arithmetic never overflows."""

@@ -10,9 +10,9 @@ from typing import Any
 
 from jaxtrans.ir import Builder, Constant, Module, Op, Value, dims, rewrite
 from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.moves import writes_each_place_once
 from jaxtrans.loops import machine
-from jaxtrans.loops.indices import typical
 from jaxtrans.simplify.dead_code import remove_dead_code
 
 # A pattern is an op's name and patterns for its inputs, a number, or a name that stands for one value.

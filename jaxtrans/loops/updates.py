@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxtrans.ir import Constant, Dim, Module, Op, Region, Shape, Value, dims, taken_shape
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.types import without_units
 from jaxtrans.loops import machine
-from jaxtrans.loops.indices import Index, at_most, dot, row_major, typical
+from jaxtrans.loops.indices import Index, at_most, dot, row_major
 from jaxtrans.loops.nodes import Variable
 
 UPDATES = ("put", "update_slice")

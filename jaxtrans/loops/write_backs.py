@@ -12,7 +12,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxtrans.ir import Global, Builder, Constant, Dim, Module, Op, Region, Value, dims
+from jaxtrans.ir import Builder, Constant, Dim, Global, Module, Op, Region, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import I32
 from jaxtrans.loops.indices import row_major
@@ -107,7 +107,9 @@ class _Rewriter(Builder):
             return None
         source = self._source(pieces, target.offset)
         is_returned = source and self.lineage.origin(source).value is self.lineage.origin(x).value
-        return [self._written(x, pieces, indices, op.attrs)] if is_returned and _are_rows(pieces, target.shape) else None
+        return (
+            [self._written(x, pieces, indices, op.attrs)] if is_returned and _are_rows(pieces, target.shape) else None
+        )
 
     def _written(self, x: Value, pieces: Sequence[_Piece], leading: Sequence[Value], attrs: a.Put) -> Value:
         """`x` with the pieces at their places in `x[*leading]`."""

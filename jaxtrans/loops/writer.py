@@ -11,13 +11,14 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Weight, Dim, DType, Span, dims
+from jaxtrans.ir import Dim, DType, Span, Weight, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import as_index, fold, literal, position
-from jaxtrans.loops.indices import Index, at_most, is_below, limits, linear_form, typical
+from jaxtrans.loops.indices import Index, at_most, is_below, limits, linear_form
 from jaxtrans.loops.nodes import INDEX, Block, Buffer, Expression, Statement, Variable
 from jaxtrans.loops.target import Target
 

@@ -27,6 +27,7 @@ from jaxtrans.shrinking.case import Case
 from jaxtrans.shrinking.moves import SIMPLE_ARRAYS
 from jaxtrans.simplify.simplifier import Simplifier, Verbatim
 
+_GUARDS = ("_checked", "_checked_exactly", "_require_exact", "_shaped")
 _IMPORTS = ["import jax", "import jax.numpy as jnp", "import numpy as np"]
 _MAIN = """
 if __name__ == "__main__":
@@ -72,7 +73,7 @@ def _source(case: Case, builder: type[Simplifier]) -> str:
     with traced.settings.applied():
         module = translate(traced.jaxpr, "f", traced.signature, traces_jax=True, builder=builder)
         module = legalize(module, backend)
-        emitted = backend.emit(module).source
+        emitted = _without_guards(backend.emit(module).source)
     # Whoever hunts the bug will run older versions too, so the check of the version goes with the docstring.
     nodes, lines = ast.parse(emitted).body, emitted.splitlines()
     check = next(node for node in nodes if isinstance(node, ast.If))
@@ -97,6 +98,19 @@ def _source(case: Case, builder: type[Simplifier]) -> str:
             ]
         )
     )
+
+
+def _without_guards(source: str) -> str:
+    """The script has its own arguments, and should show nothing but the fault."""
+    lines = dict(enumerate(source.splitlines(), 1))
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case (
+                ast.FunctionDef(name) | ast.Assign(value=ast.Call(ast.Name(name))) | ast.Expr(ast.Call(ast.Name(name)))
+            ):
+                for number in range(node.lineno, (node.end_lineno or 0) + 1) if name in _GUARDS else ():
+                    lines.pop(number, None)
+    return "\n".join(lines.values())
 
 
 def _array_text(leaf: Any) -> str:

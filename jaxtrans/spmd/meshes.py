@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Global, OPS, Builder, Constant, Module, Op, Region, Shape, Type, Value
+from jaxtrans.ir import OPS, Builder, Global, Module, Op, Region, Shape, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.types import I32

@@ -79,7 +79,7 @@ def gradient(function):
     return jax.grad(lambda x: jnp.sum(jnp.cos(function(x))))
 
 
-@pytest.mark.filterwarnings("error", "ignore:.*of order 3 and above")
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_gradients_of_the_output_are_those_of_the_original(name):
     function, x = FUNCTIONS[name], normal(4)
@@ -93,14 +93,39 @@ def test_second_derivatives_go_through_a_rule_that_calls_its_own_function():
     assert_close(jax.jacfwd(gradient(program))(x), jax.jacfwd(gradient(function))(x))
 
 
-def test_a_rule_that_cannot_be_kept_is_named_in_a_warning():
+@pytest.mark.filterwarnings("error")
+def test_a_rule_that_cannot_be_kept_raises_when_it_is_asked_for():
     @jax.custom_jvp
     def fragile(x):
         return 2 * x
 
     fragile.defjvp(lambda primals, tangents: (float(primals[0]), tangents[0]))
-    with pytest.warns(UserWarning, match="derivative rule of fragile cannot be kept"):
-        assert jaxtrans.transpile(fragile, 1.0)(2.0) == 4.0
+    program = jaxtrans.transpile(lambda x, y: fragile(x) * y, 1.0, 1.0)
+    assert program(2.0, 1.0) == jax.grad(program, 1)(2.0, 1.0) == 4.0
+    with pytest.raises(NotImplementedError, match="fragile has no derivative here"):
+        jax.grad(program)(2.0, 1.0)
+
+
+def test_a_rule_that_closes_over_an_argument_gives_no_other_gradient():
+    def scaled_back(x, scale):
+        identity = jax.custom_vjp(lambda x: x)
+        identity.defvjp(lambda x: (x, None), lambda _, g: (g * scale,))
+        return identity(x)
+
+    with pytest.raises(NotImplementedError, match="no derivative"):
+        jax.grad(jaxtrans.transpile(scaled_back, 1.0, 5.0))(1.0, 5.0)
+
+
+def test_rules_without_end_serve_two_orders_and_refuse_the_third():
+    def of_order(order):
+        function = jax.custom_jvp(lambda x: x * (order + 1.0))
+        function.defjvp(lambda primals, tangents: (function(*primals), of_order(order + 1)(*primals) * tangents[0]))
+        return function
+
+    second = jax.grad(jax.grad(jaxtrans.transpile(of_order(0), 1.0)))
+    assert second(1.0) == jax.grad(jax.grad(of_order(0)))(1.0) == 3
+    with pytest.raises(NotImplementedError, match="order 3 and above"):
+        jax.grad(second)(1.0)
 
 
 def test_the_output_can_be_jitted_and_vmapped():

@@ -6,6 +6,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import cloudpickle
 import equinox as eqx
 import jax
 import jax.extend.core
@@ -104,7 +105,8 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 if sys.argv[2] == "warm":
     translations._transpile = None
 def step(key, x):
-    return jax.lax.scan(lambda y, _: (jax.nn.softmax(y) + jax.random.normal(key, (3,)), None), x, length=2)[0].at[1].mul(2)
+    body = lambda y, _: (jax.nn.softmax(y) + jax.random.normal(key, (3,)), None)
+    return jax.lax.scan(body, x, length=2)[0].at[1].mul(2)
 print(jaxtrans.jit(jax.jacrev(step, 1))(jax.random.key(0), jnp.ones(3)).tolist())
 """
 
@@ -146,6 +148,4 @@ def test_a_library_is_unloaded_only_when_xla_is_done_with_it():
 
 
 def test_cloudpickle_sends_a_jitted_function():
-    from joblib.externals import cloudpickle
-
     assert_close(cloudpickle.loads(cloudpickle.dumps(jaxtrans.jit(layer(), "numpy")))(X), layer()(X), 1e-4)

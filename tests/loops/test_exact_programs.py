@@ -3,6 +3,7 @@
 JAXTRANS_SEEDS=0:5000 makes it a long run.
 """
 
+import itertools
 import os
 import random
 
@@ -60,30 +61,53 @@ def test_exact_program(seed, monkeypatch, tmp_path):
         jax.clear_caches()
 
 
+def donating(program, target):
+    function = jax.jit(program.function)
+    emitted = jaxtrans.transpile(
+        function, *program.types, target=target, name="subject", donate_argnums=program.donated
+    )
+    return emitted, program.expected(function)
+
+
+def assert_only_donated_memory_is_used(program, emitted, want, wrap=lambda x: x):
+    """Gives the positions of the arguments that share memory with each result."""
+    given = jax.tree.map(np.copy, program.arguments)
+    got = jax.tree.map(np.asarray, emitted(*jax.tree.map(wrap, given)))
+    assert_close(got, want, 0, 0)
+    donated, given = emitted._emitted.lowered.aliases.values(), jax.tree.leaves(given)
+    for position, (before, after) in enumerate(zip(jax.tree.leaves(program.arguments), given)):
+        assert position in donated or np.array_equal(before, after)
+    results = jax.tree.leaves(got)
+    assert not any(np.shares_memory(*pair) for pair in itertools.combinations(results, 2))
+    sharing = {k: position for k, y in enumerate(results) for position, x in enumerate(given) if np.shares_memory(x, y)}
+    assert set(sharing.values()) <= set(donated)
+    return sharing
+
+
 @pytest.mark.parametrize("seed", SEEDS if LONG_RUN else range(1, 7))
 def test_donating_program(seed, monkeypatch, tmp_path):
     program = DonatingProgram(seed)
     use_machine(program, seed, monkeypatch)
     monkeypatch.setattr(CppBackend, "flat_ops", 0 if seed % 3 else CppBackend.flat_ops)
-    function = jax.jit(program.function)
-    want = program.expected(function)
-    for target in ("cpp",):
-        emitted = jaxtrans.transpile(
-            function, *program.types, target=target, name="subject", donate_argnums=program.donated
-        )
-        aliases = emitted._emitted.lowered.aliases
-        given, fixed = (jax.tree.map(np.copy, program.arguments) for _ in range(2))
-        got = emitted(*given)
-        assert_close(got, want, 0, 0)
-        results = jax.tree.leaves(got)
-        for position, (before, after) in enumerate(zip(*map(jax.tree.leaves, (program.arguments, given)))):
-            sharing = [k for k, result in enumerate(results) if np.shares_memory(result, after)]
-            assert sharing == [k for k in aliases if aliases[k] == position]
-            assert sharing or np.array_equal(before, after)
-        for array in jax.tree.leaves(fixed):
-            array.flags.writeable = False
+    fixed = jax.tree.map(np.copy, program.arguments)
+    for array in jax.tree.leaves(fixed):
+        array.flags.writeable = False
+    for target in ("numpy", "cpp"):
+        emitted, want = donating(program, target)
+        sharing = assert_only_donated_memory_is_used(program, emitted, want)
         assert_close((emitted(*fixed), fixed), (want, program.arguments), 0, 0)
+    aliases = emitted._emitted.lowered.aliases
+    assert sharing == aliases
     if seed % 10 == 0:
         assert_close(run_sanitized(emitted, fixed, want, tmp_path, program.sizes, aliases.items()), want, 0, 0)
     if seed % 50 == 0:
         jax.clear_caches()
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("seed", SEEDS if LONG_RUN else range(1, 13))
+def test_donating_program_on_torch(seed):
+    import torch
+
+    program = DonatingProgram(seed)
+    assert_only_donated_memory_is_used(program, *donating(program, "torch"), torch.from_numpy)

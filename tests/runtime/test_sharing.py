@@ -26,7 +26,9 @@ def program(name, seed, target="numpy"):
 
 
 def large_files(folder):
-    return {path.name: round(path.stat().st_size / 130**2 / 4) for path in folder.iterdir() if path.stat().st_size > 6e4}
+    return {
+        path.name: round(path.stat().st_size / 130**2 / 4) for path in folder.iterdir() if path.stat().st_size > 6e4
+    }
 
 
 def assert_hold(folder, seeds, target="numpy"):

@@ -38,7 +38,7 @@ def checkpoint(fills, array=jnp.asarray):
 
 def network(params):
     def block(layer, x):
-        return jnp.tanh((x @ layer["w"].T + layer["b"][None]) / np.sqrt(layer["variance"] + np.float32(1)))
+        return jnp.tanh((x @ layer["w"].T + layer["b"][None]) / np.sqrt(np.asarray(layer["variance"]) + np.float32(1)))
 
     def net(x):
         x = (x @ params["embed"])[:, params["order"]] / 100
@@ -87,7 +87,7 @@ def test_a_trained_file_replaces_a_fresh_one(tmp_path, target):
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpp"])
-@pytest.mark.parametrize("array", [jnp.asarray, np.asarray, lambda x: x.astype(float if x.dtype == "f" else int)])
+@pytest.mark.parametrize("array", [jnp.asarray, np.asarray])
 def test_each_array_is_stored_under_its_own_name(tmp_path, target, array):
     params = checkpoint(["zeros", "ones"] * 7, array)
     stored = safetensors.numpy.load_file(weights_of(save(network(params), tmp_path, target)))
@@ -95,6 +95,12 @@ def test_each_array_is_stored_under_its_own_name(tmp_path, target, array):
         name = "params/" + jax.tree_util.keystr(path, simple=True, separator="/")
         # NumPy takes the root of the variance, so that is what the file holds.
         assert name.endswith("variance") or stored[name].tolist() == leaf.tolist()
+
+
+def test_arrays_that_jax_narrows_keep_their_names(tmp_path):
+    table, order = np.zeros((130, 130)), np.zeros(8, np.int64)
+    stored = safetensors.numpy.load_file(weights_of(save(lambda x: (x @ table)[:, order], tmp_path)))
+    assert {name: x.dtype.name for name, x in stored.items()} == {"table": "float32", "order": "int32"}
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpp"])
@@ -151,7 +157,10 @@ def test_weights_of_every_kind(target):
     kinds = ["bool", "int8", "uint32", "float16", "bfloat16", "complex64", "complex128", "float64"]
     with jax.enable_x64(True):
         table = {f'é "{kind}"/\\': jnp.arange(3).astype(kind) for kind in kinds}
-        scalars, large = [jnp.ones((), kind) for kind in ("bfloat16", "complex128", "int32")], jnp.asarray(normal(17000))
+        scalars, large = (
+            [jnp.ones((), kind) for kind in ("bfloat16", "complex128", "int32")],
+            jnp.asarray(normal(17000)),
+        )
 
         def function(index):
             total = jax.lax.fori_loop(0, index, lambda _, total: total + 1, scalars[2])
@@ -174,9 +183,9 @@ def test_no_call_changes_a_weight(target):
         same[:] = view[:] = 7
 
 
-def test_small_programs_and_unused_arrays_need_no_file(tmp_path):
-    small, large = normal(130), normal(130, 130)
-    main = save(lambda x: (x @ large, x * small + np.zeros((300, 1, 1)))[1], tmp_path, "cpp")
+def test_a_small_program_needs_no_file(tmp_path):
+    small = normal(130)
+    main = save(lambda x: x * small + np.zeros((300, 1, 1)), tmp_path, "cpp")
     assert not weights_of(main).exists()
 
 

@@ -15,7 +15,7 @@ _ALWAYS_WRITTEN_ELEMENTS = 64
 
 
 class StoredBuffers:
-    """The buffers that a program reads from its weights file: its weights, and its largest constants if `any_constant`."""
+    """What a program reads from its weights file: its weights, and its largest constants if `any_constant`."""
 
     def __init__(self, buffers: Sequence[Buffer], any_constant: bool) -> None:
         entries = {buffer: (buffer.weight.key, buffer.weight.array) for buffer in buffers if buffer.weight}

@@ -18,7 +18,9 @@ from jaxtrans_cpp.codegen.interface import Interface, Parameter, describe
 from jaxtrans_cpp.codegen.spelling import comment, fresh, global_name, new_namer, string, type_name
 from jaxtrans_cpp.codegen.statements import Body, Names, wrapped
 
-_COMPANIONS = "entry check_sizes message workspace_bytes weights weights_bytes check_weights read_weights on_rank".split()
+_COMPANIONS = (
+    "entry check_sizes message workspace_bytes weights weights_bytes check_weights read_weights on_rank".split()
+)
 _MOST_WRITTEN_ENTRIES = 1 << 17
 # The address of each weight. `spelling` keeps the name free.
 _ARRAYS = "weight_arrays"

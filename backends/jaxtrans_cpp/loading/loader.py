@@ -139,4 +139,4 @@ def _bytes_in(path: Path) -> NDArray[Any]:
     """A copy, since the file may be replaced while the program runs."""
     with path.open("rb") as file:
         data = aligned_bytes(path.stat().st_size)
-        return data[: file.readinto(data)]
+        return data[: file.readinto(data.data)]

@@ -1,5 +1,6 @@
 """The example of a saved project: a caller that compares the program with values recorded from JAX."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,11 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
     lines = [f"const int64_t {name} = {value};" for name, value in zip(interface.sizes, known.values())]
     for p, array in zip(interface.arguments, arguments):
         period = _period(array, example)
-        reading = f"read_repeating<{_element(array)}>({array.size}, {period})" if period else f"read<{_element(array)}>({array.size})"
+        reading = (
+            f"read_repeating<{_element(array)}>({array.size}, {period})"
+            if period
+            else f"read<{_element(array)}>({array.size})"
+        )
         lines.append(f"const auto {p.name} = {recording}.{reading};  // {p.type}")
     lines += [
         f"const jt::Array<{_element(array)}> {p.name}({array.size});  // {p.type}"
@@ -38,7 +43,11 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
     for p, result, allowance in zip(interface.results, results, example.allowances):
         positions = _sampled_positions(result, allowance, example)
         given = f'"{p.name}", {p.name}'
-        lines.append(f"{recording}.compare({given});" if positions is None else f"{recording}.compare_some({given}, {positions.size});")
+        lines.append(
+            f"{recording}.compare({given});"
+            if positions is None
+            else f"{recording}.compare_some({given}, {positions.size});"
+        )
     headers = ["jaxtrans/half.h"] * any(dtype_of(array.dtype).is_narrow_float for array in arguments + results)
     source = render(
         "jaxtrans_templates",
@@ -55,9 +64,16 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
 
 def _parts(example: Example, ranks: Ranks) -> list[Example]:
     """What each rank passes and gets. All have recordings of one size, so nothing repeats or is left out."""
-    sides = (example.arguments, ranks.arguments), (example.results, ranks.results), (example.allowances, ranks.results)
+
+    def shards(arrays: list[Any], places: Sequence[Any], rank: int) -> list[Any]:
+        return [part_of(whole, place, rank) for whole, place in zip(arrays, places)]
+
     return [
-        Example(*([part_of(whole, shard, rank) for whole, shard in zip(*side)] for side in sides))
+        Example(
+            shards(example.arguments, ranks.arguments, rank),
+            shards(example.results, ranks.results, rank),
+            shards(example.allowances, ranks.results, rank),
+        )
         for rank in range(ranks.size)
     ]
 
@@ -105,7 +121,13 @@ def _call(interface: Interface, recording: str) -> list[str]:
         ]
     else:
         lines.append(f"const int status = ::{interface.symbol}({', '.join([*arguments, 'workspace.data'])});")
-    return [*lines, "if (status != 0) {", f'  ::printf("failed: %s\\n", {function}_message(status));', "  return 1;", "}"]
+    return [
+        *lines,
+        "if (status != 0) {",
+        f'  ::printf("failed: %s\\n", {function}_message(status));',
+        "  return 1;",
+        "}",
+    ]
 
 
 def _passed(parameter: Parameter) -> str:

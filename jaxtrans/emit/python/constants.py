@@ -1,10 +1,7 @@
 """Constants as literals that round-trip exactly, or as entries of a weights file."""
 
-import io
 import math
 import textwrap
-import zipfile
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np

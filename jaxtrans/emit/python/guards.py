@@ -125,7 +125,7 @@ def _check_array(p: Printer, name: str, param: Value) -> None:
     p.exprs[param] = named(name)
     p.block.variables[name] = param
     if _holds_numbers(param):
-        checked = p.cast_argument(name, param.dtype, p.shape(param.shape))
+        checked = p.received(name, p.cast_argument(name, param.dtype, p.shape(param.shape)))
         p.write(f"{name} = {checked}" if p.uses[param] else checked.text)
     elif param.dtype.kind == "key":
         _check_keys(p, name, param)
@@ -136,7 +136,7 @@ def _check_keys(p: Printer, label: str, param: Value) -> None:
 
 
 def _check_tree(p: Printer, name: str, holder: Holder, tables: TypeTables) -> None:
-    checked = p.cast_tree(name, tables.expression(name, holder.tree))
+    checked = p.received(name, p.cast_tree(name, tables.expression(name, holder.tree)))
     is_used = any(p.uses[x] for _, x in leaves(holder.tree))
     if checked.text != name:
         p.write(f"{name} = {checked}" if is_used else checked.text)

@@ -45,10 +45,10 @@ def start_carries(p: Printer, op: Op[Any], first: int, params: Sequence[Value]) 
         if is_free and _suits(op, expr.text, output.name or param.name):
             names.append(expr.text)
             p.rebind(expr.text, output)
-            statements += [f"{expr} = {expr}.copy()"] * is_copied
+            statements += [f"{expr} = {method(expr, p.copy_method)}"] if is_copied else []
             continue
         names.append(p.name(output, param.name or ("rows" if is_unfilled else "carry")))
-        statements.append(f"{names[-1]} = {method(expr, 'copy') if is_copied else expr}")
+        statements.append(f"{names[-1]} = {method(expr, p.copy_method) if is_copied else expr}")
     p.flush()
     for statement in statements:
         p.write(statement)

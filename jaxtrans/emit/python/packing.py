@@ -19,8 +19,14 @@ class Packer:
     """Knows the variable of each container in scope."""
 
     def __init__(
-        self, places: Places, exprs: dict[Value, Expr], read: Callable[[Value], Expr], is_taken: Callable[[str], bool]
+        self,
+        places: Places,
+        exprs: dict[Value, Expr],
+        read: Callable[[Value], Expr],
+        is_taken: Callable[[str], bool],
+        copy_method: str,
     ) -> None:
+        self._copy = f".{copy_method}()"
         self._places, self._exprs, self._read, self._is_taken = places, exprs, read, is_taken
         self._variables: dict[tuple[Holder, Path], str] = {}
         self._parts: dict[Value, Part] = {}
@@ -63,7 +69,7 @@ class Packer:
             return Part("None")
         if isinstance(tree, Value):
             part = self._parts.get(tree) or Part(self._read(tree).atom if tree in copied else self._read(tree).text)
-            return Part(part.base, part.keys, ".copy()") if tree in copied else part
+            return Part(part.base, part.keys, self._copy) if tree in copied else part
         place = None if copied and any(x in copied for _, x in leaves(tree)) else self._places.locate(tree, exact)
         for length in reversed(range(len(place.path) + 1)) if place else ():
             if place and (variable := self._variables.get((place.holder, place.path[:length]))):

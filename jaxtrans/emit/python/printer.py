@@ -20,7 +20,7 @@ from jaxtrans.emit.python.packing import Packer
 from jaxtrans.emit.python.scope import FileScope
 from jaxtrans.emit.python.trees import Unit
 from jaxtrans.errors import UnsupportedError
-from jaxtrans.ir import Global, Constant, Dim, DType, Function, Op, Region, Value, dims, sizes
+from jaxtrans.ir import Constant, Dim, DType, Function, Global, Op, Region, Value, dims, sizes
 from jaxtrans.ir.roles import role_name
 
 Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
@@ -82,6 +82,7 @@ class Printer:
     """For a rule that is right for only some ops of its name: which."""
     axis_keywords: ClassVar[tuple[str, str, str]] = ("axis", "keepdims", "axes")
     """The library's words for a reduction's axes, for keeping them, and for a Fourier transform's axes."""
+    copy_method: ClassVar[str] = "copy"
 
     def __init__(self, file: FileScope, function: Function) -> None:
         self.file = file
@@ -94,7 +95,9 @@ class Printer:
         self._shared: set[Value] = set()
         self._op: Op[Any] | None = None
         self.size_names: dict[str, str] = {}
-        self.packer = Packer(file.trees.places, self.exprs, self.expr, lambda name: self.block.namer.is_taken(name))
+        self.packer = Packer(
+            file.trees.places, self.exprs, self.expr, lambda name: self.block.namer.is_taken(name), self.copy_method
+        )
         unit = file.trees.units.get(function.body)
         self._residuals = {unit.results[k] for k in unit.residuals} if unit else set()
         self._promised: dict[Value, str] = {}
@@ -141,6 +144,10 @@ class Printer:
         trees = (holder.tree for holder in self.file.trees.parameters if not isinstance(holder.tree, Value))
         are_inexact = all(x.dtype.is_inexact for tree in trees for _, x in leaves(tree))
         return call("_checked_tree", repr(name), name, types, check=None if are_inexact else "_checked_exactly")
+
+    def received(self, name: str, checked: Expr) -> Expr:
+        """What the main function works on, for an argument that has been converted and checked."""
+        return checked
 
     def array_constant(self, constant: Global) -> Expr:
         """The expression for a weight, or for a constant that is not a scalar."""
@@ -189,7 +196,10 @@ class Printer:
     def results(self, region: Region, places: Iterable[int] | None = None) -> list[Expr]:
         """A region's results, or some of them, copied where they must not share memory."""
         exprs = {k: self.expr(region.results[k]) for k in (range(len(region.results)) if places is None else places)}
-        return [replace(method(x, "copy"), reads=x.reads) if self.is_copied(region, k) else x for k, x in exprs.items()]
+        return [
+            replace(method(x, self.copy_method), reads=x.reads) if self.is_copied(region, k) else x
+            for k, x in exprs.items()
+        ]
 
     def packed(self, tree: Any, exact: bool = True) -> str:
         """Some results of the open block's region, in their containers."""

@@ -6,7 +6,7 @@ from jaxtrans.emit.python.entry import receive_arguments
 from jaxtrans.emit.python.expressions import named, sequence
 from jaxtrans.emit.python.holders import leaves
 from jaxtrans.emit.python.printer import Printer, indented
-from jaxtrans.ir import Global, OPS, Constant, Op, Value, sizes
+from jaxtrans.ir import OPS, Global, Op, Value, sizes
 
 
 def with_backward_pass(p: Printer) -> str:

@@ -12,7 +12,7 @@ from jaxtrans.emit.python.constants import LARGEST_LITERAL, array_literal, is_na
 from jaxtrans.emit.python.expressions import Expr, method
 from jaxtrans.emit.python.holders import leaves
 from jaxtrans.emit.python.trees import Trees
-from jaxtrans.ir import Global, Weight, OPS, Constant, Module, Pattern
+from jaxtrans.ir import OPS, Constant, Global, Module, Pattern, Weight
 from jaxtrans.ir.types import I32
 from jaxtrans.weights_file import constant_key
 

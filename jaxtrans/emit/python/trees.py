@@ -6,14 +6,14 @@ leaves of a part of the result returns that part, and what only the backward pas
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from jaxtrans.emit.python.constants import is_stored_as_it_is
 from jaxtrans.emit.python.holders import Bundle, Holder, Place, Places, containers, leaves, mapped, numbered, part_at
-from jaxtrans.ir import Global, Weight, Constant, Function, Module, Op, Region, Value, map_tree
+from jaxtrans.ir import Constant, Function, Global, Module, Op, Region, Value, Weight, map_tree
 from jaxtrans.ir.roles import role_name
 
 _Places: TypeAlias = Callable[[Sequence[Value]], list[Place | None]]

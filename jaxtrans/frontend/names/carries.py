@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxtrans.frontend.names.programs import leaf_name
-from jaxtrans.ir import Global, Constant, Module, Op, Region, Span, Type, Value, leaf_paths
+from jaxtrans.ir import Global, Module, Op, Region, Span, Type, Value, leaf_paths
 from jaxtrans.ir.roles import role_name
 
 _Primals = list[tuple[str | None, Type]]

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import itertools
-import re
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -68,10 +67,14 @@ class ClosedOver:
         return None
 
     def _as_jax_reads_it(self, array: Any, dtype: np.dtype[Any]) -> NDArray[Any] | None:
-        """None unless it is a NumPy array that JAX reads as `dtype`. JAX narrows each array once, and remembers that."""
+        """None unless it is a NumPy array that JAX reads as `dtype`. JAX narrows an array once, and keeps that."""
         if not isinstance(array, np.ndarray) or array.dtype == dtype:
             return array if isinstance(array, np.ndarray) else None
-        if array.dtype.kind not in "iufc" or not array.dtype.isnative or jax.dtypes.canonicalize_dtype(array.dtype) != dtype:
+        if (
+            array.dtype.kind not in "iufc"
+            or not array.dtype.isnative
+            or jax.dtypes.canonicalize_dtype(array.dtype) != dtype
+        ):
             return None
         if id(array) not in self._converted:
             with contextlib.suppress(TypeError, ValueError, IndexError):  # A subclass that JAX does not take.

@@ -171,13 +171,18 @@ def _simple_scatter(step: Step, scatter: a.Scatter, combine: a.Combine) -> Value
 def _put_across(
     b: Builder, x: Value, updates: Value, labels: Sequence[Hashable], starts: dict[int, Value], put: a.Put
 ) -> Value:
-    """`x[i, :, j] = updates` as `x[i, arange(n), j] = updates`, which unlike a transposition leaves `x` in its place."""
+    """`x[i, :, j] = updates` as `x[i, arange(n), j] = updates`, which unlike a transposition leaves `x` in place."""
     batch, spanned = starts[put.axis].shape, range(put.axis, max(starts) + 1)
     between = [axis for axis in spanned if axis not in starts]
     lengths = tuple(x.shape[axis] for axis in between)
     places = {axis: b.reshape(start, batch + (1,) * len(between) if batch else ()) for axis, start in starts.items()}
     places |= {axis: iota_along(b, lengths, k, I32) for k, axis in enumerate(between)}
-    wanted = [*range(put.axis), *(("batch", k) for k in range(len(batch))), *between, *range(spanned.stop, len(x.shape))]
+    wanted = [
+        *range(put.axis),
+        *(("batch", k) for k in range(len(batch))),
+        *between,
+        *range(spanned.stop, len(x.shape)),
+    ]
     rows = _rearranged(b, updates, labels, wanted, x.shape[: put.axis] + batch + lengths + x.shape[spanned.stop :])
     return b.op("put", [x, rows, *(places[axis] for axis in spanned)], x.type, put)
 

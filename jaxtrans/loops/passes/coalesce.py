@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.indices import typical
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.passes.parts import is_copy_part
 from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes

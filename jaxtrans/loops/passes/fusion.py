@@ -10,10 +10,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
-from jaxtrans.loops.indices import at_most, limits, linear_form, typical
+from jaxtrans.loops.indices import at_most, limits, linear_form
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import (
     Effects,

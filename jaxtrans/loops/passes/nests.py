@@ -4,11 +4,12 @@ import functools
 from collections import defaultdict
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.folding import position
-from jaxtrans.loops.indices import linear_form, typical
+from jaxtrans.loops.indices import linear_form
 from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
 from jaxtrans.loops.traverse import Rewriter, Substitution, accumulations, index_in, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer

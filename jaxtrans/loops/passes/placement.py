@@ -12,9 +12,10 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
 from jaxtrans.ir import Dim, DType
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
-from jaxtrans.loops.indices import at_most, typical
+from jaxtrans.loops.indices import at_most
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import bodies, buffers_of, map_bodies, walk
 

@@ -7,10 +7,11 @@ for i:                                 for i threads:
 from dataclasses import replace
 
 from jaxtrans.ir import Dim
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
-from jaxtrans.loops.indices import typical, variables_of
+from jaxtrans.loops.indices import variables_of
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
 from jaxtrans.loops.passes.placement import fits_the_stack

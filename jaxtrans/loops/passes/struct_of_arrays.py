@@ -11,10 +11,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, Region, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips
-from jaxtrans.loops.indices import at_most, linear_form, typical
+from jaxtrans.loops.indices import at_most, linear_form
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.passes.nests import as_loop
 from jaxtrans.loops.traverse import Rewriter, Substitution, bodies, operands, parts, walk

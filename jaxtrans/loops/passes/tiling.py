@@ -8,10 +8,11 @@ for i in 256:                          for I in 16: for J in 16:
 from dataclasses import replace
 
 from jaxtrans.ir import Dim, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import position
-from jaxtrans.loops.indices import linear_form, typical
+from jaxtrans.loops.indices import linear_form
 from jaxtrans.loops.nodes import INDEX, Block, Statement
 from jaxtrans.loops.passes.nests import is_straight
 from jaxtrans.loops.traverse import Substitution, accumulations, index_in, map_bodies, operands, parts

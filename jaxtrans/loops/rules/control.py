@@ -129,7 +129,9 @@ def _call(lowering: Lowering, op: Op[attrs.Call], *_: Array) -> list[Array]:
     updated = {given: _to_update(lowering, op.inputs[given]) for given in callee.updates.values()}
     arguments = [_argument(updated.get(k) or lowering.array(x)) for k, x in enumerate(op.inputs)]
     outputs = [
-        updated[callee.updates[k]] if k in callee.updates else Stored.allocate(writer, y.name or b.name, y.shape, y.dtype)
+        updated[callee.updates[k]]
+        if k in callee.updates
+        else Stored.allocate(writer, y.name or b.name, y.shape, y.dtype)
         for k, (y, b) in enumerate(zip(op.outputs, callee.outputs))
     ]
     _add_call(lowering, callee, [*arguments, *(output.pointer((), True) for output in outputs)])
@@ -152,12 +154,16 @@ def _repeat(lowering: Lowering, op: Op[attrs.Repeat], *_: Array) -> list[Array]:
     writer, (body,), count, length = lowering.writer, op.regions, op.attrs.carries, op.attrs.length
     (work,) = body.ops
     callee = lowering.context.procedures[work.attrs.function]
-    # By the position of a result: the parameter, a carry for a carry or an item for an item, in whose memory it is made.
+    # By the position of a result: the carry or the item in whose memory it is made.
     updated = {result: work.inputs[given] for result, given in callee.updates.items()}
     slots = _start(lowering, op, op.inputs[:count], body.params[:count])
     given_lists = dict(zip(body.params[count:], op.attrs.lists(op.inputs)))
-    updated_lists = {x: [_to_update(lowering, item) for item in given_lists[x]] for x in updated.values() if x in given_lists}
-    lists = [updated_lists.get(x) or [_item(lowering, item) for item in items] for x, items in given_lists.items()]
+    updated_lists = {
+        x: [_to_update(lowering, item) for item in given_lists[x]] for x in updated.values() if x in given_lists
+    }
+    lists: list[Sequence[Array]] = [
+        updated_lists.get(x) or [_item(lowering, item) for item in items] for x, items in given_lists.items()
+    ]
     passed = {x: _argument(lowering.array(x)) for x in work.inputs if x not in body.params}
     made: list[list[Stored]] = []
     for k, (items, y) in enumerate(zip(op.attrs.lists(op.outputs), body.results[count:]), count):
@@ -189,7 +195,9 @@ def _repeat(lowering: Lowering, op: Op[attrs.Repeat], *_: Array) -> list[Array]:
         given: dict[Value, Any] = passed | {x: _argument(copies.get(x) or state) for x, state in states.items()}
         given |= {x: item(items, x.name, False) for x, items in zip(body.params[count:], lists)}
         ends = [
-            copies[updated[k]] if k in updated else Stored.allocate(writer, f"next_{y.name or 'state'}", y.shape, y.dtype)
+            copies[updated[k]]
+            if k in updated
+            else Stored.allocate(writer, f"next_{y.name or 'state'}", y.shape, y.dtype)
             for k, y in enumerate(body.results[:count])
         ]
         written = [item(items, y.name, True) for y, items in zip(body.results[count:], made)]

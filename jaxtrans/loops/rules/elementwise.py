@@ -3,11 +3,12 @@
 from typing import Any
 
 from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import fits, literal, position
-from jaxtrans.loops.indices import Index, typical
+from jaxtrans.loops.indices import Index
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.rules.routines import call_routine

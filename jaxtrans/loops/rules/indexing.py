@@ -9,11 +9,12 @@ from typing import Any
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, broadcast_shapes
 from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.types import BOOL, I32, U32
 from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
 from jaxtrans.loops.folding import as_index, fits, literal, position
-from jaxtrans.loops.indices import Index, at_most, dot, is_below, limits, typical, variables_of
+from jaxtrans.loops.indices import Index, at_most, dot, is_below, limits, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression, Literal, Variable
 from jaxtrans.loops.passes.parts import copy_part

@@ -1,9 +1,10 @@
 """Matrix products: written out, as loops, or by the library, as their size suggests."""
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, reshaped
-from jaxtrans.loops.indices import Index, at_most, pick, typical, unpick
+from jaxtrans.loops.indices import Index, at_most, pick, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import Expression
 from jaxtrans.loops.rules.reductions import combiner, fastest_axis, reduce

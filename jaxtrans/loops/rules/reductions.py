@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.ir import Dim, DType, Op, attrs, dims, dtype_of
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, every_index, from_elements, is_small
 from jaxtrans.loops.folding import literal, position
-from jaxtrans.loops.indices import Index, at_most, pick, typical, unpick
+from jaxtrans.loops.indices import Index, at_most, pick, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.rules.elementwise import mapped

@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored
 from jaxtrans.loops.folding import literal, position
-from jaxtrans.loops.indices import Index, typical
+from jaxtrans.loops.indices import Index
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.target import Target
 

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, dims
 from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.types import BOOL
 from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, is_small, reshaped
 from jaxtrans.loops.folding import literal
-from jaxtrans.loops.indices import Index, at_most, typical
+from jaxtrans.loops.indices import Index, at_most
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.nodes import Expression, Literal
 

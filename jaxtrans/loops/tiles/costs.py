@@ -6,9 +6,9 @@ from typing import Any
 
 from jaxtrans.ir import OPS, Constant, Op, Value, dims
 from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
 from jaxtrans.loops.costs import op_cost
-from jaxtrans.loops.indices import typical
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.tiles.axes import BARRIERS, FACTORIZATIONS, VIEWS, Axis
 from jaxtrans.loops.tiles.groups import Group

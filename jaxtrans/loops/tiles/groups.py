@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from jaxtrans.ir import OPS, Constant, Op, Region, Value
+from jaxtrans.ir.dims import typical
 from jaxtrans.loops import machine
-from jaxtrans.loops.indices import typical
 from jaxtrans.loops.tiles.axes import BARRIERS, VIEWS, Axis, along, axes, has_effects
 
 

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from jaxtrans.ir import Weight, Global, OPS, Constant, Module, Op, Region, Value
+from jaxtrans.ir import OPS, Constant, Global, Module, Op, Region, Value, Weight
 from jaxtrans.ir.ops import COMPARISONS
 
 INF = math.inf

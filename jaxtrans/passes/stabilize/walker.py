@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-from jaxtrans.ir import Global, Constant, Function, Module, Op, Region, Type, Value
+from jaxtrans.ir import Constant, Function, Global, Module, Op, Region, Type, Value
 from jaxtrans.passes.stabilize.hazards import Hazard, Hazards
 from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.simplifier import MaskKeeper

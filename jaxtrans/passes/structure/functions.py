@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Weight, Constant, Function, Module, Op, Region, Value, dims, sizes
+from jaxtrans.ir import Constant, Function, Module, Op, Region, Value, Weight, dims, sizes
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
 from jaxtrans.ir.nodes import Routine

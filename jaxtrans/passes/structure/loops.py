@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import Global, OPS, Constant, Op, Region, Type, Value
+from jaxtrans.ir import OPS, Constant, Global, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.moves import writes_each_place_once
 from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, is_whole_reduction, last_uses

@@ -1,5 +1,7 @@
 """What is copied into PyTorch output when it uses it: arguments, weights and derivative rules."""
 
+import functools
+
 import numpy as np
 import torch
 
@@ -29,17 +31,61 @@ def _shown(x):
     return (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)[()]
 
 
+def _without_autocast(function):
+    """Each operation keeps the dtype that it has in JAX."""
+
+    @functools.wraps(function)
+    def run(*arguments, **keywords):
+        device = _device_of(arguments, keywords)
+        with torch.autocast(device.type if device and device.type != "meta" else "cpu", enabled=False):
+            return function(*arguments, **keywords)
+
+    return run
+
+
+class _Weights(torch.nn.Module):
+    """It is called for its parameters, so that the hooks of pruning and the like run."""
+
+    def forward(self):
+        return _parameters(self)
+
+
 def _register(module, name, array):
-    """Makes "layer/bias" the parameter `module.layer.bias`."""
-    *parents, key = name.split("/")
-    for parent in parents:
-        module = module._modules.setdefault(parent, torch.nn.Module())
-    module._parameters[key] = torch.nn.Parameter(torch.tensor(array))
+    """Makes "layer/bias" the parameter `module.layer.bias`. A name that modules already have gets an underscore."""
+    key, _, rest = name.partition("/")
+    attributes = vars(module).setdefault("_attributes", {})
+    if key not in attributes:
+        attributes[key] = key
+        while hasattr(module, attributes[key]):
+            attributes[key] += "_"
+        setattr(module, attributes[key], _Weights() if rest else torch.nn.Parameter(torch.tensor(array)))
+    if rest:
+        _register(getattr(module, attributes[key]), rest, array)
 
 
 def _parameters(module):
     """As dicts within dicts."""
-    return {**module._parameters, **{key: _parameters(part) for key, part in module._modules.items()}}
+    parts = {key: getattr(module, attribute) for key, attribute in getattr(module, "_attributes", {}).items()}
+    return {key: part() if isinstance(part, torch.nn.Module) else part for key, part in parts.items()}
+
+
+class _WithoutDerivative(torch.autograd.Function):
+    """Applies a function whose derivative could not be translated."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(message, function, *inputs):
+        outputs = function(*inputs)
+        return tuple(y.clone() for y in outputs) if isinstance(outputs, tuple) else outputs.clone()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.message = inputs[0]
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        raise NotImplementedError(ctx.message)
 
 
 class _WithRule(torch.autograd.Function):

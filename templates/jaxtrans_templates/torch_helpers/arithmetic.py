@@ -51,6 +51,25 @@ def _sign(x):
     return torch.where((x == 0) | x.isnan(), x.detach(), torch.sign(x))
 
 
+def _digamma(x):
+    """torch.digamma, but NaN at the pole 0 as at the others."""
+    return torch.where(x == 0, torch.nan, torch.digamma(x))
+
+
+def _integer_einsum(formula, a, b):
+    """Only the CPU multiplies matrices of integers."""
+    if a.is_cpu or a.is_meta:
+        return torch.einsum(formula, a, b).to(a.dtype)
+    return _integer_einsum(formula, a.cpu(), b.cpu()).to(a.device)
+
+
+def _without_tf32(convolve, x, kernel, **options):
+    """Unless `allow_tf32` is switched off, cuDNN keeps only 10 bits of a float32, in the backward pass too."""
+    if x.is_cuda and x.dtype == torch.float32 and torch.backends.cudnn.allow_tf32:
+        return convolve(x.double(), kernel.double(), **options).float()
+    return convolve(x, kernel, **options)
+
+
 def _fold(combine, x, dims, identity):
     """Reduces by combining halves."""
     for dim in sorted(dims, reverse=True):
@@ -73,7 +92,7 @@ def _sort_together(tensors, dim, num_keys):
 
 def _top_k(x, k, dim):
     """Floats go by their bits, so that -0.0 < 0.0; of equal elements the earlier comes first."""
-    bits = x.detach().view(torch.int32 if x.dtype == torch.float32 else torch.int64)
+    bits = x.detach().view({2: torch.int16, 4: torch.int32, 8: torch.int64}[x.element_size()])
     rank = torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
     order = torch.argsort(rank, dim=dim, descending=True, stable=True).narrow(dim, 0, k)
     return x.gather(dim, order), order.int()

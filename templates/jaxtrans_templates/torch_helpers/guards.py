@@ -53,15 +53,34 @@ def _checked_exactly(name, x, dtype, shape, device):
     return _checked(name, x, dtype, shape, device)
 
 
-def _checked_tree(name, tree, types, device):
-    """Checks each leaf. `types` has its (dtype, *shape) in its place."""
+def _checked_tree(name, tree, types, device, real=torch.float32):
+    """Checks each leaf. `types` has its (dtype, *shape) in its place, and `real` stands for float32."""
     if types is None:
         return tree
     if isinstance(types, tuple) and types and isinstance(types[0], torch.dtype):
         check = _checked if types[0].is_floating_point or types[0].is_complex else _checked_exactly
-        return check(name, tree, types[0], types[1:], device)
+        return check(name, tree, real if types[0] == torch.float32 else types[0], types[1:], device)
     keys = list(types) if isinstance(types, dict) else range(len(types))
     if len(tree) != len(keys) or (isinstance(types, dict) and set(tree) != set(keys)):
         raise ValueError(f"{name} must have just the items {list(keys)}")
-    parts = [_checked_tree(f"{name}[{k!r}]", tree[k], types[k], device) for k in keys]
+    parts = [_checked_tree(f"{name}[{k!r}]", tree[k], types[k], device, real) for k in keys]
     return dict(zip(keys, parts)) if isinstance(types, dict) else type(types)(parts)
+
+
+def _donated(tree, *others):
+    """`tree`, with a copy of each tensor that is not the call's own to change."""
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return _tree_map(torch.clone, tree)
+    spans = [
+        (
+            x.data_ptr(),
+            x.data_ptr() + x.element_size() * (1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride()))),
+            id(x),
+        )
+        for x in _leaves([tree, others])
+        if isinstance(x, torch.Tensor)
+    ]
+    shared = _overlapping(spans)
+    return _tree_map(
+        lambda x: x if x.is_contiguous() and not x.requires_grad and id(x) not in shared else x.clone(), tree
+    )

@@ -56,6 +56,17 @@ def _put(x, dim, indices, updates, combine, drop=False, wrap=True):
     return rows.narrow(dim, 0, size).reshape(x.shape)
 
 
+def _put_in_place(x, dim, indices, updates, combine, drop=False, wrap=True):
+    """The same in `x` itself. It works on the rows that are touched, so that it costs no more than they do."""
+    (place, valid), sizes = _locate(x, dim, indices, wrap), x.shape[dim : dim + len(indices)]
+    ordered = place.ravel().sort().values
+    touched = (*[slice(None)] * dim, *torch.unravel_index(ordered, sizes))
+    # The first of several equal places stands for them all.
+    first = torch.searchsorted(ordered, place.contiguous())
+    rows = _put(x[touched], dim, [torch.where(valid, first, -1) if drop else first], updates, combine, drop, False)
+    x[touched] = rows.index_select(dim, torch.searchsorted(ordered, ordered))
+
+
 def _window(start, length, size, wrap):
     """The `length` indices from `start`, moved as far as it takes to fit."""
     return _position(start, size, wrap).clamp(0, size - length) + torch.arange(length, device=start.device)
@@ -71,10 +82,19 @@ def _slice(x, starts, shape, wrap=True):
 def _update_slice(x, starts, update, wrap=True):
     """A copy of `x` with `update` in such a window."""
     if not starts:
-        return update
+        return update.clone()
     (dim, start), *others = starts.items()
     window = _window(start, update.shape[dim], x.shape[dim], wrap)
     return x.index_copy(dim, window, _update_slice(x.index_select(dim, window), dict(others), update, wrap))
+
+
+def _update_slice_in_place(x, starts, update, wrap=True):
+    """The same in `x` itself."""
+    windows = [
+        _window(starts[dim], length, size, wrap) if dim in starts else torch.arange(length, device=x.device)
+        for dim, (length, size) in enumerate(zip(update.shape, x.shape))
+    ]
+    x[torch.meshgrid(*windows, indexing="ij")] = update
 
 
 def _pad(x, fill, config):

@@ -96,9 +96,9 @@ def test_matmul(dtype, m, n, k):
 
 def test_overlapping_products_leave_the_thread_count_of_blas_alone():
     a = normal(np.dtype("float64"), 200, 200)
-    native.load_kernel(library(a.dtype), "matmul", [], [])
+    kernel = native.load_kernel(library(a.dtype), "matmul", [], [])  # It keeps the library loaded.
     handle = ctypes.CDLL(str(library(a.dtype)))
-    assert handle.has_every_routine() & 1
+    assert kernel and handle.has_every_routine() & 1
     threads, square = handle.blas_threads(), a @ a
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: check("matmul", [a, a], [200, 200, 200, 0, 0], 0, square), range(30)))

@@ -96,7 +96,9 @@ def test_the_recorded_example_of_a_large_call_is_small_and_sees_a_written_row(tm
 @pytest.mark.parametrize("embeds", [True, False])
 def test_cmake_embeds_shared_weights_once_or_not_at_all(tmp_path, embeds):
     save_both(tmp_path / "out")
-    (tmp_path / "main.c").write_text(CALLER if embeds else CALLER.replace("part_weights()", "0").replace("whole_weights()", "0"))
+    (tmp_path / "main.c").write_text(
+        CALLER if embeds else CALLER.replace("part_weights()", "0").replace("whole_weights()", "0")
+    )
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.21)\nproject(app C CXX)\nadd_subdirectory(out)\n"
         "add_executable(app main.c)\ntarget_link_libraries(app PRIVATE whole part)\n"

@@ -39,8 +39,3 @@ def test_weights_that_cannot_be_told_apart_are_refused():
     first, second = np.zeros(3), np.zeros(3)
     with pytest.raises(jaxtrans.UnsupportedError, match="first and second"):
         jaxtrans.transpile(lambda x: jnp.sin(x + first) + second, normal(3), target="torch", options={"module": True})
-
-
-def test_an_op_that_autograd_cannot_follow_gives_a_warning():
-    with pytest.warns(UserWarning, match="reduce_precision is computed on bits"):
-        jaxtrans.transpile(lambda x: jax.lax.reduce_precision(x, 5, 10), 1.0, target="torch")

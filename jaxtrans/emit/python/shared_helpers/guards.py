@@ -57,3 +57,14 @@ def _symbolic_size(name, x, pattern, axis, offset=0, scale=1):
     if len(shape) <= axis or (shape[axis] - offset) // scale < 1:
         raise ValueError(f"{name} has the shape {shape}, not {pattern} with sizes >= 1")
     return (shape[axis] - offset) // scale
+
+
+def _overlapping(spans):
+    """Of these (first address, end, key), the keys of those that meet another."""
+    found, farthest, its_key = set(), 0, None
+    for start, end, key in sorted(spans):
+        if start < farthest:
+            found |= {key, its_key}
+        if end > farthest:
+            farthest, its_key = end, key
+    return found

@@ -3,7 +3,7 @@
 A buffer is owned if this function made it and may write to it. An update is in place if its operand's buffer is owned
 and nothing that may share memory with it is read later. A loop that updates a carry owns that carry throughout.
 
-The loop layer's `coalesce` cannot serve here: it works on the flat buffers that fusion leaves, and NumPy has views.
+The loop layer's `coalesce` cannot serve here: it works on the flat buffers that fusion leaves, which have no views.
 """
 
 from __future__ import annotations
@@ -11,28 +11,34 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxtrans.ir import MPI_OPS, OPS, Dim, Function, Module, Op, Region, Value
-from jaxtrans.loops import typical
+from jaxtrans.ir import Dim, Function, Module, Op, Region, Value
+from jaxtrans.ir.dims import typical
 
 _UPDATES = ("put", "update_slice")
 _WHOLE_VIEWS = ("reshape", "transpose", "rev")
-_FRESH = {
-    *(name for name, kind in OPS.items() if kind.elementwise and name not in ("real", "imag", "conj")),
-    *(name for name in OPS if name.startswith(("reduce_", "cum", "arg"))),
-    *("parallel_for", *MPI_OPS),
-    *("iota", "eye", "empty", "concatenate", "stack", "pad", "dot", "sort", "take", "library"),
-}
-_LOOPS = ("for", "while", "repeat")
+_LOOPS = ("for", "while", "repeat", "scan")
 _SMALL = 256
+
+
+@dataclass(frozen=True)
+class Memory:
+    """How a library's arrays share memory."""
+
+    is_fresh: Callable[[Op[Any]], bool]
+    """Whether the op's results can be written to, and share memory with nothing."""
+    has_scalar_views: bool = False
+    """Whether a scalar is an array like any other, and not an immutable number."""
+    updates_in_place: bool = True
 
 
 @dataclass
 class Plan:
     module: Module
+    memory: Memory
     in_place: set[Op[Any]] = field(default_factory=set)
     overlapping: set[Op[Any]] = field(default_factory=set)
     """Updates in place whose new elements may lie in the same buffer."""
@@ -60,17 +66,21 @@ class _Buffer:
         return {root for base in self.bases for root in base.roots()} or {self}
 
 
-def plan_buffers(module: Module, function: Function) -> Plan:
-    """No result of the main function shares memory with an argument, a constant or another result."""
-    plan, body = Plan(module), function.body
-    _RegionPlanner(plan, body, ()).run(range(len(body.results)) if function is module.main else (), views_suffice=True)
+def plan_buffers(module: Module, function: Function, memory: Memory) -> Plan:
+    """A result of the main function shares memory with no constant, no other result, and only a donated argument."""
+    plan, body = Plan(module, memory), function.body
+    if function is module.main:
+        donated = [body.params[position] for position in module.aliases.values()]
+        _RegionPlanner(plan, body, donated).run(range(len(body.results)), views_suffice=True)
+    else:
+        _RegionPlanner(plan, body, ()).run(())
     return plan
 
 
 @functools.lru_cache(maxsize=64)
-def _fresh_results(module: Module, region: Region) -> list[bool]:
+def _fresh_results(module: Module, region: Region, memory: Memory) -> list[bool]:
     """Which results of a function's or a step's body share memory with nothing else."""
-    planner = _RegionPlanner(Plan(module), region, ())
+    planner = _RegionPlanner(Plan(module, memory), region, ())
     planner.run(())
     return planner.fresh_results()
 
@@ -83,9 +93,18 @@ def updates_large_parameter(function: Function) -> bool:
 def _carried(op: Op[Any]) -> list[tuple[int, Value]]:
     """Each carry's position among the loop's inputs, and its parameter in the body."""
     count, params = len(op.outputs), op.regions[-1].params
-    if op.name == "repeat":
+    if op.name in ("repeat", "scan"):
         return list(enumerate(params[: op.attrs.carries]))
     return list(zip(range(len(op.inputs) - count, len(op.inputs)), params[len(params) - count :]))
+
+
+def _updated_lists(op: Op[Any]) -> dict[Value, Sequence[Value]]:
+    """Of a loop of the user's: each list whose items its steps update, by the parameter that takes them."""
+    if op.name != "repeat":
+        return {}
+    (body,) = op.regions
+    lists = zip(body.params[op.attrs.carries :], op.attrs.lists(op.inputs))
+    return {param: items for param, items in lists if param in _updated(body)}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -97,6 +116,7 @@ def _updated(region: Region) -> set[Value]:
             wanted.add(op.inputs[0])
         elif op.name in _LOOPS:
             wanted.update(op.inputs[place] for place, param in _carried(op) if param in _updated(op.regions[-1]))
+            wanted.update(item for items in _updated_lists(op).values() for item in items)
         elif op.name == "cond":
             for branch in op.regions:
                 wanted |= _updated(branch).intersection(branch.captures)
@@ -136,7 +156,7 @@ class _RegionPlanner:
             is_own = results[place] in self._writable or (views_suffice and self._is_returnable(results[place]))
             if is_own and all(root.is_owned for root in roots) and claimed.isdisjoint(roots):
                 claimed |= roots
-            elif results[place].shape:
+            elif self._has_memory(results[place]):
                 self._plan.copied_results.add((self._region, place))
         for place, result in enumerate(results):
             if place not in wanted and not claimed.isdisjoint(self._roots(result)):
@@ -167,8 +187,14 @@ class _RegionPlanner:
         wholes = [root.size for root in self._roots(value)]
         return self._is_part(value) and all(2 * typical(value.type.size) >= typical(size) for size in wholes)
 
+    def _has_memory(self, value: Value) -> bool:
+        return bool(value.shape) or self._plan.memory.has_scalar_views
+
+    def _updated(self, region: Region) -> set[Value]:
+        return _updated(region) if self._plan.memory.updates_in_place else set()
+
     def _of(self, value: Value) -> tuple[_Buffer, ...]:
-        return self._buffers.get(value, (self._foreign,)) if value.shape else ()
+        return self._buffers.get(value, (self._foreign,)) if self._has_memory(value) else ()
 
     def _roots(self, value: Value) -> set[_Buffer]:
         return {root for buffer in self._of(value) for root in buffer.roots()}
@@ -184,7 +210,7 @@ class _RegionPlanner:
 
     def _consume(self, value: Value, time: int, others: Sequence[Value] = ()) -> bool:
         """Takes over `value`'s buffer, if it is free after `time` and is not also read as one of `others`."""
-        if value not in self._writable or not value.shape:
+        if value not in self._writable or not value.shape or not self._plan.memory.updates_in_place:
             return False
         (buffer,) = self._of(value)
         if buffer.last_use > time or any(buffer in self._roots(other) for other in others):
@@ -208,10 +234,10 @@ class _RegionPlanner:
             for base in part.bases:
                 base.parts.append((op.output, part))
             self._alias(op.output, [part])
-        elif op.name in _FRESH or (op.name == "broadcast" and not op.inputs[0].shape):
+        elif self._plan.memory.is_fresh(op):
             for output in op.outputs:
                 self._own(output)
-        elif op.name in _WHOLE_VIEWS and op.inputs[0].shape:
+        elif op.name in _WHOLE_VIEWS and self._has_memory(op.inputs[0]):
             self._plan.views.add(op.output)
             self._alias(op.output, self._of(op.inputs[0]))
             if op.inputs[0] in self._writable:
@@ -223,7 +249,10 @@ class _RegionPlanner:
                 _RegionPlanner(self._plan, region, ()).run(())
             self._alias_all(op.outputs, op.uses)
             if op.name == "call":
-                self._receive(op.outputs, _fresh_results(self._plan.module, self._plan.module.callee(op).body))
+                self._receive(op.outputs, self._fresh_results(self._plan.module.callee(op).body))
+
+    def _fresh_results(self, region: Region) -> list[bool]:
+        return _fresh_results(self._plan.module, region, self._plan.memory)
 
     def _alias_all(self, outputs: Iterable[Value], sources: Iterable[Value]) -> None:
         buffers = [self._foreign, *(buffer for value in sources for buffer in self._of(value) if _matters(buffer))]
@@ -232,7 +261,7 @@ class _RegionPlanner:
 
     def _visit_loop(self, time: int, op: Op[Any]) -> None:
         body, carries = op.regions[-1], _carried(op)
-        owned = [slot for slot, (_, param) in enumerate(carries) if param.shape and param in _updated(body)]
+        owned = [slot for slot, (_, param) in enumerate(carries) if param.shape and param in self._updated(body)]
         consumed = set()
         for place, _ in (carries[slot] for slot in owned):
             if self._consume(op.inputs[place], time, op.uses[:place] + op.uses[place + 1 :]):
@@ -241,22 +270,36 @@ class _RegionPlanner:
                 self._plan.copied_inputs.add((op, place))
         if op.name == "while":
             _RegionPlanner(self._plan, op.regions[0], ()).run(())
-        _RegionPlanner(self._plan, body, [carries[slot][1] for slot in owned]).run(owned)
+        lists = {param: items for param, items in _updated_lists(op).items() if self._consume_all(op, items, time)}
+        consumed.update(item for items in lists.values() for item in items)
+        step = _RegionPlanner(self._plan, body, [*(carries[slot][1] for slot in owned), *lists])
+        step.run(owned)
         self._finish_outputs(op, owned, consumed)
-        if op.name == "repeat" and op.attrs.lists(op.outputs):
-            are_fresh = _fresh_results(self._plan.module, body)[len(carries) :]
-            self._receive(
-                op.outputs[len(carries) :], (is_fresh for is_fresh in are_fresh for _ in range(op.attrs.length))
-            )
+        rows = op.outputs[len(carries) :]
+        if op.name == "scan":
+            self._receive(rows, itertools.repeat(True))
+        elif rows:
+            are_fresh = step.fresh_results()[len(carries) :]
+            self._receive(rows, (is_fresh for is_fresh in are_fresh for _ in range(op.attrs.length)))
+
+    def _consume_all(self, op: Op[Any], items: Sequence[Value], time: int) -> bool:
+        """Takes over the buffers of a list, unless a view of one lives on: no step could copy it in time."""
+        readers = Counter(root for value in op.uses for root in self._roots(value))
+        return self._plan.memory.updates_in_place and all(
+            item in self._writable
+            and all(readers[buffer] == 1 and not buffer.lives_after(time) for buffer in self._of(item))
+            for item in items
+        )
 
     def _visit_cond(self, time: int, op: Op[Any]) -> None:
         captured = list(dict.fromkeys(op.uses))
-        wanted = set().union(*map(_updated, op.regions))
+        wanted = set().union(*map(self._updated, op.regions))
         moved = [x for x in captured if x in wanted and self._consume(x, time, [y for y in captured if y is not x])]
         owned = [
             slot
             for slot, output in enumerate(op.outputs)
-            if output.shape and (output in _updated(self._region) or any(r.results[slot] in moved for r in op.regions))
+            if output.shape
+            and (output in self._updated(self._region) or any(r.results[slot] in moved for r in op.regions))
         ]
         for branch in op.regions:
             _RegionPlanner(self._plan, branch, moved).run(owned)
