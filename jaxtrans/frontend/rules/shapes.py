@@ -84,6 +84,12 @@ def _zeros(step: Step, **_: object) -> Results:
     return [b.op("empty", [], each) if each.dtype.kind == "key" else b.full(each, 0) for each in step.types]
 
 
+def _bitcast(step: Step, new_dtype: Any) -> Results:
+    """To the same dtype it changes no bit, but still lets no derivative pass."""
+    is_same = step.inputs[0].type == step.types[0]
+    return step.emit("stop_gradient" if is_same and step.translator.keeps_rules else "bitcast")
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_IDENTITIES.split(), identity),
     **dict.fromkeys(("empty", "empty2", "zeros_like", "create_token", "after_all"), _zeros),
@@ -100,7 +106,7 @@ RULES: dict[str, Rule] = {
     "unstack": _unstack,
     "tile": _tile,
     "pad": _pad,
-    "bitcast_convert_type": lambda step, new_dtype: step.emit("bitcast"),
+    "bitcast_convert_type": _bitcast,
     "dim_as_value": lambda step, dim: step.builder.size(dim_of(dim), step.type.dtype),
     "optimization_barrier": same_as("optimization_barrier"),
 }
