@@ -1,5 +1,6 @@
 """Runs in NumPy the ops that only move elements. On the elements' numbers, that tells where each one goes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,35 +15,55 @@ INDEXED = {"take": 1, "dynamic_slice": 1, "put": 2, "update_slice": 2}
 """How many of the inputs hold elements. The others are indices."""
 
 
-def moved(op: Op[Any], arrays: Sequence[Array], fill: int) -> Array:
+def moved(op: Op[Any], arrays: Sequence[Array], fill: complex) -> Array:
     """The output of one of `MOVES` on static shapes. A read that is out of range gives `fill`."""
+    if op.name not in INDEXED:
+        return np.asarray(_LAYOUTS[op.name](op, *arrays))
+    x, positions = arrays[0], places(op, arrays[INDEXED[op.name] :])
+    is_inside = positions >= 0
     if op.name in ("take", "dynamic_slice"):
-        return np.append(arrays[0].ravel(), fill)[places(op, arrays[1:])]
-    if op.name in INDEXED:
-        result, targets = np.append(arrays[0].ravel(), fill), places(op, arrays[2:])
-        result[targets] = arrays[1]
-        return result[:-1].reshape(arrays[0].shape)
-    return np.asarray(_LAYOUTS[op.name](op, *arrays))
+        result = np.full(positions.shape, fill, x.dtype)
+        result[is_inside] = x.flat[positions[is_inside]]
+        return result
+    result = x.flatten()
+    result[positions[is_inside]] = np.broadcast_to(arrays[1], positions.shape)[is_inside]
+    return result.reshape(x.shape)
 
 
 def places(op: Op[Any], indices: Sequence[Array]) -> Array:
-    """The flat positions in its operand that one of `INDEXED` reads or writes; -1 for those that it drops."""
+    """The flat positions in its operand that one of `INDEXED` reads or writes; -1 for those that it drops.
+
+    The work follows their number, and not the operand's size.
+    """
+    return np.asarray((_taken_places if op.name in ("take", "put") else _window_places)(op, indices))
+
+
+def _taken_places(op: Op[Any], indices: Sequence[Array]) -> Array:
     shape, attrs = static_shape(op.inputs[0]), op.attrs
-    numbers = np.arange(np.prod(shape, dtype=int)).reshape(shape)
-    if op.name in ("take", "put"):
-        sizes = shape[attrs.axis : attrs.axis + len(indices)]
-        wrapped = np.broadcast_arrays(*(_wrapped(index, size, attrs.wrap) for index, size in zip(indices, sizes)))
-        clipped = [np.clip(index, 0, size - 1) for index, size in zip(wrapped, sizes)]
-        is_valid = np.all(np.equal(wrapped, clipped), 0) | (attrs.bounds != "drop")
-        after = (None,) * (len(shape) - attrs.axis - len(indices))
-        return np.where(is_valid[(..., *after)], numbers[(slice(None),) * attrs.axis + tuple(clipped)], -1)
-    part, window = static_shape(op.output if op.name == "dynamic_slice" else op.inputs[1]), [slice(None)] * len(shape)
+    end = attrs.axis + len(indices)
+    before, indexed, after = shape[: attrs.axis], shape[attrs.axis : end], shape[end:]
+    middle, is_kept = np.zeros((), np.int64), np.ones((), bool)
+    for index, size in zip(indices, indexed):
+        wanted = _wrapped(index, size, attrs.wrap)
+        clipped = np.minimum(np.maximum(wanted, 0), size - 1)
+        middle, is_kept = middle * size + clipped, is_kept & ((wanted == clipped) | (attrs.bounds != "drop"))
+    outer, inner = np.arange(math.prod(before))[:, None, None], np.arange(math.prod(after))
+    positions = (outer * math.prod(indexed) + middle.reshape(-1, 1)) * len(inner) + inner
+    return np.where(is_kept.reshape(-1, 1), positions, -1).reshape(before + middle.shape + after)
+
+
+def _window_places(op: Op[Any], indices: Sequence[Array]) -> Array:
+    shape, attrs = static_shape(op.inputs[0]), op.attrs
+    window, starts = static_shape(op.output if op.name == "dynamic_slice" else op.inputs[1]), [0] * len(shape)
     for axis, index in zip(attrs.axes, indices):
-        start = int(np.clip(wanted := _wrapped(index, shape[axis], attrs.wrap), 0, shape[axis] - part[axis]))
-        if start != wanted and attrs.bounds == "drop":
-            return np.full(part, -1)
-        window[axis] = slice(start, start + part[axis])
-    return numbers[tuple(window)]
+        wanted = int(_wrapped(index, shape[axis], attrs.wrap))
+        starts[axis] = min(max(wanted, 0), shape[axis] - window[axis])
+        if starts[axis] != wanted and attrs.bounds == "drop":
+            return np.full(window, -1)
+    positions = np.zeros((), np.int64)
+    for start, length, size in zip(starts, window, shape):
+        positions = positions[..., None] * size + np.arange(start, start + length)
+    return positions
 
 
 def writes_each_place_once(op: Op[Any]) -> bool:
@@ -57,7 +78,7 @@ def static_shape(value: Any) -> tuple[int, ...]:
 
 def _wrapped(index: Array, size: int, wrap: bool) -> Array:
     index = np.minimum(index, size).astype(np.int64) if index.dtype == np.uint64 else index.astype(np.int64)
-    return np.asarray(index + size * (index < 0) * wrap)
+    return np.where(index < 0, index + size, index) if wrap else index
 
 
 def _pad(op: Op[Any], x: Array, fill: Array) -> Array:

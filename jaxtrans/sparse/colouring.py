@@ -6,10 +6,18 @@ import numpy as np
 
 from jaxtrans.ir.moves import Array
 
+# With a row that has nearly all of many columns, a search would take long and spare few colours.
+_NEARLY_ALL = 0.95
+_FEW_COLOURS = 256
+
 
 def colours(pattern: Any) -> Array:
     """Greedily, so that no row has two columns of one colour. An empty column gets -1."""
-    return _greedy(pattern.tocsc(), np.arange(pattern.shape[1]), is_symmetric=False)
+    columns = pattern.tocsc()
+    is_used = np.diff(columns.indptr) > 0
+    if np.bincount(columns.indices, minlength=1).max() >= _NEARLY_ALL * np.count_nonzero(is_used) > _FEW_COLOURS:
+        return np.where(is_used, np.cumsum(is_used) - 1, -1)
+    return _greedy(columns, np.arange(pattern.shape[1]), is_symmetric=False)
 
 
 def symmetric_colours(pattern: Any) -> tuple[Array, Array]:

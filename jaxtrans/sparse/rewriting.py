@@ -1,45 +1,71 @@
 """Runs the user's jaxpr in forms whose derivatives compress better."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 from jax.extend.core import Var
 
 from jaxtrans.frontend import version
+from jaxtrans.frontend.rules.primitives import REFUSED, RULES
+from jaxtrans.sparse.interpreting import Step, equations, interpret
 
 _LINEAR = frozenset(
     "reshape slice squeeze transpose rev concatenate stack split unstack broadcast_in_dim copy add sub neg".split()
 )
+# Under a vmap, these give other results than in a loop, as may any primitive that JAX itself does not define.
+_CHANGED_BY_VMAP = frozenset(["rng_bit_generator", "custom_vmap_call", *" ".join(REFUSED.values()).split()])
+# All steps at once may take an array of this many elements, or else this many times those of all operands and results.
+_LARGEST_MAPPED_ARRAY = 1 << 22
+_MOST_GROWTH = 64
 
 
-def run(
-    jaxpr: Any, *arrays: Any, step: Callable[[version.Equation, list[Any]], Sequence[Any]] | None = None
-) -> list[Any]:
-    """With all steps of a `lax.map` at once, since the seeds of one step would not be known."""
-    inner = version.opened(jaxpr)
-    values = dict(zip([*inner.constvars, *inner.invars], [*getattr(jaxpr, "consts", ()), *arrays]))
-
-    def read(atom: Any) -> Any:
-        return values[atom] if isinstance(atom, Var) else atom.val
-
-    for eqn in inner.eqns:
-        with source_info_util.user_context(eqn.source_info.traceback):
-            values.update(zip(eqn.outvars, (step or _apply)(eqn, list(map(read, eqn.invars)))))
-    return [jnp.asarray(read(atom)) for atom in inner.outvars]
+def run(jaxpr: version.Jaxpr, *arrays: Any, step: Step | None = None) -> list[Any]:
+    """With all steps of a `lax.map` at once where that is safe, since the seeds of one step would not be known."""
+    return [jnp.asarray(result) for result in interpret(jaxpr, arrays, step or _apply)]
 
 
 def _apply(eqn: version.Equation, operands: list[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
-    fixed, carries = version.scan_counts(eqn.params) if name == "scan" else (0, 1)
-    if not carries and operands[fixed:] and not eqn.effects:
-        return jax.vmap(functools.partial(run, eqn.params["jaxpr"], *operands[:fixed]))(*operands[fixed:])
+    if name == "scan" and _means_the_same_under_vmap(eqn):
+        constant_count, _ = version.scan_counts(eqn.params)
+
+        def all_steps(*operands: Any) -> list[Any]:
+            step = functools.partial(run, eqn.params["jaxpr"], *operands[:constant_count])
+            return jax.vmap(step)(*operands[constant_count:])
+
+        mapped = jax.make_jaxpr(all_steps)(*operands)
+        largest = max((_size(y) for each in equations(mapped) for y in each.outvars), default=0)
+        if largest <= max(_LARGEST_MAPPED_ARRAY, _MOST_GROWTH * sum(map(_size, [*eqn.invars, *eqn.outvars]))):
+            return interpret(mapped, operands, lambda eqn, operands: version.bind(eqn, *operands))
     if name == "jit" and any(each.primitive.name == "scan" for each in version.opened(eqn.params["jaxpr"]).eqns):
         return run(eqn.params["jaxpr"], *operands)
     return version.bind(eqn, *operands)
+
+
+def _means_the_same_under_vmap(scan: version.Equation) -> bool:
+    constant_count, carry_count = version.scan_counts(scan.params)
+    if carry_count or constant_count == len(scan.invars) or scan.effects:
+        return False
+    inside = list(equations(scan.params["jaxpr"]))
+    names = {eqn.primitive.name for eqn in inside}
+    # A vmap runs both sides of a branch, and on the side that is not taken a loop may never end.
+    if names & _CHANGED_BY_VMAP or not names <= RULES.keys() or names >= {"cond", "while"}:
+        return False
+    return not any(_is_key_that_vmap_changes(atom) for eqn in inside for atom in (*eqn.invars, *eqn.outvars))
+
+
+def _is_key_that_vmap_changes(atom: Any) -> bool:
+    """Under a vmap, an `rbg` generator takes all its bits from the first key."""
+    is_key = isinstance(atom.aval, jax.core.ShapedArray) and jnp.issubdtype(atom.aval.dtype, jax.dtypes.prng_key)
+    return is_key and version.key_implementation(atom.aval.dtype).name != "threefry2x32"
+
+
+def _size(atom: Any) -> int:
+    return math.prod(getattr(atom.aval, "shape", ()))
 
 
 def _is_linear(eqn: version.Equation) -> bool:
@@ -59,7 +85,8 @@ def linear_and_rest(jaxpr: Any) -> tuple[Callable[..., list[Any]], Callable[...,
     inner = version.opened(jaxpr)
     plain = _variables([*inner.invars, *inner.constvars])
     for eqn in inner.eqns:
-        plain.update(eqn.outvars if _is_linear(eqn) and plain >= _variables(eqn.invars) else ())
+        if _is_linear(eqn) and plain >= _variables(eqn.invars):
+            plain.update(eqn.outvars)
     # The last equations, which only add up and arrange the results, and what they compute.
     tail, used_earlier = set[Var](), set[Var]()
     for eqn in reversed(inner.eqns):

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support.agreement import assert_close, normal
+from support.agreement import TARGETS, assert_close, normal
 
 import jaxtrans
 from jaxtrans import sparse
-from jaxtrans.sparse import dependence
+from jaxtrans.sparse import graph
 
 SIZE = 12
 
@@ -160,6 +160,63 @@ def test_bad_input(call, message):
 
 
 def test_a_pattern_beyond_the_limit(monkeypatch):
-    monkeypatch.setattr(dependence, "MOST_ENTRIES", 1000)
+    monkeypatch.setattr(graph, "MOST_ENTRIES", 1000)
     with pytest.raises(jaxtrans.UnsupportedError, match="1,000"):
         sparse.jacobian(lambda x: x / jnp.sum(x), normal(100))
+
+
+def dense(derivative, entries):
+    matrix = np.zeros(derivative.shape, np.float32)
+    matrix[derivative.rows, derivative.columns] = entries
+    return matrix
+
+
+@pytest.mark.parametrize("target", [*TARGETS, pytest.param("torch", marks=pytest.mark.torch)])
+@pytest.mark.parametrize("size", [7, 200])
+def test_an_infinite_entry_spoils_no_other(target, size):
+    x = np.where(np.arange(size) == 5, 0, 1).astype(np.float32)
+    derivative = sparse.jacobian(lambda x: jnp.sqrt(x[1:]) + x[:-1] ** 2, x)
+    want = (np.eye(size - 1, size) * 2 * x + np.eye(size - 1, size, 1) / 2).astype(np.float32)
+    want[4, 5] = np.inf
+    assert_close(dense(derivative, jaxtrans.transpile(derivative, x, target=target)(x)), want)
+
+
+@pytest.mark.parametrize("slope", [1.0, -1.0], ids=["straight_through", "reversed"])
+def test_a_hessian_under_a_custom_rule_need_not_be_symmetric(slope):
+    rounded = jax.custom_jvp(lambda u: jnp.round(u))
+    rounded.defjvp(lambda primals, tangents: (jnp.round(primals[0]), slope * tangents[0]))
+
+    def f(x):
+        return rounded(x[0]) * x[1] * x[2]
+
+    x = np.float32([1, 2, 3])
+    derivative = sparse.hessian(f, x)
+    assert_close(dense(derivative, derivative(x)), jax.hessian(f)(x))
+
+
+def test_a_map_keeps_its_random_numbers():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 3)
+
+    def f(x):
+        return lax.map(lambda pair: pair[0] * jax.random.normal(pair[1]), (x, keys))
+
+    x = np.float32([1, 2, 3])
+    derivative = sparse.jacobian(f, x)
+    assert_close(dense(derivative, derivative(x)), jax.jacfwd(f)(x))
+
+
+def test_the_pattern_of_a_long_loop_stays_sparse():
+    def bidiagonal(x):
+        return lax.fori_loop(1, len(x), lambda i, y: y.at[i].set(x[i] * x[i - 1]), x)
+
+    assert len(sparse.jacobian(bidiagonal, np.ones(2002, np.float32)).rows) == 2 * 2002 - 1
+    assert len(sparse.jacobian(lambda x: lax.map(jnp.sin, x), np.ones(20_000, np.float32)).rows) == 20_000
+
+
+def test_a_stencil_in_a_while_loop_is_dense_or_refused():
+    def relaxed(x):
+        return lax.while_loop(lambda u: u.max() > 1, lambda u: (u + jnp.roll(u, 1)) / 3, x)
+
+    assert len(sparse.jacobian(relaxed, np.ones(300, np.float32)).rows) == 300**2
+    with pytest.raises(jaxtrans.UnsupportedError, match=r"test_derivatives.py:\d+: .* not sparse"):
+        sparse.jacobian(relaxed, np.ones(30_000, np.float32))

@@ -112,6 +112,8 @@ class Terms:
                 if operands[1] == operands[2]
                 else None
             )
+        if name in ("and", "or") and dtype.kind == "bool":
+            return _simplified_logic(name, operands, numbers)
         if dtype.kind != "float":
             return None
         if name == "neg":
@@ -151,3 +153,12 @@ class Terms:
             return None
         is_moderate = 1 / _LARGEST_FACTOR < abs(factor) < _LARGEST_FACTOR
         return self.op("mul", dtype, (other, self.number(factor, dtype))) if is_moderate else None
+
+
+def _simplified_logic(name: str, operands: tuple[int, ...], numbers: list[Any]) -> int | None:
+    """`and` or `or` of one bool with itself, or with a literal."""
+    neutral = name == "and"
+    for known, other, number in zip(operands, operands[::-1], numbers):
+        if number is not None:
+            return other if number == neutral else known
+    return operands[0] if operands[0] == operands[1] else None

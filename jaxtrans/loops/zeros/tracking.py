@@ -75,7 +75,9 @@ class Tracker:
         if OPS[op.name].elementwise:
             return self._mapped(op.name, dtype, [np.broadcast_to(self.of(x), shape) for x in op.inputs], op.attrs)
         if op.name == "reduce_sum" and dtype.kind == "float":
-            return self._summed(self.of(op.inputs[0]), op.attrs.axes, dtype)
+            return self._reduced("add", self.of(op.inputs[0]), op.attrs.axes, dtype)
+        if op.name == "reduce_or" and dtype.kind == "bool":
+            return self._reduced("or", self.of(op.inputs[0]), op.attrs.axes, dtype)
         if op.name != "dot" or dtype.kind != "float":
             return None
         spec, count = op.attrs, len(op.attrs.lhs_batch)
@@ -92,7 +94,7 @@ class Tracker:
             np.expand_dims(right, tuple(range(count, middle))),
         )
         products = self._mapped("mul", dtype, np.broadcast_arrays(*factors))
-        return None if products is None else self._summed(products, range(len(shape), products.ndim), dtype)
+        return None if products is None else self._reduced("add", products, range(len(shape), products.ndim), dtype)
 
     def _moved(self, op: Op[Any]) -> Array | None:
         count, dtype = INDEXED.get(op.name, len(op.inputs)), op.output.dtype
@@ -114,13 +116,13 @@ class Tracker:
         combined = self._mapped(combine, dtype, np.broadcast_arrays(data[0].ravel()[targets], data[1]))
         return None if combined is None else moved(op, [data[0], combined, *indices], 0)
 
-    def _summed(self, terms: Array, axes: Sequence[int], dtype: DType) -> Array | None:
+    def _reduced(self, name: str, terms: Array, axes: Sequence[int], dtype: DType) -> Array | None:
         shape = [size for axis, size in enumerate(terms.shape) if axis not in axes]
         total, *rest = np.moveaxis(terms, tuple(axes), range(len(axes))).reshape(-1, *shape)
         if len(rest) >= machine.MOST_UNROLLED_TERMS or (self._lane_axis([terms]) in axes):
             return None
         for term in rest:
-            if (total := self._mapped("add", dtype, [np.asarray(total), np.asarray(term)])) is None:
+            if (total := self._mapped(name, dtype, [np.asarray(total), np.asarray(term)])) is None:
                 return None
         return np.asarray(total)
 
