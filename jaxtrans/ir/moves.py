@@ -25,9 +25,9 @@ def moved(op: Op[Any], arrays: Sequence[Array], fill: complex) -> Array:
         result = np.full(positions.shape, fill, x.dtype)
         result[is_inside] = x.flat[positions[is_inside]]
         return result
-    result = x.flatten()
-    result[positions[is_inside]] = np.broadcast_to(arrays[1], positions.shape)[is_inside]
-    return result.reshape(x.shape)
+    changed = x.flatten()
+    changed[positions[is_inside]] = np.broadcast_to(arrays[1], positions.shape)[is_inside]
+    return changed.reshape(x.shape)
 
 
 def places(op: Op[Any], indices: Sequence[Array]) -> Array:

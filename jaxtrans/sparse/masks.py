@@ -174,7 +174,9 @@ class _Masker:
         lhs_mask, rhs_mask = _aligned(lhs.nonzero(), rhs.nonzero(), numbers)
         is_harmless = lhs.is_harmless or rhs.is_harmless
         if not is_harmless and length <= _LONGEST_SPELLED_SUM and length * result_type.size <= _MOST_SPELLED_PRODUCTS:
-            left, right = _aligned(jnp.asarray(lhs.array, result_type.dtype), jnp.asarray(rhs.array, result_type.dtype), numbers)
+            left, right = _aligned(
+                jnp.asarray(lhs.array, result_type.dtype), jnp.asarray(rhs.array, result_type.dtype), numbers
+            )
             mask = lhs_mask & rhs_mask
             return [_Value(_kept(left * right, mask).sum(summed, dtype=result_type.dtype), mask.any(summed))]
         if lhs.has_zeros and rhs.has_zeros:

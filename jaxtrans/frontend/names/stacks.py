@@ -20,7 +20,7 @@ from jaxtrans.ir.nodes import CallSite
 _PACKAGE = str(Path(__file__).parents[2])
 _PUBLIC_FOLDERS = frozenset(["numpy", "nn", "scipy", "random"])
 # `linearize` computes its tangents apart from their values, so they are as hard to tell as those of two `jvp`s.
-_TANGENTS = {"jvp": 1, "linearize": 2}
+_TANGENTS = {"_jvp": 1, "linearize": 2}
 
 
 class Owner(enum.Enum):

@@ -5,6 +5,9 @@
 
 A zero is one by construction if a select, a 0/1 mask or the transpose of an index put it there. It stays zero when the
 inputs move a little, so the product is zero too. One that arithmetic gave does not, and is never followed.
+
+That holds for a derivative. The function itself may have no value there, as the mean of no elements has none, so its
+own products get a guard only where a 0/1 mask is the factor.
 """
 
 from __future__ import annotations
@@ -14,7 +17,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from jaxtrans.ir import Constant, Module, Op, Span, Type, Value, broadcast_shapes
+from jaxtrans.ir import Constant, Global, Module, Op, Span, Type, Value, Weight, broadcast_shapes
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.excerpts import expression_at
 from jaxtrans.ir.types import BOOL
@@ -23,6 +26,7 @@ from jaxtrans.passes.stabilize.walker import Change, Item, Walker, padded
 
 _TRUE, _FALSE = Constant(True), Constant(False)
 _LONGEST_QUOTE = 40
+_GLANCE = 16
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class MaskWalker(Walker[Mask]):
         super().__init__(module)
         # A guard in the middle of a product is not needed once there is one at its end.
         self._unguarded: dict[Value, tuple[Value, Value]] = {}
+        self._has_weights = any(isinstance(x, Weight) for op in module.walk() for x in op.inputs)
 
     def visit(self, op: Op[Any], items: Sequence[_Item]) -> _Visited:
         if op.name in _PRODUCTS and any(x.note for x in items):
@@ -58,9 +63,10 @@ class MaskWalker(Walker[Mask]):
         return self.again(op, [x.value for x in items]), rule(self, op, *items) if rule else None
 
     def of_constant(self, constant: Constant) -> Mask | None:
-        array = constant.array
-        is_mask = constant.dtype.kind == "float" and array.any() and not array.all() and (array == (array != 0)).all()
-        return Mask(Constant(array == 0), is_indicator=True) if is_mask else None
+        return Mask(Constant(constant.array == 0), is_indicator=True) if _holds_a_mask(constant) else None
+
+    def of_weight(self, weight: Weight) -> Mask | None:
+        return Mask(self.b.elementwise("eq", weight, 0), is_indicator=True) if _holds_a_mask(weight) else None
 
     def crossing(self, item: _Item) -> Mask | None:
         """A constant zero counts where it is chosen or written, but not as a factor: it may be a variable's value."""
@@ -136,9 +142,16 @@ class MaskWalker(Walker[Mask]):
 
     def _sum(self, op: Op[Any], left: _Item, right: _Item) -> Mask | None:
         if op.name == "sub" and self.b.is_all(left.value, 1) and right.note and right.note.is_indicator:
-            return replace(right.note, zeros=self._not(right.note.zeros))
+            return replace(right.note, zeros=self._ones(right))
         first, second = self.crossing(left), self.crossing(right)
         return first and second and self._mask(self._combined("and", [first.zeros, second.zeros]), [first, second])
+
+    def _ones(self, x: _Item) -> Value:
+        """Where an indicator is 1. A weight that looks like one may be replaced by anything."""
+        assert x.note
+        if self._has_weights:
+            return self.b.unbroadcast(self.b.elementwise("eq", x.value, 1))
+        return self._not(x.note.zeros)
 
     def _reduce_sum(self, op: Op[Any], x: _Item) -> Mask | None:
         if x.note is None:
@@ -162,9 +175,9 @@ class MaskWalker(Walker[Mask]):
         zeros = self.b.op(op.name, inputs, Type(op.output.shape, BOOL), attrs)
         indices = [x for k, x in enumerate(items) if k not in masks and len(places) > 1]
         mask = self._mask(zeros, masks.values(), indices)
-        return mask and replace(
-            mask, is_indicator=len(places) == 1 and all(x and x.is_indicator for x in masks.values())
-        )
+        fills_other = getattr(op.attrs, "bounds", None) == "drop" and getattr(op.attrs, "fill", None) not in (0, 1)
+        is_indicator = len(places) == 1 and items[0].note is not None and items[0].note.is_indicator
+        return mask and replace(mask, is_indicator=is_indicator and not fills_other)
 
     def _spread(self, op: Op[Any], x: _Item, *others: _Item) -> Mask | None:
         """The gradient of pooling, and running or sliding sums: zero where no live element arrives."""
@@ -187,6 +200,17 @@ class MaskWalker(Walker[Mask]):
             suspects &= other.hazard.along[axis] if axis is not None and len(other.hazard.along) >= -axis else 0
         return other.hazard.is_unsafe or bool(suspects)
 
+    def _may_guard(self, op: Op[Any], mask: Mask) -> bool:
+        span = self.b.span
+        if span and span.backward:
+            return True
+        # Where a tangent is divided by zero, the function is infinite or has no value.
+        return op.name != "div" and (mask.is_indicator or span is None or span.is_forward_mode)
+
+    def _where_still_zero(self, value: Value, mask: Mask | None) -> Mask | None:
+        """The mask of a product that has no guard."""
+        return mask and self._mask(self._combined("and", [mask.zeros, self.b.elementwise("eq", value, 0)]), [mask])
+
     def _marked(self, value: Value, mask: Mask) -> Value:
         quote = expression_at(mask.span) if mask.span else ""
         quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
@@ -200,23 +224,28 @@ class MaskWalker(Walker[Mask]):
 
     def _product(self, op: Op[Any], left: _Item, right: _Item) -> _Visited:
         pairs = [(x, x.note, y) for x, y in [(left, right), (right, left)][: 1 + (op.name == "mul")] if x.note]
-        inputs, needed = {x.value: x.value for x in (left, right)}, []
+        inputs, needed, is_left_open = {x.value: x.value for x in (left, right)}, [], False
         for x, mask, other in pairs:
             axes = [axis for axis in range(-len(mask.zeros.shape), 0) if mask.zeros.shape[axis] != 1]
-            if self._is_exposed(mask, other, axes) or (op.name == "div" and other.hazard.may_be_zero):
+            if not (self._is_exposed(mask, other, axes) or (op.name == "div" and other.hazard.may_be_zero)):
+                continue
+            if self._may_guard(op, mask):
                 needed.append(mask)
                 raw, zeros = self._unguarded.get(x.value, (x.value, None))
                 inputs[x.value] = raw if zeros is mask.zeros else x.value
+            else:
+                is_left_open = True
         value, masks = self.again(op, [inputs[x.value] for x in (left, right)]), [mask for _, mask, _ in pairs]
         guard = self.merged(needed) if needed else None
-        return self._guarded(value, guard) if guard else value, self.merged(masks) if masks else None
+        value, note = self._guarded(value, guard) if guard else value, self.merged(masks) if masks else None
+        return value, self._where_still_zero(value, note) if is_left_open else note
 
     def _dot(self, op: Op[a.Dot], *items: _Item) -> _Visited:
         spec, rank = op.attrs, len(op.output.shape)
         paired = [spec.lhs_batch + spec.lhs_contracting, spec.rhs_batch + spec.rhs_contracting]
         free = [[axis for axis in range(len(x.value.shape)) if axis not in used] for x, used in zip(items, paired)]
         inputs, count = [x.value for x in items], len(spec.lhs_batch)
-        rows, guards, careful = list[Mask](), list[Mask](), list[int]()
+        rows, guards, careful, is_left_open = list[Mask](), list[Mask](), list[int](), False
         for side, (x, other) in enumerate((items, items[::-1])):
             if x.note is None:
                 continue
@@ -231,7 +260,9 @@ class MaskWalker(Walker[Mask]):
             varying = [axis for axis, size in enumerate(zeros.shape) if size != 1]
             if not self._is_exposed(x.note, other, [partners.get(axis) for axis in varying]):
                 continue
-            if set(varying).isdisjoint(paired[side][count:]):
+            if not self._may_guard(op, x.note):
+                is_left_open = True
+            elif set(varying).isdisjoint(paired[side][count:]):
                 guards.append(rows[-1])
             elif set(varying).isdisjoint(free[side]):
                 flags = self._laid_out(zeros, partners, len(other.value.shape))
@@ -239,20 +270,23 @@ class MaskWalker(Walker[Mask]):
             else:
                 careful.append(side)
         value, guard = self._bilinear(op, items, inputs, careful), self.merged(guards) if guards else None
-        return self._guarded(value, guard) if guard else value, self.merged(rows)
+        value, note = self._guarded(value, guard) if guard else value, self.merged(rows)
+        return value, self._where_still_zero(value, note) if is_left_open else note
 
     def _conv(self, op: Op[a.Conv], *items: _Item) -> _Visited:
-        spec, (image, _), rank = op.attrs, items, len(op.output.shape)
         pairs = enumerate((items, items[::-1]))
-        careful = [side for side, (x, y) in pairs if x.note and self._is_exposed(x.note, y, [0])]
-        value = self._bilinear(op, items, [x.value for x in items], careful)
+        exposed = {side: x.note for side, (x, y) in pairs if x.note and self._is_exposed(x.note, y, [0])}
+        careful = [side for side, mask in exposed.items() if self._may_guard(op, mask)]
+        value, note = self._bilinear(op, items, [x.value for x in items], careful), self._conv_mask(op, *items)
+        return value, self._where_still_zero(value, note) if len(careful) < len(exposed) else note
+
+    def _conv_mask(self, op: Op[a.Conv], *items: _Item) -> Mask | None:
+        spec, (image, _), rank = op.attrs, items, len(op.output.shape)
         zeros, batch = image.note and padded(self.b, image.note.zeros, rank), spec.lhs_spec[0]
         if zeros and zeros.type.size == zeros.shape[batch] and spec.batch_groups == 1:
-            return value, self._mask(self._laid_out(zeros, {batch: spec.out_spec[0]}, rank), [image.note])
+            return self._mask(self._laid_out(zeros, {batch: spec.out_spec[0]}, rank), [image.note])
         arrived = self.again(op, map(self._live, items))
-        return value, self._mask(
-            self.b.elementwise("eq", arrived, 0), [replace(x.note, padding=0) for x in items if x.note]
-        )
+        return self._mask(self.b.elementwise("eq", arrived, 0), [replace(x.note, padding=0) for x in items if x.note])
 
     def _bilinear(self, op: Op[Any], items: Sequence[_Item], inputs: list[Value], sides: Sequence[int]) -> Value:
         """The product without the terms that the masks of these `sides` leave out. That is rarely needed, and slow."""
@@ -282,7 +316,16 @@ class MaskWalker(Walker[Mask]):
         mask = rhs.note and self._mask(
             self._all_along(rhs.note, rank, [rank - 1 - op.attrs.left_side]).zeros, [rhs.note]
         )
-        return self._guarded(value, mask) if mask else value, mask
+        if mask and self._may_guard(op, mask):
+            return self._guarded(value, mask), mask
+        return value, self._where_still_zero(value, mask)
+
+
+def _holds_a_mask(value: Global) -> bool:
+    first, whole = value.array.flat[:_GLANCE], value.array
+    if value.dtype.kind != "float" or (first != (first != 0)).any():
+        return False
+    return bool(whole.any() and not whole.all() and (whole == (whole != 0)).all())
 
 
 _PRODUCTS: dict[str, Callable[..., _Visited]] = {

@@ -7,8 +7,11 @@ program. Following them in this form finds every place where they meet again, an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from jaxtrans.ir import Constant, Value
 from jaxtrans.ir.types import F32
@@ -16,11 +19,13 @@ from jaxtrans.passes.stabilize.walker import Change
 
 # A larger or smaller number is a base of its own, so that its powers never overflow here.
 LARGEST_NUMBER = 1e20
+# Among terms whose mantissas have this spread, one that underflows in float32 is below the last bit of their sum.
+MODERATE_SPREAD = 35
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What decides where a rewrite is needed. No value depends on them."""
+    """What decides where a rewrite is tried. They are guesses, and prove nothing about its value."""
 
     origins: frozenset[Value] = frozenset()
     """The exponentials that went into a base."""
@@ -35,26 +40,45 @@ class Traits:
 
 @dataclass(frozen=True)
 class Base:
-    """None stands for a mantissa of 1 and a scale of 0."""
+    """None stands for a mantissa of 1 and a scale of 0. Equal bases cancel in a quotient."""
 
     mantissa: Value | None = None
     scale: Value | None = None
     logit: Value | None = None
     """Set if the base is `1 + exp(logit)`."""
     is_root: bool = False
+    is_divisor: bool = False
+    """Keeps a weight that the program divides by apart from the same weight as a factor, as 0 / 0 is not 1."""
+    spread: float = field(default=math.inf, compare=False)
+    """A bound on `abs(log(mantissa))`. A base without one is a weight: it may have any size and sign, or be zero."""
     is_positive: bool = field(default=False, compare=False)
-    """Whether the mantissa is known to be; for a root, whether it is known to be a number."""
+    may_be_nan: bool = field(default=False, compare=False)
+    error: Value | None = field(default=None, compare=False)
+    """A bound on the mantissa's error. None if it is proved to be a few roundings."""
+    terms: tuple[Product, ...] = field(default=(), compare=False)
+    """Those of a short sum that may be multiplied out."""
+    logarithm: Value | None = field(default=None, compare=False)
+    """Set if one op gives it."""
     traits: Traits = field(default=Traits(), compare=False)
 
     @property
     def arrays(self) -> list[Value]:
-        return [array for array in (self.mantissa, self.scale) if array]
+        return [array for array in (self.mantissa, self.scale, self.error) if array]
+
+    @property
+    def is_weight(self) -> bool:
+        return self.spread == math.inf
 
     def mapped(self, change: Change) -> Base:
-        """Where it is to say nothing it is 1; or 2, for `1 + exp(0)`."""
+        """Its neutral value is 1; or 2, for `1 + exp(0)`."""
         mantissa = self.mantissa and change(self.mantissa, 2 if self.logit else 1)
-        scale, logit = (array and change(array, 0) for array in (self.scale, self.logit))
-        return replace(self, mantissa=mantissa, scale=scale, logit=logit)
+        scale, logit, error = (array and change(array, 0) for array in (self.scale, self.logit, self.error))
+        return replace(self, mantissa=mantissa, scale=scale, logit=logit, error=error, terms=(), logarithm=None)
+
+
+def exponential_base(scale: Value, traits: Traits, may_be_nan: bool = False) -> Base:
+    """`exp(scale)`."""
+    return Base(None, scale, spread=0, is_positive=True, may_be_nan=may_be_nan, traits=traits)
 
 
 @dataclass(frozen=True)
@@ -83,8 +107,16 @@ class Product:
     def __neg__(self) -> Product:
         return replace(self, number=-self.number)
 
+    def reciprocal(self) -> Product:
+        """For a division in the program, where a weight does not cancel."""
+        factors = [
+            (replace(base, is_divisor=not base.is_divisor) if base.is_weight and not base.is_root else base, -power)
+            for base, power in self.powers.items()
+        ]
+        return Product.of(factors, 1 / self.number)
+
     def mapped(self, change: Change) -> Product:
-        """The number becomes a base if that is needed for the whole to be 1 where it is to say nothing."""
+        """The number becomes a base if that is needed for the neutral value of the whole to be 1."""
         factors = [(base.mapped(change), power) for base, power in self.powers.items()]
         neutral = 0.5 ** sum(power for base, power in self.powers.items() if base.logit)
         if self.number == neutral:
@@ -98,13 +130,28 @@ class Product:
         return {base: power for base, power in self.powers.items() if base.scale}
 
     @property
+    def weights(self) -> dict[Base, int]:
+        return {base: power for base, power in self.powers.items() if base.is_weight}
+
+    @property
+    def spread(self) -> float:
+        """That of its mantissa without the weights and the sign."""
+        spreads = [abs(power) * base.spread for base, power in self.powers.items() if not base.is_weight]
+        return abs(math.log(abs(self.number))) + sum(spreads)
+
+    @property
+    def is_moderate(self) -> bool:
+        """Whether its mantissa is known to be positive, and far from the ends of the range."""
+        return self.number > 0 and not self.weights and self.spread <= MODERATE_SPREAD
+
+    @property
     def is_plain(self) -> bool:
         return not any(base.is_root or base.traits.origins for base in self.powers)
 
     @property
     def is_positive(self) -> bool:
         """Whether its mantissa is known to be."""
-        return self.number > 0 and all(base.is_positive and not base.is_root for base in self.powers)
+        return self.number > 0 and all(base.is_positive for base in self.powers)
 
     @property
     def traits(self) -> Traits:
@@ -130,16 +177,22 @@ class Product:
                 return False
         return all(base.traits.has_floor for base, power in spare.items() if power)
 
+    def multiplied_out(self) -> list[Product]:
+        """The terms that it has if one of its factors is a short sum; else only itself."""
+        total = next((base for base, power in self.powers.items() if base.terms and power == 1), None)
+        return [self / Product(1.0, {total: 1}) * term for term in total.terms] if total else [self]
+
 
 def plain(value: Value) -> Product:
     """A value that holds no exponential."""
-    if (
-        isinstance(value, Constant)
-        and not value.shape
-        and 1 / LARGEST_NUMBER < abs(float(value.array)) < LARGEST_NUMBER
-    ):
+    if not isinstance(value, Constant):
+        return Product(1.0, {Base(value): 1})
+    if not value.shape and 1 / LARGEST_NUMBER < abs(float(value.array)) < LARGEST_NUMBER:
         return Product(float(value.array))
-    return Product(1.0, {Base(value, is_positive=isinstance(value, Constant) and bool((value.array > 0).all())): 1})
+    is_positive = bool((value.array > 0).all())
+    spread = float(np.abs(np.log(value.array.astype(float))).max()) if is_positive else math.inf
+    base = Base(value, spread=spread if spread <= MODERATE_SPREAD else math.inf, is_positive=is_positive)
+    return Product(1.0, {base: 1})
 
 
 def sum_traits(terms: Iterable[Product]) -> Traits:

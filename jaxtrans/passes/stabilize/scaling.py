@@ -1,230 +1,213 @@
-"""Builds the ops that add up `Product`s and turn them into numbers, with the largest exponent taken out of each sum."""
+"""Builds the ops that compute a `Product` as one mantissa and one scale, with a running bound on their errors.
+
+Three things can spoil such a number: a mantissa that leaves the range, the rounding of a large scale, and cancellation.
+Each enters the bound here, or in the sums that are built on this. Where none can happen, no bound is built.
+"""
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from jaxtrans.ir import Constant, DType, Op, Shape, Type, Value
+import numpy as np
+
+from jaxtrans.ir import Constant, DType, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import F32
-from jaxtrans.passes.stabilize.products import Base, Product, Traits, plain, sum_traits
-from jaxtrans.passes.stabilize.walker import padded
+from jaxtrans.passes.stabilize.products import MODERATE_SPREAD, Base, Product, Traits, exponential_base
 from jaxtrans.simplify.simplifier import MaskKeeper
-
-Pair: TypeAlias = tuple[Value, Value]
-"""A mantissa and a scale."""
 
 # exp of it is finite in float32.
 _LARGEST_SCALE = 80
-# A matrix product shares one shift among its columns, and so leaves this much of the exponent in the mantissa.
-_HEADROOM = 40
+# The error of a scale is cut off here, so that a term with the scale -inf is still zero.
+_LARGEST_SCALE_ERROR = 40
+# What an exponential and the few products around it may lose, in units of the last place.
+ROUNDINGS = 4
+
+
+@dataclass(frozen=True)
+class Scaled:
+    """`mantissa * exp(scale)`. An error of None is proved to be no more than a few roundings of the whole."""
+
+    mantissa: Value
+    scale: Value
+    is_moderate: bool
+    """Whether the mantissa is known to be positive, and far from the ends of the range."""
+    error: Value | None
+    """A bound on that of the mantissa; NaN if it is lost."""
+    scale_error: Value | None
+
+    @property
+    def is_proved(self) -> bool:
+        return self.is_moderate and self.error is None and self.scale_error is None
+
+
+class Estimate(NamedTuple):
+    """A value, and a bound on its error."""
+
+    value: Value
+    error: Value
 
 
 class Scaling:
     """Computes in `dtype`, or in float32 if that is wider."""
 
     def __init__(self, b: MaskKeeper, dtype: DType) -> None:
-        self._b, self._dtype = b, F32 if dtype.is_narrow_float else dtype
+        self.b, self.dtype = b, F32 if dtype.is_narrow_float else dtype
+        limits = np.finfo(self.dtype.numpy)
+        self.epsilon, self.tiny = float(limits.eps), float(limits.tiny)
 
-    def _wide(self, x: Value | float) -> Value:
+    def wide(self, x: Value | float) -> Value:
         if not isinstance(x, Value):
-            return Constant(x, self._dtype)
-        return self._b.convert(x, self._dtype) if x.dtype.is_inexact else x
+            return Constant(x, self.dtype)
+        return self.b.convert(x, self.dtype) if x.dtype.is_inexact else x
 
-    def _do(self, name: str, *operands: Value | float, attrs: object = None) -> Value:
-        return self._b.elementwise(name, *map(self._wide, operands), attrs=attrs)
+    def do(self, name: str, *operands: Value | float, attrs: object = None) -> Value:
+        """An elementwise op."""
+        return self.b.elementwise(name, *map(self.wide, operands), attrs=attrs)
 
-    def _chain(self, name: str, operands: Iterable[Value | float]) -> Value:
-        return self._wide(functools.reduce(functools.partial(self._do, name), operands))
+    def chain(self, name: str, operands: Iterable[Value | float]) -> Value:
+        """A binary op, from left to right."""
+        return self.wide(functools.reduce(functools.partial(self.do, name), operands))
+
+    def power(self, x: Value, exponent: int) -> Value:
+        return self.do("integer_pow", x, attrs=a.Exponent(exponent))
 
     # Bases
 
-    def exponential(self, name: str, x: Value, origins: frozenset[Value], is_shifted: bool = False) -> Product:
+    def exponential(self, name: str, x: Value, may_be_nan: bool, is_shifted: bool = False) -> Product:
         """`name` is `exp`, `expm1`, `cosh` or `sinh`."""
-        traits = Traits(origins, frozenset([1]), name != "exp", is_shifted, name == "cosh")
+        traits = Traits(frozenset([x]), frozenset([1]), name != "exp", is_shifted, name == "cosh")
         if name == "exp":
-            return Product(1.0, {Base(None, x, is_positive=True, traits=traits): 1})
-        rises, falling = self._do("gt", x, 0), self._minus_abs(x)
+            return Product(1.0, {exponential_base(x, traits, may_be_nan): 1})
+        rises, falling = self.do("gt", x, 0), self.minus_abs(x)
         if name == "expm1":
-            small, scale = self._do("expm1", falling), self._do("where", rises, x, 0)
+            small, scale = self.do("expm1", falling), self.ramp(x)
         else:
-            small, scale = self._do("div", self._do("expm1", self._do("mul", 2, falling)), 2), self._do("neg", falling)
-        mantissa = (
-            self._do("add", 1, small) if name == "cosh" else self._do("where", rises, self._do("neg", small), small)
-        )
-        return Product(1.0, {Base(mantissa, scale, is_positive=name == "cosh", traits=traits): 1})
+            small, scale = self.do("div", self.do("expm1", self.do("mul", 2, falling)), 2), self.do("neg", falling)
+        if name == "cosh":
+            mantissa, spread = self.do("add", 1, small), math.log(2)
+        else:
+            mantissa, spread = self.do("where", rises, self.do("neg", small), small), math.inf
+        base = Base(mantissa, scale, spread=spread, is_positive=name == "cosh", may_be_nan=may_be_nan, traits=traits)
+        return Product(1.0, {base: 1})
 
     def one_plus(self, exponential: Base) -> Product:
         """`1 + exp(x)`."""
-        x = exponential.scale
+        x, known = exponential.scale, exponential.traits
         assert x
-        mantissa = self._do("add", 1, self._do("exp", self._minus_abs(x)))
-        traits = replace(exponential.traits, is_sum=True, has_floor=True)
-        return Product(1.0, {Base(mantissa, self._ramp(x), x, is_positive=True, traits=traits): 1})
+        base = Base(
+            self.do("add", 1, self.do("exp", self.minus_abs(x))),
+            self.ramp(x),
+            logit=x,
+            spread=math.log(2),
+            is_positive=True,
+            may_be_nan=exponential.may_be_nan,
+            traits=Traits(known.origins, known.signs, True, known.has_ceiling, has_floor=True, depth=known.depth),
+        )
+        return Product(1.0, {base: 1})
 
-    def _minus_abs(self, x: Value) -> Value:
+    def minus_abs(self, x: Value) -> Value:
         # With `max` and `abs` in place of `where`, JAX would get the derivatives of the output wrong at 0.
-        return self._do("where", self._do("gt", x, 0), self._do("neg", x), x)
+        return self.do("where", self.do("gt", x, 0), self.do("neg", x), x)
 
-    def _ramp(self, x: Value) -> Value:
-        return self._do("where", self._do("gt", x, 0), x, 0)
+    def ramp(self, x: Value) -> Value:
+        return self.do("where", self.do("gt", x, 0), x, 0)
 
-    # Numbers
+    # Products
 
-    def pair(self, product: Product) -> Pair:
+    def scaled(self, product: Product) -> Scaled:
         """All its bases as one."""
-        above, below = (
-            [
-                self._power(base.mantissa, sign * k)
-                for base, k in product.powers.items()
-                if base.mantissa and sign * k > 0
-            ]
-            for sign in (1, -1)
+        scale, scale_error = self._scale(product)
+        mantissa, error = self._mantissa(product)
+        return Scaled(mantissa, scale, product.is_moderate, error, scale_error)
+
+    def _scale(self, product: Product) -> tuple[Value, Value | None]:
+        """The sum of the scales, and a bound on its error."""
+        rising, falling, rounded = list[Value](), list[Value](), list[Value]()
+        # An exponential and the sum that holds it are likely to be near each other, and so to cancel exactly.
+        for base, power in sorted(product.scaled.items(), key=lambda entry: entry[0].traits.depth):
+            assert base.scale
+            multiple = self.do("mul", abs(power), base.scale)
+            (rising if power > 0 else falling).append(multiple)
+            if abs(power).bit_count() > 1:
+                rounded.append(multiple)
+        gaps = [self.do("sub", up, down) for up, down in zip(rising, falling)]
+        total, *rest = [*gaps, *rising[len(gaps) :], *(self.do("neg", x) for x in falling[len(gaps) :])] or [
+            self.wide(0)
+        ]
+        rounded += gaps
+        for part in rest:
+            total = self.do("add", total, part)
+            rounded.append(total)
+        return total, self._rounding(rounded) if rounded else None
+
+    def _rounding(self, results: Iterable[Value]) -> Value:
+        """A bound on the sum of their rounding errors."""
+        return self.do("mul", self.epsilon / 2, self.chain("add", [self.do("abs", x) for x in results]))
+
+    def _mantissa(self, product: Product) -> tuple[Value, Value | None]:
+        """The product of the mantissas, and a bound on its error."""
+        factors = sorted(
+            ((base, power) for base, power in product.powers.items() if base.mantissa), key=lambda entry: entry[1] < 0
         )
-        mantissa = self._chain("div", [self._chain("mul", [product.number, *above]), *below])
-        rising, falling = (
-            [self._do("mul", sign * k, base.scale) for base, k in product.powers.items() if base.scale and sign * k > 0]
-            for sign in (1, -1)
-        )
-        # Large scales cancel in pairs before they are added up.
-        gaps = [self._do("sub", up, down) for up, down in zip(rising, falling)]
-        rest = [*rising[len(gaps) :], *(self._do("neg", down) for down in falling[len(gaps) :])]
-        return mantissa, self._chain("add", [*gaps, *rest] or [0])
+        mantissa, size = self.wide(product.number), self.wide(abs(product.number))
+        sizes, numerators = list[Value](), list[Value]()
+        for base, power in factors:
+            assert base.mantissa
+            magnitude = self.do("abs", base.mantissa) if base.is_weight else base.mantissa
+            # The bound is the same product, of the factors that make it largest.
+            if base.error and power > 0:
+                magnitude = self.do("add", magnitude, base.error)
+            elif base.error:
+                magnitude = self.do("max", self.do("sub", magnitude, base.error), 0)
+            if base.is_weight and power > 0:
+                numerators.append(magnitude)
+            for _ in range(abs(power)):
+                step = "mul" if power > 0 else "div"
+                mantissa, size = self.do(step, mantissa, base.mantissa), self.do(step, size, magnitude)
+                sizes.append(size)
+        errors = [base.error for base, _ in factors if base.error]
+        if product.spread == 0 and list(product.weights.values()) == [1] and len(errors) <= 1:
+            return mantissa, errors[0] if errors else None
+        error = self.do("sub", size, self.do("abs", mantissa)) if errors else None
+        if not sizes or (not product.weights and product.spread <= MODERATE_SPREAD):
+            return mantissa, error
+        is_in_range = self.do("ge", self.chain("min", sizes), self.tiny)
+        is_intact = self.chain("or", [is_in_range, *(self.do("eq", x, 0) for x in numerators)])
+        # What underflows in the last step is off by little. Before that, a later factor may have made up for it.
+        is_last_step = self.do("ge", self.chain("min", [self.tiny, *sizes[:-1]]), self.tiny)
+        lost = self.do("where", is_last_step, self.wide(2 * self.tiny), math.nan)
+        return mantissa, self.do("where", is_intact, error or 0, lost)
 
-    def _power(self, x: Value, exponent: int) -> Value:
-        return self._do("integer_pow", x, attrs=a.Exponent(exponent))
+    def size(self, x: Scaled) -> Value:
+        """A bound on that of the mantissa."""
+        size = x.mantissa if x.is_moderate else self.do("abs", x.mantissa)
+        return self.do("add", size, x.error) if x.error else size
 
-    def _sigmoids(self, product: Product) -> tuple[list[tuple[Value, int]], Product]:
-        """The arguments and powers of the sigmoids in a product, and the rest of it."""
-        found = []
-        for total, power in product.powers.items():
-            if total.logit and power < 0:
-                exponential = Base(None, total.logit)
-                shares = min(max(product.powers.get(exponential, 0), 0), -power)
-                found += [(total.logit, shares), (self._do("neg", total.logit), -power - shares)]
-                product /= Product.of([(total, power), (exponential, shares)])
-        return [entry for entry in found if entry[1]], product
+    def whole_error(self, x: Scaled) -> Value | None:
+        """That of the mantissa, with what the error of the scale amounts to."""
+        if x.scale_error is None:
+            return x.error
+        drift = self.do("mul", self.size(x), self.do("expm1", self.do("min", x.scale_error, _LARGEST_SCALE_ERROR)))
+        return self.do("add", x.error, drift) if x.error else drift
 
-    def value(self, product: Product) -> Value:
-        """The number that it stands for."""
-        sigmoids, rest = self._sigmoids(product)
-        if rest.scaled and not rest.traits.has_ceiling:
-            sigmoids, rest = [], product
-        mantissa, scale = self.pair(rest)
-        # A term whose weight is zero may lie far above the sum that holds it.
-        is_share = rest.traits.has_ceiling and not all(base.is_positive for base in rest.scaled if base.traits.is_sum)
-        shares = [self._power(self._do("logistic", x), power) for x, power in sigmoids]
-        grown = [self._exp(scale, mantissa if is_share else None)] if rest.scaled else []
-        quotient = self._b.match(mantissa, "div")
-        if quotient and self._b.is_all(quotient.inputs[0], 1) and grown:
-            return self._do("div", self._chain("mul", [*shares, *grown]), quotient.inputs[1])
-        return self._chain("mul", [mantissa, *shares, *grown])
-
-    def log(self, product: Product) -> Value:
-        """Its logarithm."""
-        sigmoids, rest = self._sigmoids(product)
-        totals = [(base, power) for base, power in rest.powers.items() if base.logit]
-        softpluses = [(self._do("neg", x), -power) for x, power in sigmoids] + [(t.logit, k) for t, k in totals]
-        terms = [self._do("mul", power, self._softplus(x)) for x, power in softpluses if x]
-        rest /= Product.of(totals)
-        mantissa, scale = self.pair(rest)
-        terms += [scale] * bool(rest.scaled) + ([] if self._b.is_all(mantissa, 1) else [self._do("log", mantissa)])
-        return self._chain("add", terms or [0])
-
-    def _softplus(self, x: Value) -> Value:
-        return self._do("add", self._ramp(x), self._do("log1p", self._do("exp", self._minus_abs(x))))
-
-    def _exp(self, scale: Value, mantissa: Value | None) -> Value:
-        """It stays finite where the mantissa is zero."""
-        if mantissa:
-            scale = self._do("where", self._do("eq", mantissa, 0), self._do("min", scale, _LARGEST_SCALE), scale)
-        return self._do("exp", scale)
-
-    # Sums
-
-    def _height(self, term: Product) -> Value:
-        """The scale, where the term is not zero."""
-        mantissa, scale = self.pair(term)
-        return scale if term.is_positive else self._do("where", self._do("eq", mantissa, 0), -math.inf, scale)
-
-    def _peak(self, largest: Value) -> Value:
-        # Terms that are all masked with -inf must not give inf - inf.
-        peak = self._do("where", self._do("is_finite", largest), largest, 0)
-        peak.name = "peak"
-        return peak
-
-    def _below(self, term: Product, peak: Value) -> Value:
-        """The term, divided by `exp(peak)`."""
-        mantissa, scale = self.pair(term)
-        return self._do(
-            "mul", mantissa, self._exp(self._do("sub", scale, peak), None if term.is_positive else mantissa)
-        )
-
-    def _total(self, mantissa: Value, scale: Value | None, terms: Sequence[Product]) -> Product:
-        is_positive = all(term.is_positive for term in terms)
-        traits = sum_traits(terms) if scale else Traits()
-        return Product(1.0, {Base(mantissa, scale, is_positive=is_positive, traits=traits): 1})
-
-    def add(self, *terms: Product) -> Product:
-        """Their sum, element by element."""
-        if not any(term.scaled for term in terms):
-            return self._total(self._chain("add", [self.pair(term)[0] for term in terms]), None, terms)
-        peak = self._peak(self._chain("max", map(self._height, terms)))
-        return self._total(self._chain("add", [self._below(term, peak) for term in terms]), peak, terms)
-
-    def sum(self, term: Product, shape: Shape, axes: Sequence[int]) -> Product:
-        """The sum along these axes, which stay with the length 1. What does not vary along them is factored out."""
-        reduced = functools.partial(self._reduced, shape=shape, axes=axes)
-
-        def varies(base: Base) -> bool:
-            return any(padded(self._b, array, len(shape)).shape[axis] != 1 for array in base.arrays for axis in axes)
-
-        inner = Product.of((base, power) for base, power in term.powers.items() if varies(base))
-        peak = self._peak(reduced("reduce_max", self._height(inner))) if inner.scaled else None
-        mantissa = reduced("reduce_sum", self._below(inner, peak) if peak else self.pair(inner)[0])
-        return term / inner * self._total(mantissa, peak, [inner])
-
-    def _reduced(self, name: str, x: Value, shape: Shape, axes: Sequence[int]) -> Value:
-        b, x = self._b, padded(self._b, x, len(shape))
-        x = b.broadcast(x, [shape[axis] if axis in axes else size for axis, size in enumerate(x.shape)])
-        rest = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-        kept = [1 if axis in axes else size for axis, size in enumerate(x.shape) if rest]
-        return b.reshape(b.op(name, [x], Type(rest, x.dtype), a.Axes(tuple(axes))), kept)
-
-    def shifted(
-        self, term: Product, shape: Shape, axes: Sequence[int], weigh: Callable[[Value, Value], Pair]
-    ) -> Product:
-        """A matrix product over `axes`. `weigh(operand, shift)` makes it, and lays the shift out like its result."""
-        largest = self._peak(self._reduced("reduce_max", self._height(term), shape, axes))
-        shift = self._do("sub", largest, self._do("clamp", 0, largest, _HEADROOM))
-        mantissa, scale = weigh(self._b.broadcast(self._below(term, shift), shape), shift)
-        return self._total(mantissa, scale, [term, plain(mantissa)])
-
-    def cumsum(self, op: Op[Any], term: Product) -> Product:
-        """The positive and the negative terms are each summed as logarithms."""
-        mantissa, scale = self.pair(term)
-
-        def running(sign: int) -> Product:
-            size = self._do("mul", sign, mantissa)
-            heights = self._do("add", scale, self._do("log", size if term.is_positive else self._do("max", size, 0)))
-            spread = self._b.broadcast(heights, op.output.shape)
-            total = self._b.op("cumlogsumexp", [spread], spread.type, op.attrs)
-            return Product(sign, {Base(None, total, is_positive=True, traits=term.traits): 1})
-
-        return running(1) if term.is_positive else self.add(running(1), running(-1))
-
-    def scattered(
-        self, write: Callable[..., Value], read: Callable[[Value], Value], old: Product, new: Product
-    ) -> Product:
-        """`old` with `new` added at some places. `write(old, new, combine)` and `read` go to those places."""
-        peak = self._peak(write(self._height(old), self._height(new), "max"))
-        return self._total(write(self._below(old, peak), self._below(new, read(peak)), "add"), peak, [old, new])
-
-    def assembled(self, build: Callable[[Sequence[Value]], Value], parts: Sequence[Product]) -> Product:
-        """An array each of whose elements `build` takes from one of the parts."""
-        mantissa, scale = map(build, zip(*map(self.pair, parts)))
-        (base,) = self._total(mantissa, scale, parts).powers
-        traits = replace(base.traits, is_sum=False, has_floor=all(part.traits.has_floor for part in parts))
-        return Product(1.0, {replace(base, traits=traits): 1})
+    def estimate(self, x: Scaled, shift: Value | None = None) -> Estimate:
+        """`x / exp(shift)` as a plain number."""
+        size, exponent = self.size(x), self.do("sub", x.scale, shift) if shift else x.scale
+        scale_errors = [error for error in (x.scale_error, shift and self._rounding([exponent])) if error]
+        if x.is_moderate:
+            factors = [self.do("exp", exponent)]
+        else:
+            # A weight of zero may stand far above the shift. Any other may need more range than one `exp` has.
+            exponent = self.do("where", self.do("eq", size, 0), self.do("min", exponent, _LARGEST_SCALE), exponent)
+            factors = [self.do("exp", self.do("div", exponent, 2))] * 2
+        relative = self.wide(ROUNDINGS * self.epsilon)
+        if scale_errors:
+            drift = self.do("expm1", self.do("min", self.chain("add", scale_errors), _LARGEST_SCALE_ERROR))
+            relative = self.do("add", drift, relative)
+        error = self.do("mul", self.chain("mul", [size, *factors]), relative)
+        if x.error:
+            error = self.do("add", error, self.chain("mul", [x.error, *factors]))
+        return Estimate(self.chain("mul", [x.mantissa, *factors]), error)

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 
-from jaxtrans.ir import Constant, Function, Global, Module, Op, Region, Type, Value
+from jaxtrans.ir import Constant, Function, Global, Module, Op, Region, Type, Value, Weight
 from jaxtrans.passes.stabilize.hazards import Hazard, Hazards
 from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.simplifier import MaskKeeper
@@ -68,6 +68,10 @@ class Walker(ABC, Generic[N]):
     def of_constant(self, constant: Constant) -> N | None:
         return None
 
+    def of_weight(self, weight: Weight) -> N | None:
+        """It must be true of any elements that the weight may get."""
+        return None
+
     def carried(self, old: N | None, new: N | None) -> N | None:
         """A note whose one array is a new parameter, for a carry that had the `old` one; `old` if that will do."""
         return None
@@ -84,9 +88,11 @@ class Walker(ABC, Generic[N]):
         return self.b.op(op.name, inputs, op.output.type, op.attrs)
 
     def _item(self, value: Value) -> Item[N]:
-        if isinstance(value, Global) and value not in self._items:
-            note = self.of_constant(value) if isinstance(value, Constant) else None
-            self._items[value] = Item(value, note, self.hazards[value])
+        if isinstance(value, Weight):
+            # Its note may be computed, and so holds only in the open region.
+            return Item(value, self.of_weight(value), self.hazards[value])
+        if isinstance(value, Constant) and value not in self._items:
+            self._items[value] = Item(value, self.of_constant(value), self.hazards[value])
         return self._items[value]
 
     def _bind(self, old: Sequence[Value], new: Iterable[tuple[Value, N | None]]) -> None:

@@ -1,0 +1,128 @@
+"""Finds the cancellations that must be left as they are, because another one makes up for their error.
+
+    t = 1 + x
+    y = log(t) * x / (t - 1)
+
+For a small x both `log(t)` and `t - 1` are wrong, by the same factor, and y is right. With `log1p(x)` it would not be.
+So the rounding error of each such `t` is followed, to see if some other op magnifies it and the two results meet.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxtrans.ir import Constant, Module, Op, Region, Value
+from jaxtrans.passes.stabilize.hazards import Hazards
+
+MOVES = frozenset("reshape transpose rev slice dynamic_slice take gather".split())
+"""The ops whose elements are those of their first input."""
+ASSEMBLING = frozenset("where pad concatenate stack put update_slice".split())
+"""The ops whose elements are those of their float inputs."""
+_COPYING = MOVES | {"broadcast", "convert", "optimization_barrier"}
+_KEEP_RELATIVE_ERRORS = _COPYING | ASSEMBLING | {*"mul div neg abs square integer_pow sqrt rsqrt max min".split()}
+_SUMS = frozenset(["add", "reduce_sum", "cumsum"])
+
+
+@dataclass(frozen=True)
+class _Errors:
+    """How a value depends on the rounding of some others. Each of these sets has a bit for each of them."""
+
+    small: int = 0
+    magnified: int = 0
+    repaired: int = 0
+    """Through a cancellation that could be rewritten."""
+
+
+def balanced_cancellations(module: Module, hazards: Hazards) -> set[Op[Any]]:
+    """The logarithms and the differences from 1 that must keep their rounding errors."""
+    return _Analysis(module, hazards).run()
+
+
+class _Analysis:
+    def __init__(self, module: Module, hazards: Hazards) -> None:
+        self._module, self._hazards = module, hazards
+        self._producers = {output: op for op in module.walk() for output in op.outputs}
+        self._bits: dict[Value, int] = {}
+        self._cancellations: dict[Op[Any], int] = {}
+        self._errors: dict[Value, _Errors] = {}
+        self._balanced = 0
+
+    def run(self) -> set[Op[Any]]:
+        for op in self._module.walk():
+            if rounded := self._cancelled(op):
+                self._cancellations[op] = self._bits.setdefault(rounded, 1 << len(self._bits))
+        for function in (*self._module.functions.values(), self._module.main):
+            self._region(function.body, [])
+        return {op for op, bit in self._cancellations.items() if bit & self._balanced}
+
+    def _cancelled(self, op: Op[Any]) -> Value | None:
+        """The value near 1 whose rounding a rewrite of `op` would avoid."""
+        if op.name == "log":
+            return self._source(op.inputs[0])
+        if op.name == "log1p" and (negation := self._made_by(op.inputs[0], "neg")):
+            operand = negation.inputs[0]
+        elif op.name in ("add", "sub") and (other := self._beside(op, 1 if op.name == "sub" else -1)):
+            operand = other
+        else:
+            return None
+        return self._source(operand) if self._made_by(operand, "exp", "logistic") or self._is_sigmoid(operand) else None
+
+    def _is_sigmoid(self, value: Value) -> bool:
+        quotient = self._made_by(value, "div", "integer_pow", "pow")
+        total = quotient and self._made_by(quotient.inputs[1 if quotient.name == "div" else 0], "add")
+        other = total and self._beside(total, 1)
+        return bool(other and self._made_by(other, "exp"))
+
+    def _beside(self, op: Op[Any], number: float) -> Value | None:
+        """The other operand, if one is this number."""
+        for first, second in (op.inputs, op.inputs[::-1]):
+            if isinstance(constant := self._source(first), Constant) and (constant.array == number).all():
+                return second
+        return None
+
+    def _source(self, value: Value) -> Value:
+        while (op := self._producers.get(value)) and op.name in _COPYING and len(op.outputs) == 1:
+            value = op.inputs[0]
+        return value
+
+    def _made_by(self, value: Value, *names: str) -> Op[Any] | None:
+        op = self._producers.get(self._source(value))
+        return op if op and op.name in names else None
+
+    def _region(self, region: Region, given: Sequence[_Errors]) -> list[_Errors]:
+        """`given` is for the last parameters. What one step of a loop hands to the next is not followed."""
+        self._bind(region.params[::-1], given[::-1])
+        for op in region.ops:
+            inputs = [self._errors.get(x, _Errors()) for x in op.inputs]
+            if op.name == "cond":
+                outputs = list(map(_union, zip(*(self._region(branch, []) for branch in op.regions))))
+            elif op.name in ("for", "while", "scan"):
+                *_, outputs = (self._region(inner, inputs) for inner in op.regions)
+            else:
+                outputs = [self._through(op, _union(inputs))] * len(op.outputs)
+            self._bind(op.outputs, outputs)
+        return [self._errors.get(y, _Errors()) for y in region.results]
+
+    def _bind(self, values: Sequence[Value], errors: Sequence[_Errors]) -> None:
+        for value, known in zip(values, errors):
+            if value.dtype.is_inexact:
+                self._errors[value] = _Errors(known.small | self._bits.get(value, 0), known.magnified, known.repaired)
+
+    def _through(self, op: Op[Any], errors: _Errors) -> _Errors:
+        if op.name in _COPYING or op.name in ASSEMBLING:
+            return errors
+        self._balanced |= errors.magnified & errors.repaired
+        repaired = errors.repaired | self._cancellations.get(op, 0)
+        # Beside the result of the cancellation, a small error counts for nothing.
+        small = errors.small & ~repaired
+        has_one_sign = op.name in _SUMS and all(self._hazards[x].low >= 0 for x in op.inputs)
+        if op.name in _KEEP_RELATIVE_ERRORS or has_one_sign:
+            return _Errors(small, errors.magnified, repaired)
+        return _Errors(0, errors.magnified | small, repaired)
+
+
+def _union(errors: Sequence[_Errors]) -> _Errors:
+    small = magnified = repaired = 0
+    for each in errors:
+        small, magnified, repaired = small | each.small, magnified | each.magnified, repaired | each.repaired
+    return _Errors(small, magnified, repaired)

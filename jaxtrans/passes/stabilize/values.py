@@ -1,0 +1,141 @@
+"""Turns a `Product` into the value that replaces an op, without making a right result wrong.
+
+A few forms are accurate for every input, and simply take the op's place:
+
+    weight * sigmoid(x)      weight * exp(x - peak) / total      softplus(x)      peak + log(total)
+
+Any other is computed with a bound on its error, beside the original. It is used for those elements only where the bound
+is small and shows the original to be wrong.
+"""
+
+import math
+
+import ml_dtypes
+
+from jaxtrans.ir import Value
+from jaxtrans.passes.stabilize.products import MODERATE_SPREAD, Base, Product
+from jaxtrans.passes.stabilize.scaling import ROUNDINGS, Estimate, Scaling
+
+# A share is multiplied by no more than exp of this, unless it is computed with twice the range.
+_SMALL_SPREAD = 12
+
+
+def proved_value(scaling: Scaling, product: Product) -> Value | None:
+    """The number that it stands for, if that has a form which is accurate for every input."""
+    if value := _proved_term(scaling, product):
+        return value
+    # Terms that are no larger than their weights cancel no more than they did in the original.
+    terms = product.multiplied_out()
+    if len(terms) == 1 or not all(term.traits.has_ceiling for term in terms):
+        return None
+    values = [value for term in terms if (value := _proved_term(scaling, term))]
+    return scaling.chain("add", values) if len(values) == len(terms) else None
+
+
+def _proved_term(scaling: Scaling, product: Product) -> Value | None:
+    sigmoids, rest = _sigmoids(scaling, product)
+    if rest.scaled:
+        sigmoids, rest = [], product
+    if not _has_proved_mantissa(rest) or not _has_proved_scale(rest):
+        return None
+    whole = scaling.scaled(rest)
+    if not rest.scaled:
+        # One by one, since a large weight may outweigh a power that underflows.
+        shares = [scaling.do("logistic", x) for x, power in sigmoids for _ in range(power)]
+        return scaling.chain("mul", [whole.mantissa, *shares])
+    is_one_exponential = [abs(power) for power in rest.scaled.values()] == [1] and rest.spread == 0
+    is_share = rest.traits.has_ceiling and not rest.weights and rest.spread <= _SMALL_SPREAD
+    if is_one_exponential or is_share:
+        grown, quotient = scaling.do("exp", whole.scale), scaling.b.match(whole.mantissa, "div")
+        if quotient and scaling.b.is_all(quotient.inputs[0], 1):
+            return scaling.do("div", grown, quotient.inputs[1])
+        return scaling.do("mul", whole.mantissa, grown)
+    # A weight may make up for an exponential that is out of range, so that is applied in halves.
+    half = scaling.do("exp", scaling.do("div", whole.scale, 2))
+    weight = Product.of((Base(base.mantissa), power) for base, power in rest.weights.items())
+    moderate = Product.of([entry for entry in rest.powers.items() if not entry[0].is_weight], rest.number)
+    first_half = scaling.do("mul", scaling.scaled(moderate).mantissa, half)
+    return scaling.chain("mul", [scaling.scaled(weight).mantissa, first_half, half])
+
+
+def _has_proved_mantissa(product: Product) -> bool:
+    """Two weights may overflow or underflow together where the program, which kept them apart, does not."""
+    has_errors = any(base.error for base in product.powers)
+    return not has_errors and sum(map(abs, product.weights.values())) <= 1 and product.spread <= MODERATE_SPREAD
+
+
+def _has_proved_scale(product: Product) -> bool:
+    """Whether it is rounded once at most, which is harmless if nothing is subtracted afterwards."""
+    powers = [abs(power) for power in product.scaled.values()]
+    return len(powers) <= 1 or (len(powers) == 2 and all(power.bit_count() == 1 for power in powers))
+
+
+def proved_logarithm(scaling: Scaling, product: Product) -> Value | None:
+    """Its logarithm, if that has a form which is accurate for every input."""
+    if len(product.powers) == 1 and product.number == 1:
+        ((base, power),) = product.powers.items()
+        if base.logarithm:
+            return scaling.do("mul", power, base.logarithm)
+    sigmoids, rest = _sigmoids(scaling, product)
+    totals = [(base, power) for base, power in rest.powers.items() if base.logit]
+    softpluses = [(scaling.do("neg", x), -power) for x, power in sigmoids]
+    softpluses += [(base.logit, power) for base, power in totals if base.logit]
+    rest /= Product.of(totals)
+    if not _has_proved_mantissa(rest) or not _has_proved_scale(rest) or len(softpluses) + len(rest.scaled) > 2:
+        return None
+    terms = [scaling.do("mul", power, _softplus(scaling, x)) for x, power in softpluses]
+    if rest.scaled:
+        terms.append(scaling.scaled(rest).scale)
+    # Apart, since a weight times a moderate number may leave the range.
+    sign = math.copysign(1, rest.number)
+    weight = Product.of(rest.weights.items(), sign)
+    for factor in (rest / weight, weight):
+        if not scaling.b.is_all(mantissa := scaling.scaled(factor).mantissa, 1):
+            terms.append(scaling.do("log", mantissa))
+    return scaling.chain("add", terms or [0])
+
+
+def _softplus(scaling: Scaling, x: Value) -> Value:
+    return scaling.do("add", scaling.ramp(x), scaling.do("log1p", scaling.do("exp", scaling.minus_abs(x))))
+
+
+def _sigmoids(scaling: Scaling, product: Product) -> tuple[list[tuple[Value, int]], Product]:
+    """The arguments and powers of the sigmoids in a product, and the rest of it."""
+    found = []
+    for total, power in product.powers.items():
+        if total.logit and power < 0:
+            exponential = Base(None, total.logit)
+            shares = min(max(product.powers.get(exponential, 0), 0), -power)
+            found += [(total.logit, shares), (scaling.do("neg", total.logit), -power - shares)]
+            product /= Product.of([(total, power), (exponential, shares)])
+    return [(x, power) for x, power in found if power], product
+
+
+def estimated_value(scaling: Scaling, product: Product) -> Estimate:
+    """The number that it stands for."""
+    return scaling.estimate(scaling.scaled(product))
+
+
+def estimated_logarithm(scaling: Scaling, product: Product) -> Estimate:
+    """Its logarithm."""
+    do, whole = scaling.do, scaling.scaled(product)
+    errors = [do("mul", ROUNDINGS * scaling.epsilon, do("add", 1, do("abs", whole.scale)))]
+    if whole.scale_error:
+        errors.append(whole.scale_error)
+    if whole.error:
+        errors.append(do("div", whole.error, do("max", do("sub", do("abs", whole.mantissa), whole.error), 0)))
+    return Estimate(do("add", whole.scale, do("log", whole.mantissa)), scaling.chain("add", errors))
+
+
+def where_lost(scaling: Scaling, original: Value, estimate: Estimate) -> Value:
+    """`original`, except where the estimate has half of its digits or so and rules the original out."""
+    do, (value, error), size = scaling.do, estimate, scaling.do("abs", estimate.value)
+    # What cancels to about zero has no digits, but is right if the error is small next to 1.
+    is_accurate = do("lt", error, do("mul", 2 * math.sqrt(scaling.epsilon), do("max", size, 1 / 8)))
+    own_error = do("mul", ROUNDINGS * float(ml_dtypes.finfo(original.dtype.numpy).eps), size)
+    is_possible = do("le", do("abs", do("sub", original, value)), do("mul", 2, do("add", error, own_error)))
+    is_lost = do("and", is_accurate, do("not", is_possible))
+    for array, name in ((value, "stable"), (error, "error"), (is_lost, "is_lost")):
+        if scaling.b.producer(array):
+            array.name = name
+    return do("where", is_lost, value, original)
