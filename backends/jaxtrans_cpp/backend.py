@@ -10,6 +10,7 @@ from jaxtrans.backend import Backend, CallContext, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
 from jaxtrans_cpp.codegen import runtime, solvers
+from jaxtrans_cpp.codegen.column_major import lowered_by_columns
 from jaxtrans_cpp.codegen.constants import MOST_WRITTEN_ELEMENTS
 from jaxtrans_cpp.codegen.expressions import can_print
 from jaxtrans_cpp.codegen.source import Source, write
@@ -34,6 +35,7 @@ class CppBackend(Backend):
         "drop_zeros": False,
         "threads": True,
         "stack_bytes": 1 << 16,
+        "column_major": False,
         "casadi": False,
         "acados": False,
     }
@@ -46,7 +48,12 @@ class CppBackend(Backend):
                 wanted = "True or False" if isinstance(self.default_options[key], bool) else "a number of bytes"
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
         self._solver = solvers.chosen(settings)
-        tuning = {key: value for key, value in settings.items() if key not in solvers.INTEGERS}
+        self._is_column_major = bool(settings["column_major"])
+        if self._solver and self._is_column_major:
+            raise TranspileError(
+                f"the option column_major cannot be combined with {self._solver}, which has its own layout"
+            )
+        tuning = {key: settings[key] for key in ("drop_zeros", "threads", "stack_bytes")}
         self._target = loops.Target(
             runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True, **tuning
         )
@@ -62,12 +69,12 @@ class CppBackend(Backend):
 
     def _write(self, module: Module) -> tuple[Source, bool]:
         """The files, and whether a call is short."""
-        program = loops.lower(module, self._target)
+        program = (lowered_by_columns if self._is_column_major else loops.lower)(module, self._target)
         is_unbounded = any(
             isinstance(s, loops.While) for p in (program.main, *program.procedures) for s in loops.walk(p.body)
         )
         is_short = isinstance(program.main.work, int) and program.main.work <= _LONGEST_CALL_WITH_GIL
-        return write(module, program, self._solver), is_short and not is_unbounded
+        return write(module, program, self._solver, self._is_column_major), is_short and not is_unbounded
 
     def emit(self, module: Module) -> Output:
         source, _ = self._source(module)
@@ -82,10 +89,11 @@ class CppBackend(Backend):
 
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         if module.is_outline:
-            return Loaded(module, path, release_gil=True, may_loop=True)
+            return Loaded(module, path, release_gil=True, may_loop=True, is_column_major=self._is_column_major)
         source, is_short = self._source(module)
         is_edited = not path.is_file() or path.read_bytes() != source.output.source.encode()
-        return Loaded(module, path, is_edited or not is_short, any(op.name == "while" for op in module.walk()))
+        may_loop = any(op.name == "while" for op in module.walk())
+        return Loaded(module, path, is_edited or not is_short, may_loop, self._is_column_major)
 
     def accelerate(self, loaded: Callable[..., Any], fallback: Callable[..., Any]) -> Callable[..., Any]:
         return loaded.bind(fallback) if isinstance(loaded, Loaded) else fallback

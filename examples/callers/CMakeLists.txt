@@ -13,6 +13,10 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Generic")
   return()
 endif()
 
+# With Fortran enabled, a function also gets a library with its module.
+if(NOT CMAKE_CROSSCOMPILING)
+  enable_language(Fortran)
+endif()
 jaxtrans_add_function(misfit_and_slope models.py:misfit OPTIONS --value-and-grad --arg f32[2] --arg f32[count,2])
 
 add_executable(fit_in_c fit.c)
@@ -20,8 +24,7 @@ target_link_libraries(fit_in_c PRIVATE misfit_and_slope m)
 add_test(NAME fit_in_c COMMAND fit_in_c)
 
 if(NOT CMAKE_CROSSCOMPILING)
-  enable_language(Fortran)
   add_executable(fit_in_fortran fit.f90)
-  target_link_libraries(fit_in_fortran PRIVATE misfit_and_slope)
+  target_link_libraries(fit_in_fortran PRIVATE misfit_and_slope_fortran)
   add_test(NAME fit_in_fortran COMMAND fit_in_fortran)
 endif()

@@ -162,15 +162,15 @@ def _subject(options: Namespace) -> tuple[Subject, str | None]:
     function, name, module = load_function(options.function)
     name, reader = name.replace(".", "_"), SpecReader()
     if isinstance(function, (jax.extend.core.ClosedJaxpr, jax.extend.core.Jaxpr)):
-        if options.arg or options.derivative or options.vmap:
+        if options.arg or options.derivatives or options.vmap:
             raise TranspileError(f"{name} is a jaxpr, which has its own types and takes no transformation")
         return Subject(function, name), "the jaxpr"
     if not callable(function):
         raise TranspileError(f"{name} is of type {type(function).__name__}, not a function")
     examples = choose_examples(function, name, module, options.arg, reader)
     subject = by_position(function, name, examples)
-    if options.derivative:
-        subject = differentiated(subject, options.derivative, options.wrt, options.sparse)
+    if options.derivatives:
+        subject = differentiated(subject, set(options.derivatives), options.wrt, options.sparse)
     if options.vmap is not None:
         subject = batched(subject, _batch_size(options.vmap, reader))
     return subject, examples.origin

@@ -18,7 +18,7 @@ _DERIVATIVES = {
     "grad": "the gradient",
     "value-and-grad": "the value and the gradient",
     "jacobian": "the Jacobian",
-    "hessian": "the Hessian",
+    "hessian": "the Hessian; several of these four give one function for them all",
 }
 
 
@@ -28,10 +28,10 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
     options = parser.parse_args(_with_specs_attached(argv))
     if options.function is None and not options.list_targets:
         parser.error("name a function, as in `jaxtrans model.py:f`")
-    if options.wrt and not options.derivative:
+    if options.wrt and not options.derivatives:
         parser.error("--wrt needs --grad, --value-and-grad, --jacobian or --hessian")
-    if options.sparse and options.derivative not in ("jacobian", "hessian"):
-        parser.error("--sparse needs --jacobian or --hessian")
+    if options.sparse and options.derivatives not in (["jacobian"], ["hessian"]):
+        parser.error("--sparse needs --jacobian or --hessian, alone")
     mode = next((flag for flag in ("show", "verify", "find_nan") if getattr(options, flag)), None)
     if mode and (options.output or options.bench):
         parser.error(f"--{mode.replace('_', '-')} cannot be combined with {'-o' if options.output else '--bench'}")
@@ -74,11 +74,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--devices", type=_positive, metavar="N", help="trace with N CPU devices, for pmap and shard_map")
 
     group = parser.add_argument_group("transformations")
-    derivatives = group.add_mutually_exclusive_group()
-    for flag, meaning in _DERIVATIVES.items():
-        constant = flag.replace("-", "_")
-        derivatives.add_argument(f"--{flag}", dest="derivative", action="store_const", const=constant, help=meaning)
     add = group.add_argument
+    for flag, meaning in _DERIVATIVES.items():
+        add(f"--{flag}", dest="derivatives", action="append_const", const=flag.replace("-", "_"), help=meaning)
     add("--wrt", action="append", default=[], metavar="ARG", help="differentiate by this name or position (default: 0)")
     add("--sparse", action="store_true", help="with --jacobian or --hessian: only the entries that can be nonzero")
     add("--vmap", metavar="SIZE", help="then add a leading axis to every argument; SIZE is a number or a name")

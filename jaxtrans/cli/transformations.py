@@ -1,7 +1,7 @@
 """Applies `--grad` and its kin, and `--vmap`."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +13,7 @@ from jaxtrans.cli.examples import Examples
 from jaxtrans.errors import TranspileError
 from jaxtrans.frontend import version
 from jaxtrans.frontend.arguments import describe_arguments, signature_of
+from jaxtrans.frontend.names.results import PART_NAMES
 
 
 @dataclass(frozen=True)
@@ -44,16 +45,44 @@ def by_position(function: Callable[..., Any], name: str, examples: Examples) -> 
     )
 
 
-def differentiated(subject: Subject, derivative: str, wrt: Sequence[str], is_sparse: bool) -> Subject:
-    """`derivative` names a function of JAX. With several `wrt`, the result is a tuple."""
+def differentiated(subject: Subject, derivatives: Set[str], wrt: Sequence[str], is_sparse: bool) -> Subject:
+    """`derivatives` name functions of JAX. With several `wrt`, each derivative is a tuple."""
     positions = positions_of(wrt or ["0"], subject.parameters, "--wrt")
     if len(set(positions)) < len(positions):
         raise TranspileError("--wrt names an argument twice")
+    argnums = positions if len(positions) > 1 else positions[0]
+    if len(derivatives) > 1:
+        return _together(subject, derivatives, argnums)
+    (derivative,) = derivatives
     if is_sparse:
         function = getattr(jaxtrans.sparse, derivative)(subject.function, *subject.args, argnums=positions)
     else:
-        function = getattr(jax, derivative)(subject.function, positions if len(positions) > 1 else positions[0])
+        function = getattr(jax, derivative)(subject.function, argnums)
     return replace(subject, function=function, name=f"{derivative}_{subject.name}")
+
+
+def _together(subject: Subject, derivatives: Set[str], argnums: int | Sequence[int]) -> Subject:
+    """Each lower order is a by-product of the next, so all share their work."""
+    first = "jacobian" if "jacobian" in derivatives else "gradient"
+    wanted = {"value": "value_and_grad" in derivatives, first: True, "hessian": "hessian" in derivatives}
+    names = [name for name, is_wanted in wanted.items() if is_wanted]
+
+    def value_twice(*args: Any) -> Any:
+        value = subject.function(*args)
+        return value, value
+
+    def up_to_first(*args: Any) -> Any:
+        differentiate = jax.jacrev if first == "jacobian" else jax.grad
+        slopes, value = differentiate(value_twice, argnums, has_aux=True)(*args)
+        return slopes, {"value": value, first: slopes}
+
+    def function(*args: Any) -> Any:
+        highest, lower = (jax.jacfwd(up_to_first, argnums, has_aux=True) if wanted["hessian"] else up_to_first)(*args)
+        return tuple(lower.get(name, highest) for name in names)
+
+    setattr(function, PART_NAMES, names)
+    wrapped = _wrapper(function, subject.function, subject.parameters)
+    return replace(subject, function=wrapped, name="_".join([*names, subject.name]))
 
 
 def batched(subject: Subject, size: Any) -> Subject:

@@ -27,6 +27,7 @@ from jaxtrans.frontend.arguments import (
 from jaxtrans.frontend.changes import LostChanges, call_with_changes, lost_changes
 from jaxtrans.frontend.names.closures import ClosedOver
 from jaxtrans.frontend.names.programs import Origin, function_name, origin_of, program_name
+from jaxtrans.frontend.names.results import result_names
 from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.pytrees import Layout, Scalars, describe, holds_tracer, is_from
 from jaxtrans.frontend.settings import Settings, x64_enabled
@@ -68,7 +69,8 @@ class Trace:
     @property
     def signature(self) -> Signature:
         """The emitted function's parameters and result."""
-        return Signature(self.arguments.parameters, self.result.tree, self.constraints)
+        parameters, result = self.arguments.parameters, self.result.tree
+        return Signature(parameters, result, self.constraints, result_names(self.function, parameters, result))
 
 
 def _constraints(jaxpr: Any) -> tuple[Constraint, ...]:

@@ -1,7 +1,7 @@
 """How the flat parameters and results of a program's main function nest."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from jaxtrans.ir.sizes import Constraint
@@ -29,6 +29,8 @@ class Signature:
     result: Tree
     constraints: tuple[Constraint, ...] = ()
     """What the program assumes of its symbolic sizes. Its source must refuse sizes that break one."""
+    result_names: Mapping[int, str] = field(default_factory=dict)
+    """What some of the flat results are, by position, for a language that has to name them."""
 
     @property
     def arguments(self) -> tuple[Tree, ...]:

@@ -102,8 +102,8 @@ def test_awkward_names_and_keys_stay_text(target):
 def test_closed_over_arrays_keep_their_names():
     knots, layers = np.linspace(0, 1, 5), [{"kernel": jnp.arange(300.0).reshape(5, 60)}]
     source = source_of(jax.grad(lambda x: (jnp.sin(x * knots) @ layers[0]["kernel"]).sum()), f32(5))
-    assert "KNOTS = np.array(" in source
-    assert 'WEIGHTS["kernel_0"]' in source
+    assert 'WEIGHTS["knots"]' in source and 'WEIGHTS["layers/0/kernel"]' in source
+    assert "KNOTS = np.array(" in source_of(lambda x: x * knots, f32(5))
 
 
 def test_the_gradient_of_a_loop_keeps_its_names():

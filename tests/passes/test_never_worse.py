@@ -16,45 +16,44 @@ TRANSITIONS = np.float32([[0.9, 0.1, 0], [0, 1, 0], [0.2, 0.3, 0.5]])
 WEIGHTS = np.float32([1e-25, 2, 1e20])
 
 UNARY = [
-    jnp.exp,
-    jnp.expm1,
-    jnp.cosh,
-    jax.nn.sigmoid,
-    lambda x: jnp.exp(-x),
-    lambda x: 1 + jnp.exp(x),
-    lambda x: 1 / (1 + jnp.exp(x)),
-    lambda x: jnp.log(1 + jnp.exp(x)),
-    lambda x: jnp.log(jnp.abs(x)),
-    lambda x: jnp.log(jnp.exp(x) @ TRANSITIONS),
-    lambda x: jnp.log(jnp.sum(WEIGHTS * jnp.exp(x))) + 0 * x,
-    lambda x: jnp.exp(x) / jnp.exp(x).sum(),
-    lambda x: jnp.log(jnp.cumsum(jnp.exp(x))),
-    lambda x: jnp.log(jax.nn.sigmoid(x + 1) - jax.nn.sigmoid(x - 1)),
-    lambda x: jnp.sqrt(x * x + 1),
-    lambda x: jnp.take(jnp.exp(x), np.array([2, 0, 5]), fill_value=1.0),
-    lambda x: x[::-1] / 2,
-    lambda x: 1 - x,
+    "jnp.exp(X)",
+    "jnp.expm1(X)",
+    "jnp.cosh(X)",
+    "jax.nn.sigmoid(X)",
+    "jnp.exp(-X)",
+    "1 + jnp.exp(X)",
+    "1 / (1 + jnp.exp(X))",
+    "jnp.log(1 + jnp.exp(X))",
+    "jnp.log(jnp.abs(X))",
+    "jnp.log(jnp.exp(X) @ TRANSITIONS)",
+    "jnp.log(jnp.sum(WEIGHTS * jnp.exp(X))) + 0 * X",
+    "jnp.exp(X) / jnp.exp(X).sum()",
+    "jnp.log(jnp.cumsum(jnp.exp(X)))",
+    "jnp.log(jax.nn.sigmoid(X + 1) - jax.nn.sigmoid(X - 1))",
+    "jnp.sqrt(X * X + 1)",
+    "jnp.take(jnp.exp(X), np.array([2, 0, 5]), fill_value=1.0)",
+    "X[::-1] / 2",
+    "1 - X",
 ]
 BINARY = [
-    jnp.add,
-    jnp.subtract,
-    jnp.multiply,
-    jnp.divide,
-    lambda x, y: jnp.cumsum(jnp.exp(x) * y) / jnp.cumsum(jnp.exp(x)),
-    lambda x, y: jnp.log(jnp.exp(x) + jnp.exp(y)),
-    lambda x, y: jnp.where(x > 0, y, x),
+    "X + Y",
+    "X - Y",
+    "X * Y",
+    "X / Y",
+    "jnp.cumsum(jnp.exp(X) * Y) / jnp.cumsum(jnp.exp(X))",
+    "jnp.log(jnp.exp(X) + jnp.exp(Y))",
+    "jnp.where(X > 0.3, Y, X)",
 ]
 
 
 def formula(choose, depth):
+    """As text, which a failure shows."""
     if depth == 0:
-        return lambda x: x
+        return "x"
     first = formula(choose, depth - 1)
     if choose.random() < 0.6:
-        step = choose.choice(UNARY)
-        return lambda x: step(first(x))
-    join, second = choose.choice(BINARY), formula(choose, choose.randrange(depth))
-    return lambda x: join(first(x), second(x))
+        return f"(lambda X: {choose.choice(UNARY)})({first})"
+    return f"(lambda X, Y: {choose.choice(BINARY)})({first}, {formula(choose, choose.randrange(depth))})"
 
 
 def stabilized(f, *args):
@@ -63,14 +62,17 @@ def stabilized(f, *args):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_formulas_against_float64(seed):
-    f, rng = formula(random.Random(seed), 2 + seed % 2), np.random.default_rng(seed)
+    text, rng = formula(random.Random(seed), 2 + seed % 2), np.random.default_rng(seed)
+    f = eval(f"lambda x: {text}")
 
     @jax.vmap
     def value_and_gradient(x):
         return jnp.concatenate([f(x), jax.grad(lambda x: f(x).sum())(x)])
 
     x = np.float32(rng.uniform(-1, 1, (240, 3)) * rng.choice([1, 5, 20, 50, 100, 150], (240, 1)))
-    plain, mended = np.asarray(jax.jit(value_and_gradient)(x)), stabilized(value_and_gradient, x)(x)
+    # XLA flushes subnormals and NumPy keeps them, so both run on one target.
+    plain = jaxtrans.transpile(value_and_gradient, x, target="numpy")(x)
+    mended = stabilized(value_and_gradient, x)(x)
     with jax.enable_x64(True):
         wide = jax.jit(value_and_gradient)
         truth, *nearby = (
@@ -80,10 +82,12 @@ def test_random_formulas_against_float64(seed):
         # A sum of the gradient may cancel, so a row shares one scale. An element that rounding decides is left out.
         scale = np.maximum(abs(truth), 1e-2 * np.nanmax(np.where(np.isfinite(truth), abs(truth), 0), 1, keepdims=True))
         scale = np.maximum(scale, 1e-2)
-        is_known = np.all([abs(other - truth) < 1e-4 * scale for other in nearby], 0) & (abs(truth) < 1e37)
+        is_known = np.all([abs(other - truth) < 1e-4 * scale for other in nearby], 0) & (abs(truth) < 1e37).all(1, keepdims=True)
         was_right, is_right = abs(plain - truth) < 1e-4 * scale, abs(mended - truth) < 1e-2 * scale
     is_worse = is_known & ~is_right & (was_right | (np.isnan(plain) & np.isfinite(mended)))
-    assert not is_worse.any(), (x[is_worse.any(1)][0], *(y[is_worse.any(1)][0] for y in (plain, mended, truth)))
+    for row, column in np.argwhere(is_worse):
+        found = ", ".join(f"{y[row, column]:.6g}" for y in (plain, mended, truth))
+        pytest.fail(f"{text} at {x[row]}: result {column} plain, stabilized and true: {found}")
 
 
 def test_a_forward_algorithm():

@@ -54,6 +54,7 @@ class Interface:
     """If set, an `MPI_Comm` follows the workspace."""
     suffix: str = ""
     """Added to the function's own name, if CasADi's interface has taken that."""
+    is_column_major: bool = False
 
     @property
     def symbol(self) -> str:
@@ -84,9 +85,10 @@ def describe(module: Module, program: loops.Program, has_weights: bool, namer: N
 
     arguments = tuple(parameter(argument_paths[k], None, v.type, "argument") for k, v in enumerate(body.params))
     taken = {argument.name for argument in arguments}
+    hints = [signature.result_names.get(k, y.name) for k, y in enumerate(body.results)]
     results = tuple(
-        parameter(result_paths[k], v.name and (f"new_{v.name}" if v.name in taken else v.name), v.type, "result")
-        for k, v in enumerate(body.results)
+        parameter(result_paths[k], f"new_{hint}" if hint in taken else hint, y.type, "result")
+        for k, (y, hint) in enumerate(zip(body.results, hints))
     )
     main = program.main
     is_scalar = len(results) == 1 and not results[0].type.shape and results[0].element != "void"

@@ -278,11 +278,11 @@ def _is_global(thing: object) -> bool:
     return isinstance(thing, Procedure) or (isinstance(thing, Buffer) and thing.is_global)
 
 
-def write(module: Module, program: loops.Program, solver: str | None = None) -> Source:
+def write(module: Module, program: loops.Program, solver: str | None = None, is_column_major: bool = False) -> Source:
     """The files of `program`, which is `module` lowered."""
     for_casadi = solver is not None
     writer = _Writer(module, program, for_casadi)
-    interface, name = writer.interface, module.main.name
+    interface, name = replace(writer.interface, is_column_major=is_column_major), module.main.name
     helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
     functions = {"main": writer.main(), "entry": writer.entry(), "workspace_bytes": writer.workspace_bytes()}
     includes = runtime.includes(program, bool(module.ranks)) + ["jaxtrans/casadi.h"] * for_casadi

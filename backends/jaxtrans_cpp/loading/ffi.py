@@ -39,6 +39,8 @@ def flat_jax_function(module: Module, loaded: Loaded) -> Callable[..., list[Any]
         results = [_result_type(type_, known) for type_ in outputs]
         if not results:
             return []
+        if loaded.is_column_major:
+            arrays, results = tuple(x.T for x in arrays), [y.update(shape=y.shape[::-1]) for y in results]
         attributes = {
             "program": [ticket.number],
             "result_rank": [results[0].ndim],
@@ -47,7 +49,8 @@ def flat_jax_function(module: Module, loaded: Loaded) -> Callable[..., list[Any]
             "sizes": values or [0],
         }
         call = jax.ffi.ffi_call(_TARGET, results, vmap_method=vmap_method, input_output_aliases=aliases)
-        return list(call(*arrays, **{name: np.array(numbers, np.int64) for name, numbers in attributes.items()}))
+        given = call(*arrays, **{name: np.array(numbers, np.int64) for name, numbers in attributes.items()})
+        return [y.T if loaded.is_column_major else y for y in given]
 
     return function
 

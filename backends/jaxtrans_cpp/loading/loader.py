@@ -38,7 +38,10 @@ def _build(module: Module, path: Path) -> Path:
 class Loaded:
     """A compiled program. It takes and returns the trees of the module's signature, and keeps its library loaded."""
 
-    def __init__(self, module: Module, path: Path, release_gil: bool, may_loop: bool) -> None:
+    def __init__(
+        self, module: Module, path: Path, release_gil: bool, may_loop: bool, is_column_major: bool = False
+    ) -> None:
+        self.is_column_major = is_column_major
         self._signature, self._size_names = module.signature, loops.symbolic_sizes(module)
         self._inputs = [value.type for value in module.main.body.params]
         self._outputs = [value.type for value in module.main.body.results]
@@ -60,8 +63,8 @@ class Loaded:
             return load_kernel(
                 library,
                 f"{function}_entry",
-                list(map(_leaf_type, self._inputs)),
-                list(map(_leaf_type, self._outputs)),
+                list(map(self._leaf_type, self._inputs)),
+                list(map(self._leaf_type, self._outputs)),
                 [*self.weights, *(np.array([handle], np.intc) for handle in communicator)],
                 0 if self._size_names else self.workspace_bytes(),
                 self.messages,
@@ -81,15 +84,24 @@ class Loaded:
 
     def _run(self, kernel: Kernel, arrays: list[Any], sizes: list[int], shapes: list[Any]) -> list[Any]:
         given = [np.zeros(x.shape, bool) if _is_float0(type_) else x for x, type_ in zip(arrays, self._inputs)]
-        results = kernel.call_sized(given, sizes, shapes, self.workspace_bytes(*sizes))
+        if self.is_column_major:
+            given, turned = [x.T for x in given], [shape[::-1] for shape in shapes]
+            results = tuple(y.T for y in kernel.call_sized(given, sizes, turned, self.workspace_bytes(*sizes)))
+        else:
+            results = kernel.call_sized(given, sizes, shapes, self.workspace_bytes(*sizes))
         return [
             np.zeros(shape, type_.dtype.numpy) if _is_float0(type_) else result
             for result, shape, type_ in zip(results, shapes, self._outputs)
         ]
 
+    def _leaf_type(self, type_: Type) -> LeafType:
+        """A float0 has no bytes and is never touched, so bools can stand in for it."""
+        shape = type_.shape[::-1] if self.is_column_major else type_.shape
+        return shape, bool if _is_float0(type_) else type_.dtype.numpy
+
     def bind(self, fallback: Callable[..., Any], is_flat: bool = False) -> Callable[..., Any]:
         """The same call with no Python in it, for arguments that fit exactly; others go to `fallback`."""
-        if self._size_names or any(map(_is_float0, self._inputs + self._outputs)):
+        if self._size_names or self.is_column_major or any(map(_is_float0, self._inputs + self._outputs)):
             return fallback
         if is_flat:
             return self._kernel.bind(tuple(range(len(self._inputs))), tuple(range(len(self._outputs))), fallback)
@@ -98,11 +110,6 @@ class Loaded:
 
 def _is_float0(type_: Type) -> bool:
     return type_.dtype.kind == "float0"
-
-
-def _leaf_type(type_: Type) -> LeafType:
-    """A float0 has no bytes and is never touched, so bools can stand in for it."""
-    return type_.shape, bool if _is_float0(type_) else type_.dtype.numpy
 
 
 def _messages(message: Callable[[int], bytes | None]) -> Iterator[str]:

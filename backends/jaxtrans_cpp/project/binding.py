@@ -7,13 +7,19 @@ from jaxtrans.emit.templates import render
 from jaxtrans.ir import Dim, Module, Shape, Tree, dims, leaf_paths, sizes
 from jaxtrans_cpp.codegen.expressions import Expressions
 from jaxtrans_cpp.codegen.interface import Interface
-from jaxtrans_cpp.codegen.spelling import fresh, new_namer, string
+from jaxtrans_cpp.codegen.spelling import fresh, new_namer
+from jaxtrans_cpp.codegen.spelling import string as cpp_string
 from jaxtrans_cpp.codegen.statements import wrapped
 
 _OWN_NAMES = """py Input inputs outputs output result dict call extent require_items require_keys require_sizes
 Donations donations Weights own_module""".split()
 # Stands for the length of an axis in the formula of a size. No size has this name.
 _EXTENT = "#"
+
+
+def string(text: str) -> str:
+    """A literal in which Mako finds nothing to run, as cppimport renders the file with that."""
+    return cpp_string(text).replace("$", "\\044").replace("%", "\\045")
 
 
 def binding_source(module: Module, interface: Interface) -> str:

@@ -7,6 +7,7 @@ from jaxtrans.emit.templates import render
 from jaxtrans.ir import Module
 from jaxtrans_cpp.codegen.interface import Interface
 from jaxtrans_cpp.project.binding import binding_source
+from jaxtrans_cpp.project.fortran import fortran_module, has_fortran_module
 from jaxtrans_cpp.project.structs import structs_header
 from jaxtrans_templates import TEMPLATES
 
@@ -38,6 +39,8 @@ def with_project(output: Output, module: Module, interface: Interface) -> Output
     for suffix in ("h", "cpp") if interface.weights_file else ():
         template = f"project/weights.{suffix}.jinja"
         files[f"{name}_weights.{suffix}"] = render("jaxtrans_templates", template, interface=interface)
+    if has_fortran_module(interface):
+        files[f"{name}.f90"] = fortran_module(interface)
     if not interface.is_plain:
         files[f"{name}_structs.h"] = structs_header(module, interface)
     has_bfloat16 = any(x.type.dtype.name == "bfloat16" for x in interface.arguments + interface.results)

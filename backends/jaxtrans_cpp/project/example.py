@@ -19,13 +19,14 @@ from jaxtrans_cpp.codegen.statements import wrapped
 def example_files(interface: Interface, example: Example) -> dict[str, str | bytes]:
     """`NAME_example.cpp`, the values that it reads, and the runtime headers that it includes."""
     parts = _parts(example, interface.ranks) if interface.ranks else [example]
+    known = sizes.solve([p.type for p in interface.arguments], [array.shape for array in parts[0].arguments])
+    parts = list(map(_transposed, parts)) if interface.is_column_major else parts
     example, recordings = parts[0], list(map(_recording, parts))
     namer = new_namer()
     for name in (*(parameter.name for parameter in interface.arguments + interface.results), *interface.sizes):
         namer.reserve(name)
     recording = fresh(namer, "recording")
     arguments, results = list(map(_as_real, example.arguments)), list(map(_as_real, example.results))
-    known = sizes.solve([p.type for p in interface.arguments], [array.shape for array in example.arguments])
     lines = [f"const int64_t {name} = {value};" for name, value in zip(interface.sizes, known.values())]
     for p, array in zip(interface.arguments, arguments):
         period = _period(array, example)
@@ -76,6 +77,13 @@ def _parts(example: Example, ranks: Ranks) -> list[Example]:
         )
         for rank in range(ranks.size)
     ]
+
+
+def _transposed(example: Example) -> Example:
+    arguments, results, allowances = (
+        [x.T for x in side] for side in (example.arguments, example.results, example.allowances)
+    )
+    return Example(arguments, results, allowances, example.period)
 
 
 def _recording(example: Example) -> bytes:

@@ -112,6 +112,11 @@ def function_name(function: object) -> str:
     return "_".join([*prefixes, name]).replace("jacobian_jacobian_", "hessian_")
 
 
+def transformations(function: object) -> list[str]:
+    """Those that made `function`, such as `grad`, from the outermost on."""
+    return [_TRANSFORMATIONS[found.__code__.co_name] for found in map(_transformation, _layers(function)) if found]
+
+
 def origin_of(function: object, statics: Iterable[object] = ()) -> Origin:
     """`statics` are the values of the static arguments."""
     steps, given = [], list(statics)

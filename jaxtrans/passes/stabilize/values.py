@@ -5,7 +5,7 @@ A few forms are accurate for every input, and simply take the op's place:
     weight * sigmoid(x)      weight * exp(x - peak) / total      softplus(x)      peak + log(total)
 
 Any other is computed with a bound on its error, beside the original. It is used for those elements only where the bound
-is small and shows the original to be wrong.
+shows the original to be wrong.
 """
 
 import math
@@ -18,6 +18,8 @@ from jaxtrans.passes.stabilize.scaling import ROUNDINGS, Estimate, Scaling
 
 # A share is multiplied by no more than exp of this, unless it is computed with twice the range.
 _SMALL_SPREAD = 12
+# A finite original that is this many error bounds from an estimate is replaced, however few digits that has.
+_FAR_OFF = 16
 
 
 def proved_value(scaling: Scaling, product: Product) -> Value | None:
@@ -128,13 +130,15 @@ def estimated_logarithm(scaling: Scaling, product: Product) -> Estimate:
 
 
 def where_lost(scaling: Scaling, original: Value, estimate: Estimate) -> Value:
-    """`original`, except where the estimate has half of its digits or so and rules the original out."""
+    """`original`, except where the estimate rules it out. A NaN or an inf gives way only to half of the digits or so."""
     do, (value, error), size = scaling.do, estimate, scaling.do("abs", estimate.value)
     # What cancels to about zero has no digits, but is right if the error is small next to 1.
     is_accurate = do("lt", error, do("mul", 2 * math.sqrt(scaling.epsilon), do("max", size, 1 / 8)))
     own_error = do("mul", ROUNDINGS * float(ml_dtypes.finfo(original.dtype.numpy).eps), size)
-    is_possible = do("le", do("abs", do("sub", original, value)), do("mul", 2, do("add", error, own_error)))
-    is_lost = do("and", is_accurate, do("not", is_possible))
+    distance = do("abs", do("sub", original, value))
+    is_possible = do("le", distance, do("mul", 2, do("add", error, own_error)))
+    is_far_off = do("and", do("is_finite", distance), do("gt", distance, do("mul", _FAR_OFF, error)))
+    is_lost = do("and", do("or", is_accurate, is_far_off), do("not", is_possible))
     for array, name in ((value, "stable"), (error, "error"), (is_lost, "is_lost")):
         if scaling.b.producer(array):
             array.name = name

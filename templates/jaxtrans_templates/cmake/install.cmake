@@ -8,7 +8,7 @@ include(GNUInstallDirs)
 # Installs the library `name` as the package `name`, with the headers of the programs that follow.
 function(_jaxtrans_install name)
   foreach(program IN LISTS ARGN)
-    install(FILES ${program}.h ${program}_structs.h ${program}_weights.h TYPE INCLUDE OPTIONAL)
+    install(FILES ${program}.h ${program}_structs.h ${program}_weights.h ${program}.f90 TYPE INCLUDE OPTIONAL)
   endforeach()
   install(TARGETS ${name} EXPORT ${name} INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
   set(package "${CMAKE_INSTALL_LIBDIR}/cmake/${name}")

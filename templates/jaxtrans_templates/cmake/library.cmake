@@ -106,6 +106,13 @@ function(_jaxtrans_add_program name)
     target_link_libraries(${name} PUBLIC MPI::MPI_CXX)
   endif()
 
+  get_property(languages GLOBAL PROPERTY ENABLED_LANGUAGES)
+  if("Fortran" IN_LIST languages AND EXISTS "${folder}/${name}.f90")
+    add_library(${name}_fortran EXCLUDE_FROM_ALL ${name}.f90)
+    target_link_libraries(${name}_fortran PUBLIC ${name})
+    target_include_directories(${name}_fortran INTERFACE "${CMAKE_CURRENT_BINARY_DIR}")
+  endif()
+
   if((PROJECT_IS_TOP_LEVEL OR JAXTRANS_BUILD_EXAMPLES) AND NOT SKBUILD AND EXISTS "${folder}/${name}_example.cpp")
     add_executable(${name}_example ${name}_example.cpp)
     _jaxtrans_keep_values(${name}_example PRIVATE)

@@ -19,6 +19,12 @@ namespace jt::binding {
 namespace py = pybind11;
 using Shape = std::vector<py::ssize_t>;
 
+#ifdef JAXTRANS_COLUMN_MAJOR
+constexpr bool is_column_major = true;
+#else
+constexpr bool is_column_major = false;
+#endif
+
 inline py::dtype dtype(const char* name) {
   if (std::string(name) == "bfloat16") py::module_::import("ml_dtypes");
   return py::dtype(name);
@@ -85,8 +91,9 @@ class Input {
     }
     const py::dtype wanted = dtype(dtype_name);
     if (!array_.dtype().equal(wanted)) convert(wanted, PyLong_Check(value.ptr()));
-    constexpr int layout = py::array::c_style | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
-    if ((array_.flags() & layout) != layout) array_ = array_.attr("copy")("C");
+    constexpr int order = is_column_major ? py::array::f_style : py::array::c_style;
+    constexpr int layout = order | py::detail::npy_api::NPY_ARRAY_ALIGNED_;
+    if ((array_.flags() & layout) != layout) array_ = array_.attr("copy")(is_column_major ? "F" : "C");
   }
 
   Index extent(int axis) const {
@@ -135,7 +142,7 @@ class Input {
 };
 
 // A large result is recycled once it is dropped, because fresh memory costs a page fault every 4 KB.
-inline py::array output(const char* dtype_name, const Shape& shape) {
+inline py::array by_rows(const char* dtype_name, const Shape& shape) {
   const py::dtype type = dtype(dtype_name);
   size_t bytes = size_t(type.itemsize());
   for (const py::ssize_t length : shape) bytes *= size_t(length);
@@ -143,6 +150,11 @@ inline py::array output(const char* dtype_name, const Shape& shape) {
   auto buffer = std::make_unique<Buffer>(bytes);
   const py::capsule owner(buffer.get(), [](void* dropped) { delete static_cast<Buffer*>(dropped); });
   return py::array(type, shape, buffer.release()->data(), owner);
+}
+
+inline py::array output(const char* dtype_name, const Shape& shape) {
+  if (!is_column_major) return by_rows(dtype_name, shape);
+  return by_rows(dtype_name, Shape(shape.rbegin(), shape.rend())).attr("T");
 }
 
 // The results that take the memory of donated arguments.
