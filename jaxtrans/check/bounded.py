@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxtrans.check.compiling import jit_for
 from jaxtrans.interpreter.evaluate import Evaluator
 from jaxtrans.interpreter.semantics import as_array
 from jaxtrans.ir import OPS, Module, Op, Value
@@ -71,7 +72,7 @@ class LoopProbe:
     def __init__(self, module: Module) -> None:
         self._has_loops = any(op.name == "while" for op in module.walk())
         self._was_cut = False
-        self._run = jax.jit(lambda limit, arrays: BoundedEvaluator(module, arrays, limit, self._cut).results())
+        self._run = jit_for(module)(lambda limit, arrays: BoundedEvaluator(module, arrays, limit, self._cut).results())
 
     def iterations(self, arrays: Sequence[Any], *, patient: bool) -> int | None:
         """A number of iterations that no loop reaches on these arguments; None if some loop may never end."""

@@ -199,7 +199,8 @@ class Checker:
             raise
         except Exception as error:
             return f"it raises {explain(error)}"
-        outputs = [Comparison(*entry, self._tolerance) for entry in zip(self._program.trace.result.labels, got, want)]
+        entries = zip(self._program.trace.result.labels, got, want)
+        outputs = [Comparison(*entry, self._tolerance, skips_equal=not self._allows_repairs) for entry in entries]
         if fault := self._explain(outputs, given) or self._lost_accuracy(outputs, given):
             return fault
         if self._allows_repairs and not are_finite(got):
@@ -296,7 +297,7 @@ class Checker:
     def _record(self, outputs: list[Comparison], given: Input) -> str | None:
         if wrong := _worst_of(outputs, lambda output: output.unexplained):
             self._worst, output = (wrong.error, _path(wrong.output, wrong.index)), wrong.output
-            count = f"{output.unexplained.sum()} of {output.want.size} values of {output.label} differ"
+            count = f"{output.unexplained.sum()} of {output.whole.size} values of {output.label} differ"
             return f"{wrong}; {count}" if wrong.index else str(wrong)
         if (worst := _worst_of(outputs, lambda output: output.agreeing)) and worst.error > self._worst[0]:
             self._worst = (worst.error, _path(worst.output, worst.index))
@@ -375,7 +376,7 @@ def _explanations(reference: Reference, outputs: list[Comparison], arrays: Seque
         return not _is_open(outputs)
 
     if factorizations.is_in(reference.module):
-        yield accept(Comparison.rebase, reference.rebased(arrays, [output.got for output in outputs]))
+        yield accept(Comparison.rebase, reference.rebased(arrays, [output.whole for output in outputs]))
     if factorizations.has_vectors(reference.module):
         run = reference.disturbed(arrays)
         yield accept(Comparison.ignore_free_signs, run(Disturbance()), run(Disturbance(flips_signs=True)))
@@ -392,7 +393,7 @@ def _explanations(reference: Reference, outputs: list[Comparison], arrays: Seque
 
 
 def _path(output: Comparison, index: tuple[int, ...]) -> str:
-    return output.label + (f"[{', '.join(map(str, index))}]" if index else "")
+    return output.label + (f"[{', '.join(map(str, output.place(index)))}]" if index else "")
 
 
 def _element(output: Comparison, index: tuple[int, ...]) -> str:

@@ -14,6 +14,7 @@ _SPREAD_FACTOR = 4
 _DOUBT = 10
 # An allowance above this share of a value's size leaves nothing of the value to check.
 _UNDETERMINED = 0.25
+_MOST_EQUAL_ELEMENTS = 1 << 16
 
 Mask = NDArray[np.bool_]
 
@@ -36,8 +37,13 @@ class Tolerance:
 class Comparison:
     """The elements of one output. Each is `unexplained` until some run of the reference accounts for it."""
 
-    def __init__(self, label: str, got: NDArray[Any], want: NDArray[Any], tolerance: Tolerance) -> None:
-        self.label, self.got, self.want = label, got, want
+    def __init__(
+        self, label: str, got: NDArray[Any], want: NDArray[Any], tolerance: Tolerance, skips_equal: bool = False
+    ) -> None:
+        """With `skips_equal`, a large output stands for those elements that differ at all, and a sample of the rest."""
+        self.label, self.whole = label, got
+        self._positions = _unequal_positions(got, want) if skips_equal else None
+        self.got, self.want = got, want = self._part(got), self._part(want)
         self._dtype = dtype = dtype_of(want.dtype)
         self._got, self._want = widen(got), widen(want)
         self._rtol = tolerance.relative(dtype)
@@ -58,6 +64,18 @@ class Comparison:
         """The elements that passed only because rounding decides them altogether."""
         self._is_rounding = np.zeros(want.shape, bool)
 
+    def _part(self, array: NDArray[Any]) -> NDArray[Any]:
+        is_whole = self._positions is not None and array.shape == self.whole.shape
+        return array.reshape(-1)[self._positions] if is_whole else array
+
+    def place(self, index: tuple[int, ...]) -> tuple[int, ...]:
+        """Where an element lies in the whole output."""
+        return (
+            index
+            if self._positions is None
+            else tuple(map(int, np.unravel_index(self._positions[index], self.whole.shape)))
+        )
+
     @property
     def expected(self) -> NDArray[Any]:
         """JAX's result, with the signs and bases that the emitted code chose where those are free."""
@@ -75,14 +93,14 @@ class Comparison:
 
     def accept_equal(self, other: NDArray[Any]) -> None:
         """Accepts the elements that agree with another run."""
-        if other.shape == self.want.shape:
+        if (other := self._part(other)).shape == self.want.shape:
             self.unexplained = self.unexplained & ~self._matches(other)
 
     def accept_spread(self, base: NDArray[Any], moved: NDArray[Any]) -> None:
         """Accepts errors comparable to the distance between two runs that differ only in their rounding."""
         if not self.allows_for_rounding:
             return
-        first, second = widen(base), widen(moved)
+        first, second = widen(self._part(base)), widen(self._part(moved))
         allowance = np.abs(second - first) * (_SPREAD_FACTOR if self._dtype.is_inexact else 1)
         is_near = np.isfinite(allowance) & (np.abs(self._got - self._want) <= allowance)
         # Integers too large for float64 to tell apart must not pass as equal.
@@ -107,19 +125,19 @@ class Comparison:
 
     def rebase(self, other: NDArray[Any]) -> None:
         """From now on compares with another result that is just as right."""
-        self._want = np.where(self.unexplained, widen(other), self._want)
+        self._want = np.where(self.unexplained, widen(self._part(other)), self._want)
         self.accept_equal(other)
 
     def accept_underflow(self, base: NDArray[Any], lifted: NDArray[Any]) -> None:
         """Accepts a misplaced NaN or inf that depends on a subnormal number, which XLA takes for zero."""
-        first, second = widen(base), widen(lifted)
+        first, second = widen(self._part(base)), widen(self._part(lifted))
         depends = (first != second) & ~(np.isnan(first) & np.isnan(second))
         accepted = self.unexplained & depends & (_class(self._got) != _class(self._want)) & self.allows_for_rounding
         self.undetermined, self.unexplained = self.undetermined | accepted, self.unexplained & ~accepted
 
     def ignore_free_signs(self, positive: NDArray[Any], negative: NDArray[Any]) -> None:
         """From now on compares only the size of the elements that change with the sign of eigenvectors."""
-        first, second = widen(positive), widen(negative)
+        first, second = widen(self._part(positive)), widen(self._part(negative))
         is_free = np.isclose(first, -second, rtol=self._rtol, atol=0) & (first != 0)
         if self._dtype.is_inexact and is_free.any():
             self._got, self._want = (np.where(is_free, np.abs(x), x) for x in (self._got, self._want))
@@ -171,6 +189,15 @@ class Comparison:
         other = widen(other)
         is_close = np.abs(self._got - other) <= self._atol + self._rtol * np.abs(other)
         return np.asarray(np.where(np.isfinite(other), is_close, _class(self._got) == _class(other)))
+
+
+def _unequal_positions(got: NDArray[Any], want: NDArray[Any]) -> NDArray[Any] | None:
+    """None unless they are few, as in state of which one row was written."""
+    if want.size <= 4 * _MOST_EQUAL_ELEMENTS or dtype_of(want.dtype).kind == "float0":
+        return None
+    is_kept = np.not_equal(got, want).reshape(-1)
+    is_kept[:: want.size // _MOST_EQUAL_ELEMENTS] = True
+    return np.flatnonzero(is_kept) if 2 * np.count_nonzero(is_kept) < want.size else None
 
 
 def _default_rtol(dtype: DType) -> float:

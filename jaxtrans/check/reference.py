@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from jaxtrans.check import factorizations, rounding, widening
 from jaxtrans.check.bounded import LoopProbe
+from jaxtrans.check.compiling import jit_for
 from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.interpreter.evaluate import evaluate
 from jaxtrans.runtime.leaves import as_numpy
@@ -35,9 +36,10 @@ class Reference:
         self._dtypes = [value.dtype for value in module.main.body.params]
         is_original = not program.has_user_passes
         self._function = program.trace.flat_function if is_original else functools.partial(evaluate, module)
-        self._jitted = jax.jit(self._function)
-        self._disturbed = jax.jit(functools.partial(rounding.disturbed_results, module))
-        self._widened = jax.jit(functools.partial(widening.widened_results, module))
+        jit = jit_for(module)
+        self._jitted = jit(self._function)
+        self._disturbed = jit(functools.partial(rounding.disturbed_results, module))
+        self._widened = jit(functools.partial(widening.widened_results, module))
         self._rebased = factorizations.rebased(module, factorize)
         self._nudged = jax.jit(lambda arrays, seed: rounding.disturbed_arguments(arrays, self._dtypes, seed))
 

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxtrans.check.bounded import BoundedEvaluator
 from jaxtrans.check.factorizations import with_other_phases
-from jaxtrans.ir import OPS, DType, Global, Module, Op, Value, dtype_of
+from jaxtrans.ir import OPS, DType, Global, Module, Op, Value, Weight, dtype_of
 
 _ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
 _SUMS = "reduce_sum reduce_prod cumsum cumprod dot conv window_sum"
@@ -78,6 +78,15 @@ def moved_arguments(arrays: Sequence[Any], ulps: int, rng: np.random.Generator) 
     return list(map(moved, arrays))
 
 
+def _is_nudged(op: Op[Any], operand: Value) -> bool:
+    """Of a product with a weight, the other factor will do, and that spares a copy of the model."""
+    if not _rounds(operand.dtype):
+        return False
+    if OPS[op.name].elementwise:
+        return isinstance(operand, Global) and bool(operand.shape)
+    return not (op.name in ("dot", "conv") and isinstance(operand, Weight) and op.inputs[0] is not op.inputs[1])
+
+
 class _Disturbed(BoundedEvaluator):
     def __init__(self, module: Module, arrays: Sequence[Any], limit: Any, disturbance: Disturbance) -> None:
         super().__init__(module, arrays, limit, None)
@@ -88,10 +97,7 @@ class _Disturbed(BoundedEvaluator):
             return super().op(op, inputs, outer)
         # The order of a sum's terms is free, and a constant may have been folded with other rounding.
         inputs = [
-            _nudge_unless_short(x, self._seed)
-            if _rounds(value.dtype) and (not OPS[op.name].elementwise or (isinstance(value, Global) and value.shape))
-            else x
-            for value, x in zip(op.inputs, inputs)
+            _nudge_unless_short(x, self._seed) if _is_nudged(op, value) else x for value, x in zip(op.inputs, inputs)
         ]
         operands = [jnp.asarray(x) for value, x in zip(op.inputs, inputs) if _rounds(value.dtype)]
         outputs = super().op(op, inputs, outer)

@@ -78,11 +78,17 @@ def test_random_formulas_against_float64(seed):
         truth, *nearby = (
             np.asarray(wide(np.float64(x) * (1 + 2e-7 * rng.normal(size=x.shape) * k))) for k in (0, 1, 1)
         )
+        steps = (wide(np.float64(x) + h) - wide(np.float64(x) - h) for h in 1e-6 * np.eye(3))
+        differences = np.stack([step[:, :3].sum(1) / 2e-6 for step in steps], 1)
     with np.errstate(all="ignore"):
         # A sum of the gradient may cancel, so a row shares one scale. An element that rounding decides is left out.
         scale = np.maximum(abs(truth), 1e-2 * np.nanmax(np.where(np.isfinite(truth), abs(truth), 0), 1, keepdims=True))
         scale = np.maximum(scale, 1e-2)
-        is_known = np.all([abs(other - truth) < 1e-4 * scale for other in nearby], 0) & (abs(truth) < 1e37).all(1, keepdims=True)
+        is_known = np.all([abs(other - truth) < 1e-4 * scale for other in nearby], 0) & (abs(truth) < 1e37).all(
+            1, keepdims=True
+        )
+        # A backward pass can underflow in float64 too.
+        is_known[:, 3:] &= abs(differences - truth[:, 3:]) < 1e-3 * scale[:, 3:]
         was_right, is_right = abs(plain - truth) < 1e-4 * scale, abs(mended - truth) < 1e-2 * scale
     is_worse = is_known & ~is_right & (was_right | (np.isnan(plain) & np.isfinite(mended)))
     for row, column in np.argwhere(is_worse):

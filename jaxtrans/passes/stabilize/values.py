@@ -130,7 +130,7 @@ def estimated_logarithm(scaling: Scaling, product: Product) -> Estimate:
 
 
 def where_lost(scaling: Scaling, original: Value, estimate: Estimate) -> Value:
-    """`original`, except where the estimate rules it out. A NaN or an inf gives way only to half of the digits or so."""
+    """`original`, except where the estimate rules it out. NaN or inf gives way only to half of the digits or so."""
     do, (value, error), size = scaling.do, estimate, scaling.do("abs", estimate.value)
     # What cancels to about zero has no digits, but is right if the error is small next to 1.
     is_accurate = do("lt", error, do("mul", 2 * math.sqrt(scaling.epsilon), do("max", size, 1 / 8)))
