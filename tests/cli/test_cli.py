@@ -283,7 +283,7 @@ def test_weights_on_stdout_are_explained(cli):
     Path("m.py").write_text("import numpy as np\nw = np.random.default_rng(0).random(9999)\ndef f(x): return x * w")
     code, _, err = cli("m.py", "--no-check")
     assert code == 0
-    assert ".npz; -o saves both" in err
+    assert ".safetensors; -o saves both" in err
 
 
 def test_without_a_compiler_the_source_is_still_emitted(tmp_path):

@@ -21,8 +21,9 @@ from pathlib import Path
 import joblib
 
 from jaxtrans.cache import cached_file
-from jaxtrans.emit.files import write_files
+from jaxtrans.emit.files import digest, write_files
 from jaxtrans.errors import BuildError, MissingToolError
+from jaxtrans.progress import stage
 from jaxtrans_templates import TEMPLATES
 
 RUNTIME = TEMPLATES / "runtime"
@@ -52,6 +53,7 @@ _OPTIONAL_FLAGS = [
 LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] * (sys.platform == "darwin")
 _PROBE_SOURCE = "inline constexpr int needs_cpp17 = 17;\n"
 _LIBRARY = "kernel.so"
+_ARCHIVE = "routines.a"
 _CPU_FIELDS = re.compile(r"^(?:model name|flags|Features|CPU implementer|CPU part|cpu|isa)\s*:.*$", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\berror\b|undefined reference|cannot find")
 _SHOWN_LINES = 15
@@ -93,12 +95,36 @@ def supported_flags(compiler: Compiler) -> tuple[str, ...]:
 
 
 def build_library(
-    files: Mapping[str, str], sources: Sequence[str], flags: Sequence[str] = (), compiler: str | None = None
+    files: Mapping[str, str],
+    sources: Sequence[str],
+    flags: Sequence[str] = (),
+    compiler: str | None = None,
+    routines: Mapping[str, str] | None = None,
 ) -> Path:
-    """Compiles `sources`, which are among `files` (text by relative path), to a shared library in the cache."""
+    """Compiles `sources`, which are among `files` (text by relative path), to a shared library in the cache.
+
+    It is linked with what it needs of `routines`, which are sources that many libraries share.
+    """
     found = find_compiler(compiler)
-    all_flags = [*supported_flags(found), *flags, *_flags_in("JAXTRANS_CXXFLAGS")]
-    return _build(found, files, sources, sorted(all_flags, key=_LAST_FLAGS.__contains__))
+    return _build(found, files, sources, _kernel_flags(found, flags), routines=routines)
+
+
+def _kernel_flags(compiler: Compiler, flags: Sequence[str] = ()) -> list[str]:
+    return sorted([*supported_flags(compiler), *flags, *_flags_in("JAXTRANS_CXXFLAGS")], key=_LAST_FLAGS.__contains__)
+
+
+def _archive(compiler: Compiler, sources: Mapping[str, str]) -> Path:
+    flags = _kernel_flags(compiler)
+
+    def build(folder: Path) -> None:
+        with stage("Building the runtime, once for this machine"):
+            write_files(folder, sources)
+            objects = _objects(compiler, list(sources), flags, folder)
+            _run_build(["ar", "rcs", _ARCHIVE, *objects], folder, "the runtime")
+
+    return cached_file(
+        _ARCHIVE, [dict(sources), _runtime_digest(), compiler.command, compiler.version, flags, _cpu()], build
+    )
 
 
 def build_bridge(name: str, includes: Sequence[str], versions: Sequence[str]) -> Path:
@@ -110,14 +136,25 @@ def build_bridge(name: str, includes: Sequence[str], versions: Sequence[str]) ->
 
 
 def _build(
-    compiler: Compiler, files: Mapping[str, str], sources: Sequence[str], flags: list[str], versions: Sequence[str] = ()
+    compiler: Compiler,
+    files: Mapping[str, str],
+    sources: Sequence[str],
+    flags: list[str],
+    versions: Sequence[str] = (),
+    routines: Mapping[str, str] | None = None,
 ) -> Path:
     def build(folder: Path) -> None:
         write_files(folder, files)
-        _compile(compiler, [f"./{source}" for source in sources], flags, folder)
+        objects = _objects(compiler, sources, flags, folder)
+        objects += [str(_archive(compiler, routines))] if routines else []
+        _run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
 
-    recipe = [dict(files), sources, read_sources(RUNTIME), compiler.command, compiler.version, flags, versions, _cpu()]
+    recipe = [dict(files), sources, _runtime_digest(), compiler.command, compiler.version, flags, versions, _cpu()]
     return cached_file(_LIBRARY, recipe, build)
+
+
+def _runtime_digest() -> str:
+    return digest(json.dumps(read_sources(RUNTIME), sort_keys=True))
 
 
 def read_sources(folder: Path) -> dict[str, str]:
@@ -193,20 +230,17 @@ def _probe_flags(compiler: Compiler, folder: Path) -> list[str]:
     return [flag for group in _OPTIONAL_FLAGS if (flag := next(filter(takes, group), ""))]
 
 
-def _compile(compiler: Compiler, sources: list[str], flags: list[str], folder: Path) -> None:
+def _objects(compiler: Compiler, sources: Sequence[str], flags: list[str], folder: Path) -> list[str]:
     # With -iquote, a kernel's own `math.h` does not hide the system's.
-    includes = ["-iquote", ".", f"-I{RUNTIME}"]
-    compile_flags = [flag for flag in flags if not flag.startswith(("-Wl,", "-l", "-L"))]
+    command = [*compiler.command, "-iquote", ".", f"-I{RUNTIME}"]
+    command += [flag for flag in flags if not flag.startswith(("-Wl,", "-l", "-L"))]
 
     def compile_one(source: str) -> str:
-        _run_build(
-            [*compiler.command, *includes, *compile_flags, "-c", source, "-o", f"{source}.o"], folder, source[2:]
-        )
-        return f"{source}.o"
+        _run_build([*command, "-c", f"./{source}", "-o", f"./{source}.o"], folder, source)
+        return f"./{source}.o"
 
     with ThreadPoolExecutor(available_cores()) as pool:
-        objects = list(pool.map(compile_one, sources))
-    _run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
+        return list(pool.map(compile_one, sources))
 
 
 @functools.cache

@@ -91,6 +91,11 @@ def relocated(header: str) -> str:
     return _INCLUDE.sub(lambda line: line[0].replace("jaxtrans/", ""), header)
 
 
+def is_current(header: str, text: str) -> bool:
+    """Whether a saved header is what this version saves."""
+    return (RUNTIME / header).is_file() and text in (_read(header), relocated(_read(header)))
+
+
 def without_includes(text: str) -> str:
     """`text` without the lines that include the runtime."""
     return _INCLUDE.sub("", text)

@@ -16,7 +16,7 @@ from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, Type
 from jaxtrans.spmd.job import load_mpi
 from jaxtrans.weights_file import aligned_bytes, home_of
-from jaxtrans_cpp.building import mpi, toolchain
+from jaxtrans_cpp.building import mpi, routines, toolchain
 from jaxtrans_cpp.codegen.interface import weights_name
 from jaxtrans_cpp.codegen.spelling import global_name
 from jaxtrans_cpp.loading import pool
@@ -32,6 +32,8 @@ def _build(module: Module, path: Path) -> Path:
     except (OSError, UnicodeDecodeError) as error:
         raise BuildError(f"cannot read the source of {path}: {error}") from None
     flags = [*pool.flags_for(files), *(mpi.build_flags() if module.ranks else ())]
+    if declared := routines.declared(files):
+        return toolchain.build_library(declared, [path.name], flags, routines=routines.sources())
     return toolchain.build_library(files, [path.name], flags)
 
 

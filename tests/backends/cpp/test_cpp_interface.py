@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
 from jax import lax
 from support.agreement import normal
 from support.cpp import WARNINGS, assert_agrees, compile_files, cpp
@@ -86,8 +87,8 @@ def test_weights_go_to_a_file_that_must_be_there(tmp_path):
     program = assert_agrees(lambda x: x * table, 2.0)
     path = program.save(tmp_path / "subject.cpp")
     assert len(program.source) < 3000
-    assert (tmp_path / "subject.weights").read_bytes() == table.tobytes()
-    (tmp_path / "subject.weights").write_bytes(b"short")
+    np.testing.assert_array_equal(safetensors.numpy.load_file(tmp_path / "subject.weights")["table"], table)
+    (tmp_path / "subject.weights").unlink()
     with pytest.raises(BuildError, match="needs its weights"):
         program.verify(path)
 
