@@ -39,9 +39,12 @@ class Symbolic:
     terms: tuple[tuple[Monomial, int], ...]
 
     def __add__(self, other: Dim) -> Dim:
-        return _collect([*self.terms, *_terms(other)])
+        return _collect([*self.terms, *_terms(other)]) if other else self
 
     def __mul__(self, other: Dim) -> Dim:
+        if isinstance(other, int):
+            # Most products are of an index and a stride, and these keep the order of the terms.
+            return Symbolic(tuple((monomial, k * other) for monomial, k in self.terms)) if other else 0
         return _collect((tuple(sorted(a + b, key=str)), j * k) for a, j in self.terms for b, k in _terms(other))
 
     __radd__ = __add__

@@ -16,6 +16,7 @@ from jaxtrans.loops.calls import with_procedures
 from jaxtrans.loops.costs import work
 from jaxtrans.loops.in_place import InPlace, plan_in_place
 from jaxtrans.loops.lowering import Context, Lowering
+from jaxtrans.loops.outlining import outline_repeats
 from jaxtrans.loops.passes.cleanup import inline_values, remove_dead
 from jaxtrans.loops.passes.coalesce import coalesce
 from jaxtrans.loops.passes.fusion import fuse
@@ -83,13 +84,13 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     context = Context(target, RULES, Writer(target), plan_in_place(module) if target.in_place else InPlace())
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, is_main=False)
-    main = _procedure(context, module.main, is_main=True)
+    main, outlined = outline_repeats(_procedure(context, module.main, is_main=True), context.writer)
     used, statements = {main}, list(walk(main.body))
     for statement in statements:
         if isinstance(statement, n.Call) and isinstance(statement.callee, n.Procedure) and statement.callee not in used:
             used.add(statement.callee)
             statements.extend(walk(statement.callee.body))
-    procedures = tuple(procedure for procedure in context.procedures.values() if procedure in used)
+    procedures = (*(procedure for procedure in context.procedures.values() if procedure in used), *outlined)
     constants = dict.fromkeys(b for statement in statements for b in buffers_of(statement) if b.is_global)
     return n.Program(main, procedures, tuple(constants), symbolic_sizes(module), tuple(context.messages))
 

@@ -139,6 +139,8 @@ SHARED_FUNCTION_OPS = 8
 """Ops from which a function that is called several times stays a function, for shorter code."""
 SHARED_ARRAY_FUNCTION_OPS = 200
 """The same for one that takes or returns a large array, since loops do not fuse across a call."""
+LEAST_OUTLINED_REPEATS = 16
+"""Copies of one loop, on different arrays, from which they become calls of one procedure."""
 LARGE_ARRAY = 1024
 """Elements. Beyond this, an extra pass over an array takes longer than the call."""
 

@@ -171,3 +171,21 @@ def test_a_transform_down_columns_needs_no_transpose():
     assert "jt::fft_columns(" in agrees(
         lambda x: jnp.fft.irfft2(jnp.fft.rfft2(x) * 2), normal(2, 37, 50), tolerance=1e-4
     )
+
+
+def test_a_loop_that_is_repeated_for_many_leaves_is_compiled_once():
+    def step(rate, weights, gradients):
+        return jax.tree.map(lambda w, g: w - rate * g[::-1], weights, gradients)
+
+    weights, gradients = ([whole(100, seed=k + shift) for k in range(40)] for shift in (0, 40))
+    assert agrees(step, 0.5, weights, gradients).count("for (") == 1
+
+
+def test_repeated_loops_may_update_donated_leaves():
+    def step(weights, gradients):
+        return [w.at[3:].add(g[:-3]) * 2 for w, g in zip(weights, gradients)]
+
+    weights, gradients = ([whole(3000, seed=k + shift) for k in range(20)] for shift in (0, 20))
+    want = jax.jit(step)(jax.tree.map(jnp.array, weights), gradients)
+    program = jaxtrans.transpile(step, weights, gradients, target="cpp", donate_argnums=0)
+    assert_close(program(weights, gradients), want, 0, 0)

@@ -102,5 +102,6 @@ def without_includes(text: str) -> str:
 
 
 @functools.cache
+@functools.cache
 def _read(header: str) -> str:
     return (RUNTIME / header).read_text(encoding="utf-8")

@@ -23,6 +23,8 @@ _COMPANIONS = (
 )
 _MOST_WRITTEN_ENTRIES = 1 << 17
 # The address of each weight. `spelling` keeps the name free.
+_MOST_OPTIMIZED_PARAMETERS = 800
+_MOST_UNOPTIMIZED_STATEMENTS = 100
 _ARRAYS = "weight_arrays"
 
 
@@ -167,9 +169,22 @@ class _Writer:
         else:
             body.block(main.body)
             body.line("return 0;")
-        head = f"static int {interface.function}_on_rank" if interface.ranks else f'extern "C" {self._head()}'
+        attribute = "JT_UNOPTIMIZED " if self._is_wide and self._only_calls() else ""
+        if interface.ranks:
+            head = f"static {attribute}int {interface.function}_on_rank"
+        else:
+            head = f'extern "C" {attribute}{self._head()}'
         work = _function(head, self.parameters("JT_RESTRICT "), body.lines, self._unused(main, body))
         return f"{work}\n\n{self._guarded(interface.ranks)}" if interface.ranks else work
+
+    @property
+    def _is_wide(self) -> bool:
+        return len(self.interface.arguments) + len(self.interface.results) > _MOST_OPTIMIZED_PARAMETERS
+
+    def _only_calls(self) -> bool:
+        """Whether the main function leaves its work to others, but for a few scalars."""
+        own = [s for s in loops.walk(self._program.main.body) if not isinstance(s, loops.Call | loops.Allocate)]
+        return len(own) <= _MOST_UNOPTIMIZED_STATEMENTS and not any(isinstance(s, loops.For | loops.While) for s in own)
 
     def _guarded(self, ranks: Ranks) -> str:
         function, parameters = self.interface.function, self.parameters()
@@ -235,7 +250,8 @@ class _Writer:
             "sizes": interface.sizes,
             "workspace": not interface.is_plain,
         }
-        head, unused = f'extern "C" int {interface.function}_entry', [name for name in needs if not needs[name]]
+        head = f'extern "C" {"JT_UNOPTIMIZED " if self._is_wide else ""}int {interface.function}_entry'
+        unused = [name for name in needs if not needs[name]]
         return _function(head, parameters, [w for x in lines for w in wrapped(x, "  ")], unused)
 
     def workspace_bytes(self) -> str:

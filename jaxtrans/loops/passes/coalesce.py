@@ -34,6 +34,7 @@ class _Liveness:
         self._tracked = tracked
         self._exposed: dict[int, frozenset[Buffer]] = {}
         self.clashes: dict[Buffer, set[Buffer]] = defaultdict(set)
+        """For each buffer, those that are live while it is written."""
         self.sites: list[_Site] = []
 
     def before(self, block: Block, live: frozenset[Buffer], depth: int | None) -> frozenset[Buffer]:
@@ -45,7 +46,8 @@ class _Liveness:
                 live = self._before_loop(statement, live, depth)
             else:
                 live = self._before_simple(statement, live, depth)
-            live = live | self._among(reads(statement))
+            if not (read := self._among(reads(statement))) <= live:
+                live = live | read
         return live
 
     def _among(self, resources: Sequence[object]) -> frozenset[Buffer]:
@@ -87,9 +89,7 @@ class _Liveness:
         return live
 
     def _clash(self, written: Buffer, others: frozenset[Buffer]) -> None:
-        for other in others - {written}:
-            self.clashes[written].add(other)
-            self.clashes[other].add(written)
+        self.clashes[written] |= others - {written}
 
 
 def _is_overwritten_in_step(loop: n.For, old: Buffer, new: Buffer) -> bool:
@@ -129,7 +129,8 @@ class _Groups(Rewriter):
         both = self._members[first] | self._members[second]
         if first is second or second in self._outputs or (first in self._outputs and both & self._swapped):
             return
-        if self._clashes[first].isdisjoint(self._members[second]):
+        clashes, members = self._clashes, self._members
+        if clashes[first].isdisjoint(members[second]) and clashes[second].isdisjoint(members[first]):
             self._clashes[first] |= self._clashes[second]
             self._leaders.update(dict.fromkeys(self._members[second], first))
             self._members[first] = both

@@ -157,3 +157,15 @@ def test_zeros_are_dropped_only_on_request():
     x = np.float32([np.inf, 2])
     np.testing.assert_array_equal(cpp(f, x)(x), [np.inf, np.nan])
     np.testing.assert_array_equal(cpp(f, x, drop_zeros=True)(x), x)
+
+
+@pytest.mark.parametrize("has_own_loop", [False, True])
+def test_a_function_of_very_many_leaves_is_optimized_only_if_it_has_loops(has_own_loop):
+    def scaled(leaves):
+        scale = jnp.sum(leaves[0] ** 2) if has_own_loop else leaves[0][0]
+        return [leaf * scale for leaf in leaves]
+
+    leaves = [normal(300 + (k == 7), seed=k) for k in range(410)]
+    program = cpp(scaled, leaves)
+    assert_close(program(leaves), jax.jit(scaled)(leaves))
+    assert ("JT_UNOPTIMIZED int subject(" in program.source) != has_own_loop

@@ -42,6 +42,13 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_SIMD_WITH(...)
 #endif
 
+// For a function that only passes very many parameters on. g++ would take a time that grows as their square.
+#if defined(__GNUC__) && !defined(__clang__)
+#define JT_UNOPTIMIZED __attribute__((optimize("O0")))
+#else
+#define JT_UNOPTIMIZED
+#endif
+
 // For a loop on structs, which g++ keeps in memory under `omp simd`.
 #ifdef __clang__
 #define JT_INDEPENDENT JT_SIMD
