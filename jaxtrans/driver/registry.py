@@ -1,6 +1,8 @@
 """Finds backends through entry points. Each is imported only when it is asked for."""
 
+import functools
 import inspect
+import sys
 from importlib.metadata import EntryPoint, entry_points
 from typing import TYPE_CHECKING
 
@@ -22,7 +24,7 @@ def backend_class(target: str) -> type["Backend"]:
     """The backend that is installed under the name `target`."""
     from jaxtrans.backend import INTERFACE_VERSION, Backend
 
-    entry = _entry_point(target)
+    entry = _entry_point(target, tuple(sys.path))
     about = f"the target {target!r} ({entry.value})"
     try:
         found = entry.load()
@@ -49,7 +51,9 @@ def target_of(backend: "Backend") -> str | None:
     return _targets.get(type(backend))
 
 
-def _entry_point(target: str) -> EntryPoint:
+@functools.cache
+def _entry_point(target: str, search_path: tuple[str, ...]) -> EntryPoint:
+    """A search reads every installed package, so it is made again only after a failure or with another path."""
     entries = [entry for entry in entry_points(group=_GROUP) if entry.name == target]
     if not entries:
         raise TranspileError(f"unknown target {target!r}; the installed targets are: {', '.join(targets())}")

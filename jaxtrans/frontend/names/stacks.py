@@ -14,7 +14,7 @@ from typing import Any
 import jax
 
 from jaxtrans.frontend.names.routines import CallSites
-from jaxtrans.frontend.names.syntax import Position, SourceFile, Target
+from jaxtrans.frontend.names.syntax import Position, Target, source_file
 from jaxtrans.ir.nodes import CallSite
 
 _PACKAGE = str(Path(__file__).parents[2])
@@ -71,7 +71,7 @@ class Stacks:
     """Turns tracebacks into frames. Code objects are kept, and looked up by `id`, because their hash is slow."""
 
     def __init__(self) -> None:
-        self.file = functools.cache(SourceFile)
+        self.file = functools.cache(source_file)
         self._codes: dict[int, tuple[CodeType, Owner]] = {}
         self._positions: dict[int, list[Position]] = {}
         self._outermost: dict[tuple[int, int], Frame] = {}

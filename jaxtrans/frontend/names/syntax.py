@@ -1,6 +1,7 @@
 """What a source file says about names: which expressions are assigned to what, and how parameters are unpacked."""
 
 import ast
+import functools
 import linecache
 import warnings
 from collections.abc import Iterator
@@ -16,16 +17,26 @@ Path: TypeAlias = tuple[object, ...]
 """A variable's name, then the indices, keys and attributes that lead into it."""
 
 
-class SourceFile:
+def source_file(filename: str) -> "SourceFile":
     """One file or notebook cell. If its text is not to be had, it knows no names."""
+    return _analysed("".join(linecache.getlines(filename)))
 
-    def __init__(self, filename: str) -> None:
+
+@functools.lru_cache(maxsize=64)
+def _analysed(text: str) -> "SourceFile":
+    return SourceFile(text)
+
+
+class SourceFile:
+    """The names that a text assigns."""
+
+    def __init__(self, text: str) -> None:
         self.assigned: dict[Position, Target] = {}
         """By the position of a whole right side."""
         self.unpacked: dict[Position, Target] = {}
         """By the position of a tuple on a left side, which is where Python iterates over an array."""
         self._functions: dict[int, ast.FunctionDef] = {}
-        for node in ast.walk(_parse(filename)):
+        for node in ast.walk(_parse(text)):
             match node:
                 case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
                     self._assign(target, value)
@@ -57,10 +68,10 @@ def flatten(target: Target) -> list[str | None]:
     return [name for part in target for name in flatten(part)] if isinstance(target, tuple) else [target]
 
 
-def _parse(filename: str) -> ast.Module:
+def _parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse("".join(linecache.getlines(filename)))
+            return ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return ast.Module([], [])
 
