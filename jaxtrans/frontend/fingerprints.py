@@ -12,7 +12,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from jaxtrans.frontend import foreign, version
-from jaxtrans.frontend.marks import Mark
+from jaxtrans.frontend.marks import Mark, recomputed_for_mending
 from jaxtrans.frontend.rules.effects import error_messages, is_error_check
 from jaxtrans.frontend.rules.primitives import RULES
 
@@ -113,6 +113,8 @@ class _Hasher:
 
     def _library_object(self, value: Any) -> object:
         """JAX's own shardings, dtypes and functions mean what they are called, in one version of JAX."""
+        if value is recomputed_for_mending:
+            return value.__name__
         is_named = isinstance(value, type | types.FunctionType)
         if (value if is_named else type(value)).__module__.partition(".")[0] not in ("jax", "jaxlib", "numpy"):
             raise _OpaqueError

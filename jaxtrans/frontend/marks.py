@@ -52,3 +52,8 @@ def holds_stabilized_call(jaxpr: version.Jaxpr) -> bool:
             return True
         pending += subjaxprs(inner)
     return False
+
+
+def recomputed_for_mending(*_: Any, **__: Any) -> bool:
+    """The policy of the checkpoint around a stabilized function: it saves nothing, and marks that checkpoint."""
+    return False

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jaxtrans.driver.registry import backend_class
-from jaxtrans.frontend.marks import Mark, Request
+from jaxtrans.frontend.marks import Mark, Request, recomputed_for_mending
 from jaxtrans.jitting import lowering
 
 # The marked call needs these too. All other keywords are about the outermost call.
@@ -94,7 +94,7 @@ class _MarkedCaller:
             if not request.stabilize:
                 return function(*args, **kwargs)
             # Mending has to see the forward and the backward pass in one program, so the latter recomputes the former.
-            return jax.checkpoint(lambda: function(*args, **kwargs), prevent_cse=False)()
+            return jax.checkpoint(lambda: function(*args, **kwargs), prevent_cse=False, policy=recomputed_for_mending)()
 
         marked.__name__ = Mark.of(self.__name__, request)
         return jax.jit(marked, **self._argument_keywords)(*args, **kwargs)

@@ -24,7 +24,7 @@ from jaxtrans.frontend.names.programs import Origin
 from jaxtrans.runtime.packaging import PROJECT_FILE, project_file
 from jaxtrans.runtime.records import Record, read_records, record_name
 from jaxtrans.runtime.sharing import Arrangement, arrange
-from jaxtrans.weights_file import WeightsFile
+from jaxtrans.weights_file import WeightsFile, home_of
 
 _FORCE = "or replace it with --force (overwrite=True in Python)"
 _SNIFFED_BYTES = 8192
@@ -112,12 +112,20 @@ class _Save:
     def refuse_others(self) -> None:
         """Programs share the build script and what is in subfolders. Headers and examples are each one's own."""
         for other, record in self._others.items():
-            keeps_its_arrays = any(name in self._moved for name in record.weights or ())
+            # An interrupted save may have moved its arrays already, and not yet have said so in the record.
+            keeps_its_arrays = any(name in self._moved or self._is_untouched(name) for name in record.weights or ())
             shared = {"CMakeLists.txt", PROJECT_FILE, *(self._weights.files if keeps_its_arrays else ())}
             for name in filter(self.replaces, record.hashes):
                 if name not in shared and "/" not in name:
                     advice = f"Rename {self._main} or save it elsewhere, {_FORCE}"
                     raise TranspileError(f"not replacing {self._folder / name}: {other} needs it. {advice}")
+
+    def _is_untouched(self, weights: str) -> bool:
+        """Whether this save leaves alone both that weights file and the one that it links to."""
+        try:
+            return self._weights.files.keys().isdisjoint([weights, home_of(self._folder / weights).name])
+        except (OSError, ValueError):
+            return False
 
     def commit(self) -> None:
         folder, main = self._folder, self._main

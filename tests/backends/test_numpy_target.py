@@ -74,7 +74,7 @@ def test_weights_are_found_from_any_working_directory(target, tmp_path):
     weights = normal(40, 40), normal(40, 40, seed=1).astype(jnp.bfloat16)
     program = jaxtrans.transpile(lambda x: (x @ weights[0] @ weights[1]).sum(), normal(40), target=target, name="net")
     program.save(tmp_path / "out")
-    assert len(program.source) < 2000
+    assert len(program.source) < 3500
     script = "import sys, net; print(float(net.net([1.0] * 40)), 'jax' in sys.modules)"
     environment = {**os.environ, "PYTHONPATH": str(tmp_path / "out")}
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True).split()

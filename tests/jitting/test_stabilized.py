@@ -36,7 +36,10 @@ DERIVATIVES = {
 def test_a_derivative_outside_is_mended(name):
     derivative = DERIVATIVES[name]
     assert not np.isfinite(jax.tree.leaves(derivative(loss)(X))[-1]).all()
-    assert_close(derivative(jaxtrans.jit(loss, "numpy", stabilize=True))(X), derivative(sound_loss)(X), 1e-4)
+    stabilized = jaxtrans.jit(loss, "numpy", stabilize=True)
+    # The derivative is then taken of a cached trace, whose equations know nothing of it.
+    stabilized(X)
+    assert_close(derivative(stabilized)(X), derivative(sound_loss)(X), 1e-4)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -34,7 +34,7 @@ def pick(model):
 
 
 def warmed(model):
-    program = jaxtrans.transpile(pick, model, target="cpp")
+    program = jaxtrans.transpile(pick, jax.tree.map(jnp.copy, model), target="cpp")
     assert [program(model).tolist() for _ in range(4)] == [[3, 1]] * 4
     return program
 

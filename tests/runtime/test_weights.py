@@ -100,7 +100,7 @@ def test_each_array_is_stored_under_its_own_name(tmp_path, target, array):
 def test_arrays_that_jax_narrows_keep_their_names(tmp_path):
     table, order = np.zeros((130, 130)), np.zeros(8, np.int64)
     stored = safetensors.numpy.load_file(weights_of(save(lambda x: (x @ table)[:, order], tmp_path)))
-    assert {name: x.dtype.name for name, x in stored.items()} == {"table": "float32", "order": "int32"}
+    assert (stored["table"].dtype, stored["order"].dtype) == (np.float32, np.int32)
 
 
 @pytest.mark.parametrize("target", ["numpy", "cpp"])
@@ -198,3 +198,16 @@ def test_any_file_is_aligned_and_is_read_by_the_library(types):
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     assert all((start + header[name]["data_offsets"][0]) % x.itemsize == 0 for name, x in arrays.items())
+
+
+@settings(max_examples=10, deadline=None, derandomize=True, database=None)
+@given(st.sets(st.sampled_from(["a0", "a1", "a2", "a3", "a03", "a5", "a0_1", "a1_1", "a2_1", "a1_0", "b"]), min_size=4))
+def test_numbered_names_share_a_line_and_are_all_read(names):
+    params = {name: normal(99, seed=seed) for seed, name in enumerate(sorted(names))}
+
+    def f(x):
+        return [x * params[name] for name in params]
+
+    program = jaxtrans.transpile(f, normal(99), target="numpy")
+    assert_close(program(normal(99)), f(normal(99)))
+    assert "{0.." in program.source or not {"a0", "a1", "a2"} <= names

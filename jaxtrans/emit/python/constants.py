@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtrans.ir import DType, Value
-from jaxtrans.weights_file import as_stored, description
 
 LARGEST_LITERAL = 256
 """A program with an array, or a closed-over tree, of more elements has a weights file."""
@@ -70,10 +69,3 @@ def is_native(dtype: DType) -> bool:
 def is_stored_as_it_is(value: Value) -> bool:
     """Whether the array that is read from a weights file has the value's own dtype, and needs no view."""
     return is_native(value.dtype) and value.dtype.name != "complex128"
-
-
-def stored_type(array: NDArray[Any]) -> str:
-    """An entry of the table that `_read_weights` takes. A dtype that NumPy lacks is read as its bits."""
-    stored, described = as_stored(array), description(array)
-    dtype = stored.dtype if stored.dtype.type.__module__ == "numpy" else np.dtype(f"u{stored.itemsize}")
-    return f"({described['dtype']!r}, np.{dtype.name}, {described['shape']})"

@@ -13,11 +13,11 @@ from typing import Any
 from ruff.__main__ import find_ruff_bin
 
 from jaxtrans.backend import Output
-from jaxtrans.emit.python.constants import stored_type
 from jaxtrans.emit.python.entry import main_definition
 from jaxtrans.emit.python.printer import Printer
 from jaxtrans.emit.python.pullback import with_backward_pass
 from jaxtrans.emit.python.scope import IMPORTS, FileScope
+from jaxtrans.emit.python.weights_table import table_arguments
 from jaxtrans.emit.templates import render
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module
@@ -78,11 +78,11 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
 def _reading_weights(scope: FileScope, file_name: str) -> list[str]:
     """The statements that define `WEIGHTS`, after the functions that they call."""
     helpers = _helpers_in(_HELPERS / "weights.py")
-    types = "".join(f"{key!r}: {stored_type(array)}, " for key, array in sorted(scope.weights.items()))
-    flat = f"_read_weights(Path(__file__).resolve().with_name({file_name!r}), {{{types}}})"
+    path = f"Path(__file__).resolve().with_name({file_name!r})"
+    statements = f"WEIGHTS = _read_weights({path}, {table_arguments(scope.weights)})"
     if scope.trees.weights:
-        return [helpers["_read_weights"], helpers["_nested"], f"WEIGHTS = {flat}\nWEIGHTS = _nested(WEIGHTS)"]
-    return [helpers["_read_weights"], f"WEIGHTS = {flat}"]
+        statements += "\nWEIGHTS = _nested(WEIGHTS)"
+    return [*(helpers[name] for name in _used_helpers(helpers, names_in(statements))), statements]
 
 
 def _functions(scope: FileScope, printer: type[Printer]) -> list[str]:

@@ -8,10 +8,11 @@ from typing import Any
 
 from jax.extend.core import Var, jaxprs_in_params
 
+from jaxtrans.frontend.marks import recomputed_for_mending
 from jaxtrans.frontend.names.assignments import Site, name_values
 from jaxtrans.frontend.names.routines import span_at
 from jaxtrans.frontend.names.stacks import Frame, Owner, Stacks, owner_of
-from jaxtrans.frontend.version import is_pmap
+from jaxtrans.frontend.version import is_pmap, opened
 from jaxtrans.ir.nodes import CallSite, Span
 
 SPARSE_SCOPE = "jaxtrans.sparse"
@@ -82,6 +83,11 @@ class Sources:
                 backward = False
             is_sparse |= entry.name == SPARSE_SCOPE
         frame, tangents, called = self._stacks.innermost(eqn)
+        if eqn.params.get("policy") is recomputed_for_mending:
+            # `jaxtrans.jit` is lowered without the name stack of its call, which would tell of the derivatives.
+            backward |= eqn.params["differentiated"]
+            has_lost_its_signature = opened(eqn.params["jaxpr"]).debug_info.arg_names is None
+            tangents = max(tangents, int(has_lost_its_signature))
         calls = (called,) if called and not context.anonymous else ()
         return Site(eqn, frame, derivatives, backward, context.tangents + tangents, calls, is_sparse)
 

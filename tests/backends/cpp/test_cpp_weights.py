@@ -68,7 +68,7 @@ def test_a_c_program_gets_a_status_for_a_bad_file(tmp_path):
     good = (tmp_path / "whole.weights").read_bytes()
     files = {
         "missing": [b"", good[:8], PARAMS["w"].tobytes(), b"\xff" * 8 + good[8:]],
-        "truncated": [good[:9], good[:100], good[:-1], good.replace(b'offsets":[135200', b'offsets":[935200')],
+        "truncated": [good[:9], good[:100], good[:-1], good.replace(b'offsets":[0,', b'offsets":[4,')],
         "no F32[130] called PARAMS/b": [good.replace(b"PARAMS/b", b"PARAMS/c")],
         "no F32[130,130] called PARAMS/v": [good.replace(b"PARAMS/v", b"PARAMS/u")],
     }

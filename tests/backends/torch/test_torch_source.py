@@ -16,8 +16,9 @@ def test_it_reads_like_pytorch():
         return jax.nn.softmax(jax.lax.conv(images, kernel, (1, 1), "SAME")), jnp.linalg.solve(a, jax.nn.gelu(a))
 
     source = jaxtrans.transpile(f, normal(1, 2, 5, 5), normal(2, 2, 3, 3), normal(2, 2), target="torch").source
-    assert all(name in source for name in ("torch.softmax(", "F.conv2d(", "torch.linalg.solve", "F.gelu("))
+    assert all(name in source for name in ("torch.softmax(", "F.conv2d", "torch.linalg.solve", "F.gelu("))
     assert {line.split()[1].partition(".")[0] for line in source.splitlines() if line.startswith("import ")} == {
+        "functools",
         "numpy",
         "torch",
     }
