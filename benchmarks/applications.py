@@ -208,7 +208,8 @@ def main():
             f"| {workspace_bytes(function, args) / 1e6:.2f} | {temporaries / 1e6:.2f} |",
             flush=True,
         )
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x")
+    mean, median = statistics.geometric_mean(ratios), statistics.median(ratios)
+    print(f"geometric mean {mean:.2f}x, median {median:.2f}x, worst {min(ratios):.2f}x")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from support.docs import blocks, run_readme
 
 import jaxtrans
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def keeping(functions):
