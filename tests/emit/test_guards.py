@@ -156,3 +156,9 @@ def test_guards_work_under_torch_transformations(wrapper):
     message = "index" if wrapper == "compiled vmap" else "i holds an integer that is no"
     with pytest.raises((ValueError, IndexError, RuntimeError), match=f"(?i){message}"):
         f(tree, torch.full(shape, 2**32 + 1))
+
+
+def test_a_python_number_passes_through_custom_vjp():
+    """JAX hands it on as a number that has a dtype, but no shape."""
+    function = standalone(lambda x, n: x * x * n, 1.0, 1, target="python", custom_vjp=True)
+    assert function(3.0, 2) == 18 and jax.grad(function)(3.0, 2) == 12

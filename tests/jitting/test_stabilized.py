@@ -77,7 +77,7 @@ def test_inside_numpyros_nuts():
     def potential(x):
         return jnp.sum(jnp.where(x > 5, jnp.sqrt(x - 5) ** 3, 0) + (x - 3) ** 2 * 2)
 
-    assert samples(potential).std() == 0, "every step is rejected"
+    assert np.ptp(samples(potential)) == 0, "every step is rejected"
     mended = samples(jaxtrans.jit(potential, stabilize=True))
     assert abs(mended.mean() - 3) < 0.15 and abs(mended.std() - 0.5) < 0.1
 

@@ -200,7 +200,7 @@ from unittest import mock
 from jaxtrans_cpp.building import toolchain
 from mpi4py import MPI
 
-toolchain._compile = mock.Mock(wraps=toolchain._compile)
+toolchain._objects = mock.Mock(wraps=toolchain._objects)
 world = MPI.COMM_WORLD
 pair = world.Split(world.rank // 2)
 f = jax.pmap(lambda x: x + jax.lax.psum(equinox.error_if(x, x[0] < 0, "negative"), "i"), "i")
@@ -210,7 +210,7 @@ for target in ("python", "numpy", "cpp"):
     with pytest.raises(RuntimeError, match="needs 2 MPI ranks"):
         program(own)
     np.testing.assert_array_equal(program(own, comm=pair), own + (1 if world.rank < 2 else 5))
-assert world.allreduce(toolchain._compile.call_count) == 1
+assert world.allreduce(toolchain._objects.call_count) == 1
 print("all agree", flush=True)
 world.Barrier()
 program(own - 1, comm=pair)

@@ -5,7 +5,7 @@ import numpy as np
 
 def _checked(name, x, dtype, shape):
     """`x` as an array of this dtype, if it has this shape and is at most rounded."""
-    is_array = isinstance(getattr(x, "dtype", None), np.dtype)
+    is_array = hasattr(x, "shape") and isinstance(x.dtype, np.dtype)
     array = x if is_array else np.asarray(x, dtype if type(x) is int else None)
     if array.shape != shape:
         raise ValueError(f"{name} has the shape {array.shape}, not {shape}")
