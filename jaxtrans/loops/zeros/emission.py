@@ -17,8 +17,8 @@ from jaxtrans.loops.zeros.tracking import Tracker, is_whole
 
 # A loop with less work for each value that it reads or writes is not worth copying those into columns first.
 _LEAST_WORK_PER_COLUMN = 4
-# Four float64s fill a vector, but scalar code has more ports and needs no masks.
-_LANE_GAIN = 2.5
+# Four float64s fill a vector. Scalar code has more ports, but loses that once it outgrows the instruction cache.
+_LANE_GAIN = 4
 
 
 class Emitter:
@@ -153,10 +153,14 @@ class Emitter:
                 self._scalar(number)
         given = self._given(roots, inside)
         reads = self._reads(given, count, by_columns)
-        params = {number: Value(Type((), terms[number].dtype)) for number in given}
+        reads = _with_wide_masks(reads, max((terms[x].dtype for x in (*roots, *inside)), key=lambda dtype: dtype.bits))
+        params = {number: Value(Type((), array.dtype)) for number, (array, _, _) in zip(given, reads)}
 
         def body(*_: Value) -> list[Value]:
-            values = dict(params)
+            values = {
+                number: param if param.dtype is terms[number].dtype else self._b.elementwise("ne", param, 0)
+                for number, param in params.items()
+            }
             for number in inside:
                 values[number] = self._emit(
                     terms[number], [values.get(x) or self._scalars[x] for x in terms[number].operands]
@@ -242,6 +246,13 @@ class Emitter:
         self.cost += flat.size / 2
         narrowest = dtype_of("int16") if source.shape[0] in range(1 << 15) else I32
         return b.reshape(b.take(source, [Constant(positions, narrowest)], a.Take(0, "inside")), elements.shape)
+
+
+def _with_wide_masks(reads: Sequence[tuple[Value, int, int]], widest: DType) -> list[tuple[Value, int, int]]:
+    """A vector holds as many lanes as the narrowest type has room for, and a short loop cannot fill one of bools."""
+    masks = dict.fromkeys(x for x, _, _ in reads if isinstance(x, Constant) and x.dtype.kind == "bool")
+    wide: dict[Value, Value] = {mask: Constant(mask.array.astype(widest.numpy), widest) for mask in masks}
+    return [(wide.get(array, array), first, step) for array, first, step in reads]
 
 
 def _in_first_order(numbers: Array) -> list[int]:
