@@ -1,5 +1,6 @@
 """The backend's entry points."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -31,6 +32,10 @@ class CppBackend(Backend):
     suffix = ".cpp"
     language = "cpp"
     flat_ops = 300
+    loop_target: ClassVar[loops.Target] = loops.Target(
+        runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True
+    )
+    """Before the options are applied."""
     default_options: ClassVar[Mapping[str, object]] = {
         "drop_zeros": False,
         "threads": True,
@@ -54,9 +59,7 @@ class CppBackend(Backend):
                 f"the option column_major cannot be combined with {self._solver}, which has its own layout"
             )
         tuning = {key: settings[key] for key in ("drop_zeros", "threads", "stack_bytes")}
-        self._target = loops.Target(
-            runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True, **tuning
-        )
+        self._target = dataclasses.replace(self.loop_target, **tuning)
         self._source = functools.cache(self._write)
 
     def stores_weights(self, sizes: Sequence[int]) -> bool:

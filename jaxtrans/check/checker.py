@@ -140,10 +140,7 @@ class Checker:
         self._program, self._run, self._tolerance = emitted.program, run, tolerance
         self._result_tree = emitted.lowered.signature.result
         self._is_jax = emitted.backend.traces_jax
-        self._edited, self._allows_repairs = (
-            edited,
-            edited or bool(emitted.program.rewrites) or emitted.program.is_sparse,
-        )
+        self._edited, self._allows_repairs = edited, edited or bool(emitted.program.rewrites)
         self._judge = Judge(emitted.program, edited=edited)
         self._reference = Reference(emitted.program, None if self._is_jax else emitted.build_alike)
         self._subject = "the program as your passes rewrote it" if self._program.has_user_passes else "JAX"

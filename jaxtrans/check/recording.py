@@ -55,10 +55,7 @@ def record(program: Transformed) -> Example | None:
         is_large = sum(result.size for result in results) > _MOST_WHOLE_ELEMENTS
         samples = [_sample(result, arguments) if is_large else ... for result in results]
         comparisons = [Comparison("", y[sample], y[sample], Tolerance()) for y, sample in zip(results, samples)]
-        allowances = [
-            each.allowance(each.want, allows_repairs=bool(program.rewrites) or program.is_sparse)
-            for each in comparisons
-        ]
+        allowances = [each.allowance(each.want, allows_repairs=bool(program.rewrites)) for each in comparisons]
         for moved in runner.disturbed_runs(given.arrays, 2 * limit):
             sampled = zip(comparisons, moved, samples)
             spreads = (each.allowance(result[sample], allows_repairs=False) for each, result, sample in sampled)

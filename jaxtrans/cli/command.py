@@ -67,7 +67,7 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
             return ExitCode.FINE
         if options.show:
             with traced.settings.applied():
-                terminal.set_result(_loops(program, backend, every_pass=options.show == "passes"), "text")
+                terminal.set_result(_loops(program, backend, options.show), "text")
             return ExitCode.FINE
         if options.find_nan:
             return debugging.find_nan(subject, program, terminal)
@@ -83,21 +83,25 @@ def _donated(traced: Trace, chosen: Sequence[str]) -> list[int]:
     return traced.arguments.donated(positions_of(chosen, parameters, "--donate"), ())
 
 
-def _loops(program: Transformed, backend: Backend, every_pass: bool) -> str:
-    """The loop nests that the backend asks for; with `every_pass`, also after each pass that changes them."""
+def _loops(program: Transformed, backend: Backend, shown: str) -> str:
+    """The loop nests that the backend asks for, those after each pass that changes them, or their schedule."""
     from jaxtrans.loops import compiler, printer
+    from jaxtrans.loops.tiles.schedule import show_schedule
 
-    texts: dict[str, str] = {}
-
-    def note(stage: compiler.Stage) -> None:
-        if every_pass or stage.name == compiler.LAST_STAGE:
-            texts.setdefault(printer.show(stage.procedure), f"# after {stage.name}\n" * every_pass)
-
-    with compiler.observing(note):
+    stages: list[compiler.Stage] = []
+    with compiler.observing(stages.append):
         emit(program, backend)
-    if not texts:
+    if not stages:
         raise TranspileError("this target prints array operations, and makes no loops; try --target cpp")
-    return "\n".join(title + text for text, title in texts.items())
+    if shown == "schedule":
+        return show_schedule(stages[-1].schedule)
+    titles: dict[str, str] = {}
+    for each in stages:
+        if shown == "passes":
+            titles.setdefault(printer.show(each.procedure), f"# after {each.name}\n")
+        elif each.name == compiler.LAST_STAGE:
+            titles[printer.show(each.procedure)] = ""
+    return "\n".join(title + text for text, title in titles.items())
 
 
 def _use_cpu_devices(count: int) -> None:
@@ -109,7 +113,7 @@ def _use_cpu_devices(count: int) -> None:
 
 def _target_for(options: Namespace) -> str:
     """python, unless loops are asked for or the output is named like another target's file."""
-    if options.show in ("loops", "passes"):
+    if options.show in ("loops", "passes", "schedule"):
         return "cpp"
     output = options.output
     is_file = output and Path(output).suffix not in ("", ".py") and not Path(output).is_dir()

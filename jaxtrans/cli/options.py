@@ -96,7 +96,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--bench", action="store_true", help="time the result beside jax.jit")
 
     add = parser.add_argument_group("instead of emitting").add_mutually_exclusive_group().add_argument
-    add("--show", choices=["jaxpr", "ir", "loops", "passes"], help="print a stage; passes: loops after each pass")
+    add(
+        "--show",
+        choices=["jaxpr", "ir", "loops", "passes", "schedule"],
+        help="print a stage; passes: loops after each pass",
+    )
     add("--verify", metavar="EDITED", help="compare an edited file with the function")
     add("--find-nan", action="store_true", help="find the first operation whose NaN or inf reaches a result")
     add(

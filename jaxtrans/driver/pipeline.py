@@ -22,7 +22,7 @@ from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.legalize.repeats import stack_lists
 from jaxtrans.passes.donation import with_aliases
-from jaxtrans.passes.structure import Wishes, recover_structure
+from jaxtrans.passes.structure import Capabilities, recover_structure
 from jaxtrans.simplify.hoist import hoist_invariants
 from jaxtrans.simplify.simplifier import MaskKeeper, Simplifier
 from jaxtrans.spmd.job import join_job
@@ -51,11 +51,6 @@ class Transformed:
     """For a backend that `lifts_weights`: the function that takes them."""
     is_stabilized: bool = False
     """Whether `stabilize` was asked for, even if it changed nothing. A derivative may still need it."""
-
-    @property
-    def is_sparse(self) -> bool:
-        """Whether it holds a sparse derivative, whose entries may be finite where a zero times inf is not."""
-        return any(op.span and op.span.is_sparse for op in self.module.walk())
 
     @property
     def argument_types(self) -> list[Type]:
@@ -209,19 +204,15 @@ def emit(program: Transformed, backend: Backend) -> Emitted:
 
 def _lowered(program: Transformed, backend: Backend) -> Module:
     # A compiler has to see all of a sparse derivative to leave out its zeros.
-    if not program.structure or (backend.flat_ops and program.is_sparse):
+    is_sparse = any(op.name == "unsigned_zeros" for op in program.module.walk())
+    if not program.structure or (backend.flat_ops and is_sparse):
         return legalize(program.module, backend)
-    is_current = backend.interface_version >= 2
     # Once work is inside a function, it can no longer leave the loop around the call.
-    flat = program.module if backend.traces_jax or not is_current else hoist_invariants(program.module)
-    module = recover_structure(flat, Wishes(backend.supports, backend.flat_ops, is_current))
-    if not (is_current and all(backend.supports(op) for op in module.walk() if op.name == "repeat")):
+    flat = program.module if backend.traces_jax else hoist_invariants(program.module)
+    module = recover_structure(flat, Capabilities(backend.supports, backend.flat_ops))
+    if not all(backend.supports(op) for op in module.walk() if op.name == "repeat"):
         module = stack_lists(module, float64=False)
-    try:
-        return legalize(module, backend)
-    except UnsupportedError:
-        # The backend may lack loops, or what they index with.
-        return legalize(program.module, backend)
+    return legalize(module, backend)
 
 
 def _apply(user_pass: Pass, module: Module) -> Module:

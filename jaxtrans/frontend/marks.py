@@ -1,7 +1,7 @@
-"""How `jaxtrans.jit` marks a call in a jaxpr.
+"""The marks that jaxtrans leaves in a jaxpr, to find them again when it translates that.
 
-The call is JAX's own `jit` equation, and the mark is its name. JAX passes that name on to every derivative, batched
-version and other transformation that it makes of the call.
+A call of `jaxtrans.jit` is JAX's own `jit` equation, and the mark is its name. JAX passes that name on to every
+derivative, batched version and other transformation that it makes of the call.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,9 @@ from typing import Any
 from jax.extend.core import subjaxprs
 
 from jaxtrans.frontend import version
+
+UNSIGNED_ZEROS = "jaxtrans.unsigned_zeros"
+"""A value that `checkpoint_name` gives this name passes through the op `unsigned_zeros`."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from jaxtrans.frontend import version
 from jaxtrans.frontend.names.closures import ClosedOver, Found
 from jaxtrans.frontend.names.programs import leaf_name
-from jaxtrans.ir import Builder, Type, Value, Weight
+from jaxtrans.ir import Builder, Type, Value, Weight, dims
 from jaxtrans.weights_file import aligned_bytes
 
 # An array with no name that is larger than this is taken for a model's, and not for a literal in the function.
@@ -106,7 +106,7 @@ def _word(key: object) -> str | int:
 
 def _unchanging(array: Any, type_: Type) -> NDArray[Any]:
     """A JAX array never changes, so it is shared. Another is copied, to where JAX can read it in place."""
-    shared = np.asarray(array).reshape(tuple(map(int, map(str, type_.shape))))
+    shared = np.asarray(array).reshape(tuple(map(dims.fixed, type_.shape)))
     if isinstance(array, jax.Array) and shared.dtype == type_.dtype.numpy:
         return shared
     copy = aligned_bytes(shared.size * type_.dtype.numpy.itemsize).view(type_.dtype.numpy).reshape(shared.shape)

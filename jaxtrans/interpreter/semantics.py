@@ -304,6 +304,7 @@ RULES: dict[str, Rule] = {
     "svd": _svd,
     "lu_pivots_to_permutation": lambda node, pivots: lax.linalg.lu_pivots_to_permutation(pivots, node.attrs.size),
     "library": _library,
+    "unsigned_zeros": lambda node, x: x,
     "optimization_barrier": lambda node, *inputs: lax.optimization_barrier(inputs),
     "check": _check,
     "guard": _check,

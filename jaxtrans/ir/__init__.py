@@ -1,7 +1,7 @@
 """The typed intermediate representation that passes rewrite and backends read. It does not import JAX."""
 
 from jaxtrans.ir import attrs, dims, sizes
-from jaxtrans.ir.builder import Builder, rewrite, taken_shape
+from jaxtrans.ir.builder import Builder, rewrite
 from jaxtrans.ir.dims import Dim
 from jaxtrans.ir.nodes import (
     Checkpoint,
@@ -22,6 +22,7 @@ from jaxtrans.ir.nodes import (
 from jaxtrans.ir.ops import MPI_OPS, OPS, REDUCTIONS
 from jaxtrans.ir.printer import show
 from jaxtrans.ir.ranks import Ranks
+from jaxtrans.ir.shapes import taken_shape
 from jaxtrans.ir.signature import Parameter, Signature, Tree, leaf_paths, map_tree
 from jaxtrans.ir.types import DType, Shape, Type, broadcast_shapes, dtype_of
 from jaxtrans.ir.verifier import verify

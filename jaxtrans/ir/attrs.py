@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from jaxtrans.ir.dims import Dim
 
@@ -340,31 +340,44 @@ class Repeat:
         return [values[start : start + self.length] for start in range(self.carries, len(values), self.length)]
 
 
+class LanePlace(NamedTuple):
+    """Where the lanes of one scalar lie."""
+
+    array: int
+    """The number of an input or an output."""
+    first: int
+    step: int
+
+
 @dataclass(frozen=True, slots=True)
 class Lanes:
-    """`lanes(*arrays)` runs its region, from scalars to scalars, once for each lane.
-
-    A place is the number of an input or an output, and the flat position of the first lane in it and the step to the
-    next. The places of the results cover the outputs.
-    """
+    """`lanes(*arrays)` runs its region, from scalars to scalars, once for each lane. The `writes` cover the outputs."""
 
     count: int
-    reads: tuple[tuple[int, int, int], ...]
-    writes: tuple[tuple[int, int, int], ...]
+    reads: tuple[LanePlace, ...]
+    writes: tuple[LanePlace, ...]
+
+
+class TileWindow(NamedTuple):
+    """The part of an array that a tile reads."""
+
+    axis: int
+    scale: int
+    """The elements along the axis for each one of the range."""
+    offset: int
 
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
     """`tiles(*arrays)` cuts a range of `length` into tiles of `size`, and runs its region on a window of each array.
 
-    A window is given by its axis, the elements along that for each one of the range, and its offset. An output is cut
-    in the same way, or with None stacks the results of all tiles. A last tile that would be shorter starts
-    earlier, and the region's first parameter says by how much.
+    An output is cut along the axis in `writes`, or with None stacks the results of all tiles. A last tile that would be
+    shorter starts earlier, and the region's first parameter says by how much.
     """
 
     length: int
     size: int
-    reads: tuple[tuple[int, int, int], ...]
+    reads: tuple[TileWindow, ...]
     writes: tuple[int | None, ...]
 
 

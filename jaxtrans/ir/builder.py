@@ -10,7 +10,8 @@ from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import Dim
 from jaxtrans.ir.nodes import Constant, Module, Op, Region, Span, Value
 from jaxtrans.ir.ops import COMPARISONS
-from jaxtrans.ir.types import BOOL, DType, Shape, Type, broadcast_shapes
+from jaxtrans.ir.shapes import replaced, taken_shape
+from jaxtrans.ir.types import BOOL, DType, Type, broadcast_shapes
 
 Rule: TypeAlias = Callable[["Builder", Op[Any]], Sequence[Value] | None]
 """Given an op whose inputs and regions are rewritten: the values that replace its outputs, or None to keep it."""
@@ -151,16 +152,6 @@ class Builder:
     def take(self, x: Value, indices: Sequence[Value], attrs: a.Take) -> Value:
         """The `take` op."""
         return self.op("take", [x, *indices], Type(taken_shape(x, indices, attrs.axis), x.dtype), attrs)
-
-
-def replaced(shape: Shape, axis: int, dim: Dim) -> Shape:
-    """`shape` with another dimension at `axis`."""
-    return (*shape[:axis], dim, *shape[axis + 1 :])
-
-
-def taken_shape(x: Value, indices: Sequence[Value], axis: int) -> Shape:
-    """The shape of what `take` reads and `put` writes."""
-    return x.shape[:axis] + broadcast_shapes(index.shape for index in indices) + x.shape[axis + len(indices) :]
 
 
 def rewrite(module: Module, rule: Rule | None, builder: Callable[[], Builder] = Builder) -> Module:

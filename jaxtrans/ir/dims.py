@@ -209,3 +209,10 @@ def typical(size: Dim) -> int:
     guess = substitute(size, dict.fromkeys(variables(size), TYPICAL_SIZE))
     assert isinstance(guess, int)
     return guess
+
+
+def fixed(size: Dim) -> int:
+    """`size`, where the caller knows it not to be symbolic."""
+    if not isinstance(size, int):
+        raise ValueError(f"the size {size} is symbolic")
+    return size

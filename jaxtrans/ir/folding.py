@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.moves import moved
 from jaxtrans.ir.nodes import Constant, Op
 
@@ -48,7 +49,7 @@ def fold_constants(op: Op[Any], limit: int = _LARGEST_FOLDED) -> Constant | None
     arrays = [value.array for value in op.inputs if isinstance(value, Constant)]
     if not any(value.dtype.is_inexact for value in (*op.inputs, op.output)):
         limit = max(limit, sum(array.size for array in arrays))
-    if op.output.type.size not in range(limit + 1):
+    if fixed(op.output.type.size) > limit:
         return None
     with np.errstate(all="ignore"):
         if op.name in _ELEMENTWISE:

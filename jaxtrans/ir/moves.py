@@ -7,21 +7,21 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir.nodes import Op
+from jaxtrans.ir.dims import fixed
+from jaxtrans.ir.nodes import Op, Value
+from jaxtrans.ir.ops import data_positions, index_inputs
 
 Array: TypeAlias = NDArray[Any]
 
-INDEXED = {"take": 1, "dynamic_slice": 1, "put": 2, "update_slice": 2}
-"""How many of the inputs hold elements. The others are indices."""
-
 
 def moved(op: Op[Any], arrays: Sequence[Array], fill: complex) -> Array:
-    """The output of one of `MOVES` on static shapes. A read that is out of range gives `fill`."""
-    if op.name not in INDEXED:
+    """The output of one of `RUN_IN_NUMPY` on static shapes. A read that is out of range gives `fill`."""
+    if op.name in _LAYOUTS:
         return np.asarray(_LAYOUTS[op.name](op, *arrays))
-    x, positions = arrays[0], places(op, arrays[INDEXED[op.name] :])
+    data_count = len(data_positions(op))
+    x, positions = arrays[0], places(op, arrays[data_count:])
     is_inside = positions >= 0
-    if op.name in ("take", "dynamic_slice"):
+    if data_count == 1:
         result = np.full(positions.shape, fill, x.dtype)
         result[is_inside] = x.flat[positions[is_inside]]
         return result
@@ -31,11 +31,11 @@ def moved(op: Op[Any], arrays: Sequence[Array], fill: complex) -> Array:
 
 
 def places(op: Op[Any], indices: Sequence[Array]) -> Array:
-    """The flat positions in its operand that one of `INDEXED` reads or writes; -1 for those that it drops.
+    """The flat positions in its operand that an op with indices reads or writes; -1 for those that it drops.
 
     The work follows their number, and not the operand's size.
     """
-    return np.asarray((_taken_places if op.name in ("take", "put") else _window_places)(op, indices))
+    return np.asarray(_PLACES[op.name](op, indices))
 
 
 def _taken_places(op: Op[Any], indices: Sequence[Array]) -> Array:
@@ -68,12 +68,12 @@ def _window_places(op: Op[Any], indices: Sequence[Array]) -> Array:
 
 def writes_each_place_once(op: Op[Any]) -> bool:
     """Whether that is certain of a `put` or an `update_slice`. Distinct indices may clip or wrap to one place."""
-    return not any(index.shape for index in op.inputs[2:])
+    return not any(index.shape for index in index_inputs(op))
 
 
-def static_shape(value: Any) -> tuple[int, ...]:
+def static_shape(value: Value) -> tuple[int, ...]:
     """That of a value without symbolic sizes."""
-    return tuple(map(int, value.shape))
+    return tuple(map(fixed, value.shape))
 
 
 def _wrapped(index: Array, size: int, wrap: bool) -> Array:
@@ -99,4 +99,6 @@ _LAYOUTS: dict[str, Any] = {
     "stack": lambda op, *parts: np.stack(parts, op.attrs.axis),
     "pad": _pad,
 }
-MOVES = frozenset([*_LAYOUTS, *INDEXED])
+_PLACES = {"take": _taken_places, "put": _taken_places, "dynamic_slice": _window_places, "update_slice": _window_places}
+RUN_IN_NUMPY = frozenset([*_LAYOUTS, *_PLACES])
+"""The ops that `moved` takes. Their indices, if any, come after their data."""

@@ -56,8 +56,6 @@ class Span:
     """Whether the op belongs to the backward pass of that expression."""
     stack: tuple[CallSite, ...] = field(default=(), compare=False, repr=False)
     """The calls that led to the op, from the outermost within its function."""
-    is_sparse: bool = field(default=False, compare=False, repr=False)
-    """Whether the op is part of a sparse derivative, where a product with a known zero is zero."""
     is_forward_mode: bool = field(default=False, compare=False, repr=False)
     """Whether the op was traced under `jvp` or `linearize`, so that it may compute a tangent."""
 

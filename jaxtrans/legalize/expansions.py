@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrans.ir import Builder, Constant, DType, Op, Type, Value, dtype_of
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import F32, I32
 
 # Their results depend on the format itself.
@@ -71,6 +71,7 @@ EXPANSIONS: dict[str, Callable[[Builder, Op[Any]], Sequence[Value] | None]] = {
     "scan": _scan,
     "parallel_for": lambda b, op: b.emit("scan", op.inputs, [x.type for x in op.outputs], op.attrs, op.regions),
     "sharding_constraint": lambda b, op: op.inputs,
+    "unsigned_zeros": lambda b, op: op.inputs,
     "stack": _stack,
     "eye": _eye,
     "stop_gradient": lambda b, op: op.inputs,

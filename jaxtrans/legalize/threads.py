@@ -1,21 +1,15 @@
 """Decides which `parallel_for` loops are worth threads."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtrans.ir import OPS, Builder, Constant, Function, Module, Op, Region, Shape, Type, Value
+from jaxtrans.ir import OPS, Builder, Function, Module, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.ops import VIEWS
+from jaxtrans.ir.work import regions_run, runs, work
 from jaxtrans.legalize.expansions import EXPANSIONS
 from jaxtrans.spmd.meshes import reaches
-
-# Guesses for what only a run can tell.
-_TYPICAL_SIZE = 1000
-_TYPICAL_REPEATS = 100
-
-_VIEWS = ("reshape", "transpose", "broadcast", "slice", "rev", "empty")
-_SORT_PASSES = 16
 
 
 @dataclass(frozen=True)
@@ -24,7 +18,7 @@ class Cost:
 
     ops: int = 0
     work: int = 0
-    """In operations on one element."""
+    """In simple operations on one element, such as additions."""
 
 
 def plan_threads(module: Module, is_worth_threads: Callable[[Cost], bool]) -> Module:
@@ -78,32 +72,15 @@ def _all_at_once(b: Builder, op: Op[a.Scan]) -> list[Value]:
 
 
 def _cost(module: Module, region: Region) -> Cost:
-    ops = work = 0
+    return Cost(_op_count(module, region), round(sum(work(op, module) for op in region.ops)))
+
+
+def _op_count(module: Module, region: Region) -> int:
+    """How many ops run that do more than make a view."""
+    count = 0
     for op in region.ops:
-        if op.name in ("call", "cond", "while", "for", "scan"):
-            for inner in op.regions or [module.callee(op).body]:
-                cost, repeats = _cost(module, inner), _repeats(op)
-                ops, work = ops + repeats * cost.ops, work + repeats * cost.work
-        elif op.name not in _VIEWS:
-            ops, work = ops + 1, work + _work(op)
-    return Cost(ops, work)
-
-
-def _repeats(op: Op[Any]) -> int:
-    if op.name == "for" and isinstance(start := op.inputs[0], Constant) and isinstance(stop := op.inputs[1], Constant):
-        return max(int(stop.array) - int(start.array), 0)
-    return 1 if op.name in ("call", "cond") else _TYPICAL_REPEATS
-
-
-def _work(op: Op[Any]) -> int:
-    if op.name in ("put", "update_slice"):
-        return _size(op.inputs[1].shape)
-    values = op.outputs if op.name in ("take", "dynamic_slice", "gather") else op.inputs + op.outputs
-    size = max((_size(value.shape) for value in values), default=1)
-    if op.name == "dot":
-        return _size(op.output.shape) * _size(tuple(op.inputs[0].shape[axis] for axis in op.attrs.lhs_contracting))
-    return size * (_SORT_PASSES if op.name in ("sort", "fft") else 1)
-
-
-def _size(shape: Shape) -> int:
-    return math.prod(dim if isinstance(dim, int) else _TYPICAL_SIZE for dim in shape)
+        if inside := regions_run(op, module):
+            count += runs(op) * sum(_op_count(module, inner) for inner in inside)
+        elif op.name not in VIEWS:
+            count += 1
+    return count

@@ -10,6 +10,7 @@ An index is a `jaxtrans.ir.Dim` whose factors are `Variable`s and the names in `
 from jaxtrans.ir.dims import typical
 from jaxtrans.loops.compiler import lower, supports, symbolic_sizes
 from jaxtrans.loops.indices import axes_of
+from jaxtrans.loops.machine import Machine
 from jaxtrans.loops.nodes import (
     INDEX,
     SCRATCH,
@@ -42,7 +43,7 @@ from jaxtrans.loops.nodes import (
     Variable,
     While,
 )
-from jaxtrans.loops.target import Target
+from jaxtrans.loops.target import Target, Tiling
 from jaxtrans.loops.traverse import accumulations, can_fail, operands, parts, reads, walk, writes
 
 __all__ = [
@@ -66,6 +67,7 @@ __all__ = [
     "Let",
     "Literal",
     "Load",
+    "Machine",
     "Pointer",
     "Position",
     "Print",
@@ -75,6 +77,7 @@ __all__ = [
     "Store",
     "Swap",
     "Target",
+    "Tiling",
     "Variable",
     "While",
     "accumulations",

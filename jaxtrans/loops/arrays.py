@@ -10,17 +10,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import numpy as np
 
 from jaxtrans.ir import Dim, DType, Shape, Span, dims
-from jaxtrans.loops import machine
+from jaxtrans.ir.shapes import axis_groups
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import Index, dot, pick, row_major
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Buffer, Expression
 from jaxtrans.loops.writer import Writer
 
 
 def is_small(shape: Shape) -> bool:
     """Whether an array is best taken apart into scalars."""
-    sizes = [size for size in shape if isinstance(size, int) and size < machine.VECTOR_LANES]
-    return len(sizes) == len(shape) and math.prod(sizes) <= machine.MOST_SCALARS
+    sizes = [size for size in shape if isinstance(size, int) and size < current_machine().vector_lanes]
+    return len(sizes) == len(shape) and math.prod(sizes) <= current_machine().most_scalars
 
 
 def every_index(shape: Shape) -> Iterator[Index]:
@@ -290,19 +291,3 @@ def reshaped(array: Array, shape: Shape, name: str) -> Array:
     if is_small(array.shape):
         return from_elements(array.writer, shape, array.elements(), name)
     return reshaped(array.contiguous(name), shape, name)
-
-
-def axis_groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes, without those of length 1, that have as many elements in one shape as in the other."""
-
-    def ends(shape: Shape) -> dict[Dim, int]:
-        return {dims.product(shape[: axis + 1]): axis + 1 for axis, size in enumerate(shape) if size != 1}
-
-    def runs(shape: Shape, stops: list[int]) -> list[list[int]]:
-        pairs = itertools.pairwise([0, *stops[:-1], len(shape)])
-        return [[axis for axis in range(*pair) if shape[axis] != 1] for pair in pairs]
-
-    old_ends, new_ends = ends(old), ends(new)
-    shared = [size for size in old_ends if size in new_ends]
-    groups = zip(runs(old, [old_ends[size] for size in shared]), runs(new, [new_ends[size] for size in shared]))
-    return [group for group in groups if group[0]]

@@ -9,7 +9,7 @@ from jaxtrans.ir import Builder, Function, Module, Op, Region, Value, Weight
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import typical
 from jaxtrans.legalize.repeats import stack_lists
-from jaxtrans.loops import machine
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.updates import Lineage, is_large
 from jaxtrans.loops.write_backs import with_write_backs
@@ -42,8 +42,8 @@ def with_procedures(module: Module, target: Target) -> Module:
         callees = [module.callee(op) for op in ops if op.name == "call"]
         sizes[function] = len(ops) + sum(sizes[callee] for callee in callees if callee not in kept)
         values = (*function.body.params, *function.body.results)
-        is_large = any(typical(value.type.size) > machine.LARGE_ARRAY for value in values)
-        least = machine.SHARED_ARRAY_FUNCTION_OPS if is_large else machine.SHARED_FUNCTION_OPS
+        is_large = any(typical(value.type.size) > current_machine().large_array for value in values)
+        least = current_machine().shared_array_function_ops if is_large else current_machine().shared_function_ops
         if calls[function] > 1 and sizes[function] >= least:
             kept.add(function)
     return inline_calls(module, lambda function: function not in kept)

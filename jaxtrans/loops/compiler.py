@@ -1,6 +1,6 @@
 """From a module to loop nests."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -9,13 +9,13 @@ from typing import Any
 from jaxtrans.ir import Function, Module, Op, Region, Value
 from jaxtrans.ir.sizes import definitions
 from jaxtrans.legalize.threads import plan_threads
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
 from jaxtrans.loops.calls import with_procedures
 from jaxtrans.loops.costs import work
 from jaxtrans.loops.in_place import InPlace, plan_in_place
 from jaxtrans.loops.lowering import Context, Lowering
+from jaxtrans.loops.machine import tuning_for
 from jaxtrans.loops.outlining import outline_repeats
 from jaxtrans.loops.passes.cleanup import inline_values, remove_dead
 from jaxtrans.loops.passes.coalesce import coalesce
@@ -23,7 +23,7 @@ from jaxtrans.loops.passes.fusion import fuse
 from jaxtrans.loops.passes.nests import collapse, scalarize, unroll, unroll_reductions
 from jaxtrans.loops.passes.parts import leave_parts
 from jaxtrans.loops.passes.placement import place
-from jaxtrans.loops.passes.schedule import schedule
+from jaxtrans.loops.passes.schedule import schedule as mark_hints
 from jaxtrans.loops.passes.struct_of_arrays import short_loop, store_by_columns
 from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
@@ -31,7 +31,8 @@ from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.rules.control import advance
 from jaxtrans.loops.strength import reduce_strength
 from jaxtrans.loops.target import Target
-from jaxtrans.loops.tiles import in_tiles
+from jaxtrans.loops.tiles import Scheduler
+from jaxtrans.loops.tiles.schedule import TiledLoop
 from jaxtrans.loops.traverse import buffers_of, can_fail, walk
 from jaxtrans.loops.write_backs import with_write_backs
 from jaxtrans.loops.writer import Writer
@@ -49,6 +50,8 @@ class Stage:
     procedure: n.Procedure
     has_scopes: bool = True
     """Whether each buffer has one `Allocate`, around all its uses."""
+    schedule: Sequence[TiledLoop] = ()
+    """That of the whole program, in the last stage."""
 
 
 LAST_STAGE = "placement"
@@ -67,24 +70,29 @@ def observing(observer: Callable[[Stage], object]) -> Iterator[None]:
 
 def supports(op: Op[Any], target: Target = _PLAIN) -> bool:
     """Whether `lower` takes `op`. It takes every elementwise op, so a backend also asks whether it can print one."""
-    return op.name in RULES and RULES[op.name].accepts(op, target)
+    with tuning_for(target.machine):
+        return op.name in RULES and RULES[op.name].accepts(op, target)
 
 
 def lower(module: Module, target: Target = _PLAIN) -> n.Program:
     """The loop nests for a module of supported ops."""
+    with tuning_for(target.machine):
+        return _lower(module, target)
+
+
+def _lower(module: Module, target: Target) -> n.Program:
     module = hoist_invariants(
-        plan_threads(with_procedures(module, target), lambda shard: shard.work >= machine.SHARD_WORK)
+        plan_threads(with_procedures(module, target), lambda shard: shard.work >= target.machine.shard_work)
     )
     module = reduce_strength(without_known_zeros(module, target.drop_zeros))
     if target.in_place:
         module = with_write_backs(module)
-        module = in_tiles(module, target, plan_in_place(module).sparse_updates)
-    else:
-        module = in_tiles(module, target)
+    scheduler = Scheduler(target, plan_in_place(module).sparse_updates if target.in_place else ())
+    module = scheduler.in_tiles(module)
     context = Context(target, RULES, Writer(target), plan_in_place(module) if target.in_place else InPlace())
     for key, function in module.functions.items():
-        context.procedures[key] = _procedure(context, function, is_main=False)
-    main, outlined = outline_repeats(_procedure(context, module.main, is_main=True), context.writer)
+        context.procedures[key] = _procedure(context, function, scheduler.schedule, is_main=False)
+    main, outlined = outline_repeats(_procedure(context, module.main, scheduler.schedule, is_main=True), context.writer)
     used, statements = {main}, list(walk(main.body))
     for statement in statements:
         if isinstance(statement, n.Call) and isinstance(statement.callee, n.Procedure) and statement.callee not in used:
@@ -100,7 +108,7 @@ def symbolic_sizes(module: Module) -> tuple[str, ...]:
     return tuple(definition.name for definition in definitions([value.type for value in module.main.body.params]))
 
 
-def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedure:
+def _procedure(context: Context, function: Function, schedule: Sequence[TiledLoop], is_main: bool) -> n.Procedure:
     writer, target, region = context.writer, context.target, function.body
     writer.short_loop = short_loop(region)
     inputs = tuple(_input(writer, value) for value in region.params)
@@ -122,7 +130,8 @@ def _procedure(context: Context, function: Function, is_main: bool) -> n.Procedu
     body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
     placed = place(body, outputs, room // (1 if is_main else 4), private_bytes, [outputs[k] for k in updates])
     needs = placed.workspace_bytes, placed.stack_bytes + deepest, work(body), can_fail(body)
-    _notify(Stage(LAST_STAGE, procedure := n.Procedure(function.name, inputs, outputs, placed.body, *needs, updates)))
+    procedure = n.Procedure(function.name, inputs, outputs, placed.body, *needs, updates)
+    _notify(Stage(LAST_STAGE, procedure, schedule=schedule))
     return procedure
 
 
@@ -147,7 +156,7 @@ def _passes(
         ("remove_dead", lambda body: remove_dead(body, outputs)),
         ("coalesce", lambda body: coalesce(body, outputs)),
         ("leave_parts", lambda body: leave_parts(body, outputs, writer)),
-        ("schedule", lambda body: schedule(body, writer, private_bytes, writer.target.threads)),
+        ("schedule", lambda body: mark_hints(body, writer, private_bytes, writer.target.threads)),
         ("inline_values", inline_values),
     ]
 

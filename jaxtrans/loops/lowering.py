@@ -11,14 +11,15 @@ from numpy.typing import NDArray
 
 from jaxtrans.ir import OPS, Constant, Op, Region, Value, Weight
 from jaxtrans.ir.dims import typical
+from jaxtrans.ir.meaning.costs import FUNCTION_COST
 from jaxtrans.ir.roles import role_name
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.in_place import InPlace
 from jaxtrans.loops.indices import dot
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.passes.parts import copy_part
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.usage import Usage, with_late_updates
@@ -129,7 +130,7 @@ class Lowering:
             return array
         array.name, array.spans = array.name or value.name, array.spans or self.writer.spans
         if is_small(array.shape):
-            if op_cost(op.name) < machine.FUNCTION_COST or typical(array.size) < machine.VECTOR_LANES // 2:
+            if op_cost(op.name) < FUNCTION_COST or typical(array.size) < current_machine().vector_lanes // 2:
                 return self.evaluated(array, name)
             result = Stored.allocate(self.writer, name, array.shape, array.dtype)
             self.writer.nest(array.shape, lambda index: result.set(index, array.at(index)))
@@ -137,16 +138,16 @@ class Lowering:
         return array.stored(name) if self._is_worth_storing(value, array) else array
 
     def _is_worth_storing(self, value: Value, array: Computed) -> bool:
-        if array.cost > machine.MOST_INLINED_COST or array.depth > machine.MOST_INLINED_DEPTH:
+        if array.cost > current_machine().most_inlined_cost or array.depth > current_machine().most_inlined_depth:
             return True
-        if value in self.usage.repeated and array.cost > (0 if array.reads else machine.RECOMPUTE_COST):
+        if value in self.usage.repeated and array.cost > (0 if array.reads else current_machine().recompute_cost):
             return True
         is_result = None in self.usage.users[value]
         # A stencil reads each element several times, and a stage that fits the cache is cheap to store.
         shifts = sum(user is not None and user.name == "slice" for user in self.usage.users[value])
-        is_cached = typical(array.size) * array.dtype.numpy.itemsize <= machine.L2_CACHE
-        uses = shifts if shifts > (2 if is_cached else machine.MOST_LAZY_TAPS) else 1
-        is_cheap = array.cost * uses <= machine.RECOMPUTE_COST and len(array.reads) <= 2
+        is_cached = typical(array.size) * array.dtype.numpy.itemsize <= current_machine().l2_cache
+        uses = shifts if shifts > (2 if is_cached else current_machine().most_lazy_taps) else 1
+        is_cheap = array.cost * uses <= current_machine().recompute_cost and len(array.reads) <= 2
         return value in self.usage.shared and (is_result or not is_cheap)
 
     def _is_swept(self, value: Value) -> bool:

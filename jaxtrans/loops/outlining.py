@@ -13,10 +13,10 @@ from dataclasses import replace
 from typing import TypeAlias, TypeGuard
 
 from jaxtrans.ir import Dim, DType, dims
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import work
 from jaxtrans.loops.indices import variables_of
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Buffer, Statement, Variable
 from jaxtrans.loops.traverse import Effects, Rewriter, accumulations, walk
 from jaxtrans.loops.writer import Writer
@@ -28,7 +28,7 @@ _PLAIN_STATEMENTS = (n.For, n.If, n.Let, n.Declare, n.Assign, n.Accumulate, n.St
 def outline_repeats(procedure: n.Procedure, writer: Writer) -> tuple[n.Procedure, list[n.Procedure]]:
     """`procedure` with calls in the place of its repeated loops, and the procedures that they call."""
     candidates = {place: s for place, s in enumerate(procedure.body) if _can_stand_alone(s)}
-    if len(candidates) < machine.LEAST_OUTLINED_REPEATS:
+    if len(candidates) < current_machine().least_outlined_repeats:
         return procedure, []
     placeholders = _Placeholders(writer)
     places_by_form: dict[Statement, list[int]] = defaultdict(list)
@@ -38,7 +38,7 @@ def outline_repeats(procedure: n.Procedure, writer: Writer) -> tuple[n.Procedure
         places_by_form[renaming.statement(loop)].append(place)
         mentioned[place] = list(renaming.replacements)
 
-    groups = [places for places in places_by_form.values() if len(places) >= machine.LEAST_OUTLINED_REPEATS]
+    groups = [places for places in places_by_form.values() if len(places) >= current_machine().least_outlined_repeats]
     if 2 * sum(map(len, groups)) > len(candidates):
         # The rest go along, so that a backend need not optimize a function of very many parameters.
         groups = list(places_by_form.values())

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any
 
 from jaxtrans.ir import Builder, Constant, Module, Op, Value, dims, rewrite
-from jaxtrans.ir.builder import taken_shape
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.moves import writes_each_place_once
-from jaxtrans.loops import machine
+from jaxtrans.ir.shapes import taken_shape
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.simplify.dead_code import remove_dead_code
 
 # A pattern is an op's name and patterns for its inputs, a number, or a name that stands for one value.
@@ -75,7 +75,9 @@ def _is_sparse(b: Builder, update: Op[Any]) -> bool:
         return False
     is_put = update.name == "put"
     size = dims.product(taken_shape(zeros, indices, update.attrs.axis) if is_put else part.shape)
-    is_few = machine.SPARSE_UPDATE * typical(size) <= typical(zeros.type.size) > machine.MOST_SCALARS
+    is_few = (
+        current_machine().sparse_update * typical(size) <= typical(zeros.type.size) > current_machine().most_scalars
+    )
     return is_few and (
         update.attrs.combine == "add" or (update.attrs.combine == "set" and writes_each_place_once(update))
     )

@@ -1,9 +1,21 @@
 """What a backend tells the loop layer about itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jaxtrans.ir import Dim
+from jaxtrans.loops.machine import Machine
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """One choice of a schedule. It has no effect unless the program has such a group, longer than `size`."""
+
+    seed: int
+    """Counts the large ops in the order in which the scheduler comes to them. The group starts at this one."""
+    group: int
+    """Counts the groups that start there."""
+    size: int
 
 
 @dataclass(frozen=True)
@@ -27,3 +39,6 @@ class Target:
     """Whether a threaded loop may have `scratch`. If not, one whose buffers outgrow the stack gets no threads."""
     in_place: bool = False
     """Whether a procedure may have `updates`. If not, donated arguments are left as they are."""
+    machine: Machine = field(default_factory=Machine)
+    schedule: Sequence[Tiling] | None = None
+    """The groups of ops that are computed tile by tile. With None, the cost model chooses them."""

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from jaxtrans.ir import Constant, Dim, Module, Op, Region, Shape, Value, dims, taken_shape
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.types import without_units
-from jaxtrans.loops import machine
 from jaxtrans.loops.indices import Index, at_most, dot, row_major
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Variable
 
 UPDATES = ("put", "update_slice")
@@ -86,7 +86,7 @@ def carries(op: Op[Any]) -> list[Carry]:
 
 def is_large(value: Value) -> bool:
     """Whether a copy of it takes long enough to matter."""
-    return typical(value.type.size) > machine.LARGE_ARRAY
+    return typical(value.type.size) > current_machine().large_array
 
 
 class Lineage:

@@ -4,8 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from jaxtrans.ir import OPS, Op, Region, Value
+from jaxtrans.ir.ops import VIEWS
+from jaxtrans.ir.shapes import factors
 
-_REARRANGES = frozenset(["reshape", "transpose", "rev", "broadcast"])
+_REARRANGES = VIEWS - {"slice"}
 
 
 def with_late_updates(region: Region) -> Region:
@@ -65,8 +67,8 @@ def _repeated_inputs(op: Op[Any]) -> list[Value]:
     if OPS[op.name].elementwise or op.name == "broadcast":
         return [value for value in op.inputs if value.type.size != op.outputs[0].type.size]
     if op.name == "dot":
-        fixed = len(op.attrs.lhs_batch) + len(op.attrs.lhs_contracting)
-        return [value for value, other in (op.inputs, op.inputs[::-1]) if len(other.shape) > fixed]
+        lhs, rhs = factors(op)
+        return [own.value for own, other in ((lhs, rhs), (rhs, lhs)) if other.free]
     if op.name == "take":
         return list(op.inputs[:1]) if any(index.shape for index in op.inputs[1:]) else []
     return list(op.inputs) if op.name in ("argmax", "argmin") else []

@@ -15,10 +15,10 @@ from jaxtrans.ir import Dim, DType, Span, Weight, dims
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.ir.types import BOOL
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.folding import as_index, fold, literal, position
 from jaxtrans.loops.indices import Index, at_most, is_below, limits, linear_form
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import INDEX, Block, Buffer, Expression, Statement, Variable
 from jaxtrans.loops.target import Target
 
@@ -43,7 +43,7 @@ class Writer:
         self._variables = itertools.count()
         self._written = 0
         # The longest inner loop that is unrolled, in the procedure that is being written.
-        self.short_loop = machine.SHORT_LOOP
+        self.short_loop = current_machine().short_loop
         # What a variable's role is, unless it is given.
         self.role = "value"
         # Of the op that is being lowered.
@@ -212,7 +212,7 @@ class Writer:
         statements = self.block(lambda: body(dims.variable(counter)))
         edges = [start, *sorted(self._cuts.pop(counter), key=lambda cut: (typical(cut), str(cut))), stop]
         pieces = list(itertools.pairwise(edges))
-        is_affordable = len(pieces) * (self._written - before) <= machine.MOST_SPLIT_STATEMENTS
+        is_affordable = len(pieces) * (self._written - before) <= current_machine().most_split_statements
         if len(pieces) > 1 and is_affordable and all(at_most(a + 1, b) for a, b in pieces):
             self._written = before
             for first, end in pieces:

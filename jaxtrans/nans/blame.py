@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from jaxtrans.ir import OPS, Op, Type, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.ops import MOVES, combiner
+from jaxtrans.ir.shapes import Factor, factors
 from jaxtrans.ir.types import I32
 
 Tags: TypeAlias = NDArray[np.int64]
@@ -23,10 +25,6 @@ UNTAGGED = np.iinfo(np.int64).max
 ELEMENT_BITS = 36
 """A tag holds the number of an event, and below it the flat position of an element."""
 
-_MOVES = frozenset(
-    """reshape broadcast transpose rev concatenate stack slice pad dynamic_slice update_slice take put gather scatter
-    optimization_barrier""".split()
-)
 _AS_MINIMUM = {
     **dict.fromkeys(["reduce_sum", "reduce_prod", "reduce_max", "reduce_min"], "reduce_min"),
     **dict.fromkeys(["window_sum", "window_max", "window_min"], "window_min"),
@@ -36,7 +34,7 @@ _AS_MINIMUM = {
 
 def picks_an_operand(op: Op[Any]) -> bool:
     """Whether an inf in the output can only come from an inf of the same sign."""
-    return op.name.endswith(("max", "min", "clamp")) or getattr(op.attrs, "combine", None) in ("min", "max")
+    return op.name.endswith(("max", "min", "clamp")) or combiner(op) in ("min", "max")
 
 
 def spread(run: Run, op: Op[Any], inputs: Sequence[Any], tags: Sequence[Tags]) -> list[Tags]:
@@ -46,12 +44,12 @@ def spread(run: Run, op: Op[Any], inputs: Sequence[Any], tags: Sequence[Tags]) -
     if OPS[op.name].elementwise:
         return [functools.reduce(np.minimum, tags)]
     if op.name == "dot":
-        return [_dot(op.attrs, *tags)]
+        return [_dot(op, *tags)]
     if op.name == "top_k":
         return [np.take_along_axis(tags[0], run(op, inputs)[1], op.attrs.axis)] * 2
     if op.name == "sort":
         return _by_rank(tags, lambda ranks, _: _sorted(run, op, inputs, ranks))
-    if (op.name in _MOVES or op.name in _AS_MINIMUM) and not op.regions:
+    if (op.name in MOVES or op.name in _AS_MINIMUM or op.name == "optimization_barrier") and not op.regions:
         return _by_rank(tags, lambda ranks, none: _moved(run, op, inputs, ranks, none))
     return _probe(run, op, inputs, tags)
 
@@ -71,7 +69,7 @@ def _moved(run: Run, op: Op[Any], inputs: Sequence[Any], ranks: list[Any], none:
     attrs = op.attrs
     if hasattr(attrs, "fill"):
         attrs = replace(attrs, fill=none)
-    if getattr(attrs, "combine", "set") != "set":
+    if combiner(op) != "set":
         attrs = replace(attrs, combine="min")
     mirror = replace(op, name=_AS_MINIMUM.get(op.name, op.name), outputs=_as_ranks(op.outputs), attrs=attrs)
     return run(mirror, [rank if value.dtype.is_inexact else x for value, x, rank in zip(op.inputs, inputs, ranks)])
@@ -81,15 +79,13 @@ def _sorted(run: Run, op: Op[Any], inputs: Sequence[Any], ranks: list[Any]) -> l
     return run(replace(op, outputs=op.outputs + _as_ranks(op.outputs)), [*inputs, *ranks])[len(inputs) :]
 
 
-def _dot(attrs: a.Dot, left: Tags, right: Tags) -> Tags:
-    def lines(tags: Tags, batch: Sequence[int], contracting: Sequence[int]) -> Tags:
-        free = [axis for axis in range(tags.ndim) if axis not in (*batch, *contracting)]
-        turned = tags.transpose(*batch, *free, *contracting)
-        return np.asarray(turned.min(tuple(range(len(batch) + len(free), tags.ndim)), initial=UNTAGGED))
+def _dot(op: Op[a.Dot], left: Tags, right: Tags) -> Tags:
+    def lines(tags: Tags, factor: Factor) -> Tags:
+        summed = tuple(range(tags.ndim - len(factor.contracted), tags.ndim))
+        return np.asarray(tags.transpose(factor.order).min(summed, initial=UNTAGGED))
 
-    rows = lines(left, attrs.lhs_batch, attrs.lhs_contracting)
-    columns = lines(right, attrs.rhs_batch, attrs.rhs_contracting)
-    count = len(attrs.lhs_batch)
+    lhs, rhs = factors(op)
+    rows, columns, count = lines(left, lhs), lines(right, rhs), len(lhs.batch)
     return np.minimum(
         rows.reshape(rows.shape + (1,) * (columns.ndim - count)),
         columns.reshape(columns.shape[:count] + (1,) * (rows.ndim - count) + columns.shape[count:]),

@@ -1,8 +1,9 @@
 """Runs a program op by op, and tags each NaN and inf with where it arose."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxtrans.interpreter.evaluate import Evaluator
-from jaxtrans.ir import OPS, Constant, Module, Op, Region, Span, Value
+from jaxtrans.ir import OPS, Global, Module, Op, Region, Span, Value
+from jaxtrans.ir.control import Loop, Operands, chosen_branch
 from jaxtrans.ir.excerpts import expression_at
+from jaxtrans.ir.interpretation import AbstractInterpreter
 from jaxtrans.nans.blame import ELEMENT_BITS, UNTAGGED, Tags, picks_an_operand, spread
 from jaxtrans.nans.finding import Finding
 
@@ -31,12 +34,7 @@ class _Tagged(NamedTuple):
 class _Place(NamedTuple):
     span: Span | None = None
     iterations: tuple[int, ...] = ()
-
-    def at(self, op: Op[Any]) -> "_Place":
-        return self._replace(span=op.span or self.span)
-
-    def in_iteration(self, number: int) -> "_Place":
-        return self._replace(iterations=(*self.iterations, number))
+    """One for each loop around it, from the outermost."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +48,12 @@ class _Event:
     span: Span | None = None
 
 
-class Search:
+class Search(AbstractInterpreter[_Tagged]):
     """One run of a program."""
 
     def __init__(self, module: Module, arguments: Sequence[Any]) -> None:
-        self._module, self._arguments = module, arguments
+        super().__init__(module)
+        self._arguments, self._place = arguments, _Place()
         self._evaluator = Evaluator(module, zip(module.main.body.params, arguments))
         self._events: list[_Event] = []
         self._compiled = functools.cache(self._compile)
@@ -69,7 +68,7 @@ class Search:
     def run(self, labels: Sequence[str]) -> Finding | None:
         """`labels` name the arguments."""
         arguments = [self._source(x, "argument", label) for label, x in zip(labels, self._arguments)]
-        results = self._region(self._module.main.body, arguments, {}, _Place())
+        results = self.region(self.module.main.body, arguments)
         results = [self._source(x.array, "constant", known=x.tags) for x in results]
         tags = [int(tag) for x in results if x.tags is not None for tag in np.unique(x.tags) if tag != UNTAGGED]
         if not tags:
@@ -108,37 +107,22 @@ class Search:
         event = _Event(lambda index: Finding(str(array[index]), kind, label, index), array.shape)
         return self._tag(array, _Tagged(array, known).all_tags(), event)
 
-    def _region(
-        self, region: Region, arguments: Sequence[_Tagged], outer: Mapping[Value, _Tagged], place: _Place
-    ) -> list[_Tagged]:
-        values = {value: outer[value] for value in region.captures} | dict(zip(region.params, arguments, strict=True))
+    def of_global(self, value: Global) -> _Tagged:
+        return _Tagged(value.array)
 
-        def read(wanted: Iterable[Value]) -> list[_Tagged]:
-            return [_Tagged(value.array) if isinstance(value, Constant) else values[value] for value in wanted]
+    @contextlib.contextmanager
+    def _at(self, place: _Place) -> Iterator[None]:
+        outer, self._place = self._place, place
+        yield
+        self._place = outer
 
-        for op in region.ops:
-            run = _CONTROL.get(op.name) or Search._plain
-            values.update(zip(op.outputs, run(self, op, read(op.inputs), values, place.at(op)), strict=True))
-        return read(region.results)
+    def run_op(self, op: Op[Any]) -> None:
+        with self._at(self._place._replace(span=op.span or self._place.span)):
+            super().run_op(op)
 
-    def _compile(self, region: Region) -> Callable[..., list[Any]]:
-        return jax.jit(lambda args, outer: self._evaluator.region(region, args, dict(zip(region.captures, outer))))
-
-    def _step(
-        self, region: Region, arguments: Sequence[_Tagged], outer: Mapping[Value, _Tagged], place: _Place
-    ) -> list[_Tagged]:
-        """One pass through a loop's region. It is looked into only if something is wrong with its results."""
-        if all(x.tags is None for x in arguments):
-            captured = [outer[value].array for value in region.captures]
-            results = list(map(on_host, self._compiled(region)([x.array for x in arguments], captured)))
-            if all(map(is_finite, results)):
-                return list(map(_Tagged, results))
-        return self._region(region, arguments, outer, place)
-
-    def _plain(
-        self, op: Op[Any], inputs: Sequence[_Tagged], outer: Mapping[Value, _Tagged], place: _Place
-    ) -> list[_Tagged]:
-        captured = {value: outer[value].array for region in op.regions for value in region.captures}
+    def plain(self, op: Op[Any], inputs: Sequence[_Tagged]) -> list[_Tagged]:
+        place = self._place
+        captured = {value: self.values[value].array for region in op.regions for value in region.captures}
         arrays = [x.array for x in inputs]
 
         def run(op: Op[Any], operands: Sequence[Any]) -> list[Any]:
@@ -163,46 +147,52 @@ class Search:
 
         return [_Tagged(x) if is_finite(x) else blamed(number, x) for number, x in enumerate(run(op, arrays))]
 
-    def _call(self, op: Op[Any], inputs: Sequence[_Tagged], outer: Any, place: _Place) -> list[_Tagged]:
-        return self._region(self._module.callee(op).body, inputs, {}, place)
+    def cond(self, op: Op[None], index: _Tagged) -> list[_Tagged]:
+        return self.region(chosen_branch(op, int(index.array)), ())
 
-    def _cond(self, op: Op[Any], inputs: Sequence[_Tagged], outer: Any, place: _Place) -> list[_Tagged]:
-        return self._region(op.regions[min(max(int(inputs[0].array), 0), len(op.regions) - 1)], (), outer, place)
+    def loop(self, loop: Loop, operands: Operands[_Tagged]) -> Sequence[_Tagged]:
+        if loop.test:
+            return self._while(loop, loop.test, operands.carries)
+        return self._scan(loop, operands) if loop.is_scan else self._for(loop, operands)
 
-    def _while(self, op: Op[Any], carries: Sequence[_Tagged], outer: Any, place: _Place) -> list[_Tagged]:
-        (test, body), numbers = op.regions, itertools.count()
-        while self._step(test, [_Tagged(x.array) for x in carries], outer, place)[0].array:
-            carries = self._step(body, carries, outer, place.in_iteration(next(numbers)))
-        return list(carries)
-
-    def _for(self, op: Op[Any], inputs: Sequence[_Tagged], outer: Any, place: _Place) -> list[_Tagged]:
-        (start, _), (stop, _), *carries = inputs
-        for number in range(int(start), int(stop))[:: -1 if op.attrs.reverse else 1]:
-            counter = _Tagged(np.asarray(number, start.dtype))
-            carries = self._step(op.regions[0], [counter, *carries], outer, place.in_iteration(number))
+    def _while(self, loop: Loop, test: Region, carries: Sequence[_Tagged]) -> Sequence[_Tagged]:
+        numbers = itertools.count()
+        while self._quickly(test, [_Tagged(x.array) for x in carries])[0].array:
+            carries = self._iteration(loop, next(numbers), carries)
         return carries
 
-    def _scan(self, op: Op[Any], inputs: Sequence[_Tagged], outer: Any, place: _Place) -> list[_Tagged]:
-        count, direction = op.attrs.carries, -1 if op.attrs.reverse else 1
-        carries, steps = inputs[:count], []
-        for number in range(self._evaluator.resolve(op.attrs.length))[::direction]:
-            rows = [_row(x, number) for x in inputs[count:]]
-            results = self._step(op.regions[0], [*carries, *rows], outer, place.in_iteration(number))
-            carries = results[:count]
-            steps.append(results[count:])
-        if not steps:
-            return self._plain(op, inputs, outer, place)
-        return [*carries, *map(_stacked, zip(*steps[::direction]))]
+    def _for(self, loop: Loop, operands: Operands[_Tagged]) -> Sequence[_Tagged]:
+        (start, stop), carries = (x.array for x in operands.bounds), operands.carries
+        numbers = range(int(start), int(stop))
+        for number in reversed(numbers) if loop.is_reversed else numbers:
+            carries = self._iteration(loop, number, [_Tagged(np.asarray(number, start.dtype)), *carries])
+        return carries
 
+    def _scan(self, loop: Loop, operands: Operands[_Tagged]) -> Sequence[_Tagged]:
+        numbers, carries = range(self._evaluator.resolve(loop.op.attrs.length)), operands.carries
+        if not numbers:
+            return self.plain(loop.op, [*carries, *operands.stacks])
+        new_rows = {}
+        for number in reversed(numbers) if loop.is_reversed else numbers:
+            results = self._iteration(loop, number, [*carries, *(_row(x, number) for x in operands.stacks)])
+            carries, new_rows[number] = results[: loop.carry_count], results[loop.carry_count :]
+        return [*carries, *map(_stacked, zip(*(new_rows[number] for number in numbers)))]
 
-_CONTROL: dict[str, Callable[..., list[_Tagged]]] = {
-    "call": Search._call,
-    "cond": Search._cond,
-    "while": Search._while,
-    "for": Search._for,
-    "scan": Search._scan,
-    "parallel_for": Search._scan,
-}
+    def _iteration(self, loop: Loop, number: int, arguments: Sequence[_Tagged]) -> list[_Tagged]:
+        with self._at(self._place._replace(iterations=(*self._place.iterations, number))):
+            return self._quickly(loop.body, arguments)
+
+    def _quickly(self, region: Region, arguments: Sequence[_Tagged]) -> list[_Tagged]:
+        """Runs a loop's region compiled. It is looked into only if something is wrong with its results."""
+        if all(x.tags is None for x in arguments):
+            captured = [self.values[value].array for value in region.captures]
+            results = list(map(on_host, self._compiled(region)([x.array for x in arguments], captured)))
+            if all(map(is_finite, results)):
+                return list(map(_Tagged, results))
+        return self.region(region, arguments)
+
+    def _compile(self, region: Region) -> Callable[..., list[Any]]:
+        return jax.jit(lambda args, outer: self._evaluator.region(region, args, dict(zip(region.captures, outer))))
 
 
 def on_host(array: Any) -> Any:

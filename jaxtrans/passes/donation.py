@@ -14,7 +14,8 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 from jaxtrans.ir import OPS, Module, Op, Region, Type, Value
-from jaxtrans.ir.moves import MOVES
+from jaxtrans.ir.control import as_loop
+from jaxtrans.ir.ops import MOVES
 
 Origins: TypeAlias = dict[int, int]
 """The arguments whose elements a value is made from one for one, each with the number of ops on the way."""
@@ -93,8 +94,10 @@ class _Flow:
             return self.through(self._module.callee(op).body, inputs)
         if op.name == "cond":
             return [_nearest(choices) for choices in zip(*(self.through(branch, []) for branch in op.regions))]
-        if op.name in ("scan", "shard_map"):
-            carries = op.attrs.carries if op.name == "scan" else 0
-            return [*inputs[:carries], *self.through(op.regions[0], inputs)[carries:]]
-        # A loop keeps each carry in one place.
-        return inputs[len(inputs) - len(op.outputs) :] if op.name in ("for", "while") else []
+        if op.name == "shard_map":
+            return self.through(op.regions[0], inputs)
+        if loop := as_loop(op):
+            # A loop keeps each carry in one place.
+            stacked = self.through(loop.body, inputs)[loop.carry_count :] if loop.is_scan else []
+            return [*loop.operands(inputs).carries, *stacked]
+        return []

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from jaxtrans.ir import Builder, Constant, Op, Value
+from jaxtrans.ir.ops import VIEWS
 
 Range: TypeAlias = tuple[int, int]
 """The least and the greatest value."""
-
-_MOVES = ("reshape", "broadcast", "transpose", "slice", "rev", "convert", "dynamic_slice", "stop_gradient")
 
 
 class FactBuilder(Builder):
@@ -88,7 +87,7 @@ def _is_natural(x: Range | None, y: Range | None) -> bool:
 
 
 _RANGE_RULES: dict[str, Callable[..., Range | None]] = {
-    **dict.fromkeys(_MOVES, lambda op, x, *rest: x),
+    **dict.fromkeys((*VIEWS, "convert", "dynamic_slice", "stop_gradient"), lambda op, x, *rest: x),
     **dict.fromkeys(("argmax", "argmin"), lambda op, x: _positions(op.inputs[0].shape[op.attrs.axis])),
     **dict.fromkeys(("concatenate", "stack"), lambda op, *parts: _union(*parts)),
     "iota": lambda op: _positions(op.output.shape[0]),

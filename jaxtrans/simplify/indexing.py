@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxtrans.ir import Constant, Dim, Op, Type, Value, broadcast_shapes
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir.shapes import taken_shape
 from jaxtrans.simplify.algebra import Simplification, holds_every_value
 from jaxtrans.simplify.facts import FactBuilder
 

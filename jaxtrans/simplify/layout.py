@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import without_units
 from jaxtrans.simplify.algebra import Simplification
 from jaxtrans.simplify.facts import FactBuilder

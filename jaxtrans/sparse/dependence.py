@@ -8,17 +8,22 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxtrans.interpreter.evaluate import Evaluator
-from jaxtrans.ir import OPS, Constant, Module, Op, Region, Value
+from jaxtrans.ir import MPI_OPS, OPS, Constant, Global, Module, Op, Region, Value
+from jaxtrans.ir.control import Loop, Operands, as_loop, chosen_branch
 from jaxtrans.ir.folding import fold_constants
-from jaxtrans.ir.moves import MOVES, Array, moved, static_shape
-from jaxtrans.sparse.flow import RULES, Flow, Item
+from jaxtrans.ir.interpretation import AbstractInterpreter
+from jaxtrans.ir.moves import RUN_IN_NUMPY, Array, moved, static_shape
+from jaxtrans.ir.ops import combiner
+from jaxtrans.legalize.decompositions import DECOMPOSITIONS
+from jaxtrans.legalize.expansions import EXPANSIONS
+from jaxtrans.sparse.flow import Flow, Item, has_exact_rule
 from jaxtrans.sparse.graph import MOST_ENTRIES, Graph, Matrix
 
 # A loop is followed step by step, which is exact, or else taken to run any number of steps, which costs as much as one.
@@ -31,17 +36,19 @@ _SMALL_STATE = 64
 _QUICK_WORK = 100_000_000
 """Entries of all the sets that the steps of a loop form."""
 _MOST_EDGES_OF_A_LOOP = 30_000_000
+# Legalization rewrites these, or refuses them with the user's line.
+_REWRITTEN = {*DECOMPOSITIONS, *EXPANSIONS, *MPI_OPS, "library", "unsupported", "unsupported_effect"}
 
 
 def dependences(module: Module, first: int) -> Matrix:
-    """Of the flattened results on the flattened parameters from `first` on. All ops must be among `FOLLOWED`."""
+    """Of the flattened results on the flattened parameters from `first` on. All ops must be followed."""
     body = module.main.body
     arguments, count = [Item(static_shape(param)) for param in body.params[:first]], 0
     for shape in map(static_shape, body.params[first:]):
         arguments.append(Item(shape, np.arange(count, count + math.prod(shape), dtype=np.int32).reshape(shape)))
         count += math.prod(shape)
     graph = Graph(count)
-    results = _Walker(module, graph).region(body, arguments, {})
+    results = _Dependences(module, graph).region(body, arguments)
     return graph.pattern(np.concatenate([result.all_nodes().ravel() for result in results]))
 
 
@@ -57,29 +64,38 @@ class _Loop:
     reads_varying_rows: bool = False
 
 
-class _Walker:
+def is_followed(op: Op[Any]) -> bool:
+    """Whether `dependences` takes the op as it is. Any other gives a finer pattern once it is decomposed."""
+    if op.name in ("call", "cond") or as_loop(op):
+        return True
+    return not op.regions and (has_exact_rule(op) or op.name not in _REWRITTEN)
+
+
+class _Dependences(AbstractInterpreter[Item]):
     def __init__(self, module: Module, graph: Graph) -> None:
-        self._module, self._graph, self._flow = module, graph, Flow(graph)
+        super().__init__(module)
+        self._graph, self._flow = graph, Flow(graph)
         self._evaluator = Evaluator(module, ())
         self._enclosing_steps = 1
-        self._last_uses = functools.cache(_last_uses)
+        self._finished: dict[Op[Any], list[Value]] = {}
+        self._seen: set[Region] = set()
 
-    def region(self, region: Region, arguments: Sequence[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        items = {value: outer[value] for value in region.captures} | dict(zip(region.params, arguments, strict=True))
+    def of_global(self, value: Global) -> Item:
+        return Item(value.array.shape, None, value.array)
 
-        def read(values: Iterable[Value]) -> list[Item]:
-            return [Item(x.array.shape, None, x.array) if isinstance(x, Constant) else items[x] for x in values]
+    def region(self, region: Region, arguments: Sequence[Item]) -> list[Item]:
+        if region not in self._seen:
+            self._seen.add(region)
+            self._finished |= _last_uses(region)
+        return super().region(region, arguments)
 
-        for op, finished in self._last_uses(region).items():
-            self._graph.span = op.span
-            items.update(zip(op.outputs, self._op(op, read(op.inputs), items), strict=True))
-            for value in finished:
-                del items[value]
-        return read(region.results)
+    def run_op(self, op: Op[Any]) -> None:
+        self._graph.span = op.span
+        super().run_op(op)
+        for value in self._finished[op]:
+            del self.values[value]
 
-    def _op(self, op: Op[Any], inputs: list[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        if op.name in _CONTROL:
-            return _CONTROL[op.name](self, op, inputs, outer)
+    def plain(self, op: Op[Any], inputs: Sequence[Item]) -> list[Item]:
         shapes = [static_shape(output) for output in op.outputs]
         if OPS[op.name].has_effect or op.name == "empty":
             return list(map(Item, shapes))
@@ -89,57 +105,48 @@ class _Walker:
         if all(x.nodes is None for x in inputs):
             return list(map(Item, shapes))
         return [
-            Item(shape, RULES[op.name](self._flow, op, inputs, shape) if y.dtype.is_inexact and all(shape) else None)
-            for y, shape in zip(op.outputs, shapes)
+            Item(shape, self._flow.nodes_of(op, position, inputs) if y.dtype.is_inexact and all(shape) else None)
+            for position, (y, shape) in enumerate(zip(op.outputs, shapes))
         ]
 
     def _computed(self, op: Op[Any], arrays: Sequence[Array]) -> list[Array]:
         """With NumPy where that is exact, as it is many times quicker than JAX on the scalars of a long loop."""
-        if op.name in MOVES and getattr(op.attrs, "combine", "set") == "set":
+        if op.name in RUN_IN_NUMPY and combiner(op) == "set":
             return [moved(op, arrays, getattr(op.attrs, "fill", None) or 0)]
         folded = fold_constants(Op(op.name, tuple(map(Constant, arrays)), op.outputs, op.attrs), MOST_ENTRIES)
         return [folded.array] if folded else list(map(np.asarray, self._evaluator.op(op, arrays, {})))
 
-    def _call(self, op: Op[Any], inputs: Sequence[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        return self.region(self._module.callee(op).body, inputs, {})
-
-    def _cond(self, op: Op[Any], inputs: Sequence[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        if (index := inputs[0].known) is not None:
+    def cond(self, op: Op[None], index: Item) -> list[Item]:
+        if index.known is not None:
             self._flow.narrowings += 1
-            return self.region(op.regions[min(max(int(index), 0), len(op.regions) - 1)], (), outer)
-        columns = zip(*(self.region(branch, (), outer) for branch in op.regions))
+            return self.region(chosen_branch(op, int(index.known)), ())
+        columns = zip(*(self.region(branch, ()) for branch in op.regions))
         return [
             Item(column[0].shape, self._flow.union([x.nodes for x in column], column[0].shape)) for column in columns
         ]
 
-    def _while(self, op: Op[Any], inputs: Sequence[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        return self._any_number_of(lambda carries: self.region(op.regions[1], carries, outer), inputs)
-
-    def _for(self, op: Op[Any], inputs: Sequence[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        start, stop, *initial = inputs
-
+    def loop(self, loop: Loop, operands: Operands[Item]) -> list[Item]:
         def step(position: int | None, carries: Sequence[Item]) -> list[Item]:
-            counter = None if position is None else np.asarray(position, op.inputs[0].dtype.numpy)
-            return self.region(op.regions[0], [Item((), None, counter), *carries], outer)
+            counter = Item(())
+            if loop.has_counter and position is not None:
+                counter = Item((), None, np.asarray(position, loop.body.params[0].dtype.numpy))
+            new_carries, rows = self.step(loop, counter, carries, [self._row(x, position) for x in operands.stacks])
+            return [*new_carries, *rows]
 
-        if start.known is None or stop.known is None:
-            return self._any_number_of(functools.partial(step, None), initial)
-        self._flow.narrowings += 1
-        positions = range(int(start.known), int(stop.known))
-        carries, _ = self._run(_Loop(positions[::-1] if op.attrs.reverse else positions, initial, step))
-        return carries
-
-    def _scan(self, op: Op[Any], inputs: Sequence[Item], outer: Mapping[Value, Item]) -> list[Item]:
-        count, positions = op.attrs.carries, range(op.attrs.length)
-        initial, arrays = inputs[:count], inputs[count:]
-
-        def step(position: int | None, carries: Sequence[Item]) -> list[Item]:
-            return self.region(op.regions[0], [*carries, *(self._row(x, position) for x in arrays)], outer)
-
-        varies = any(x.nodes is not None for x in arrays)
-        carries, steps = self._run(_Loop(positions[::-1] if op.attrs.reverse else positions, initial, step, varies))
-        columns = zip(*(steps[::-1] if op.attrs.reverse else steps))
-        return [*carries, *map(_stacked, op.outputs[count:], columns)]
+        bounds = [int(x.known) for x in operands.bounds if x.known is not None]
+        if loop.is_scan:
+            positions = range(loop.op.attrs.length)
+        elif loop.has_counter and len(bounds) == len(operands.bounds):
+            self._flow.narrowings += 1
+            positions = range(*bounds)
+        else:
+            return self._any_number_of(functools.partial(step, None), operands.carries)
+        varies = any(x.nodes is not None for x in operands.stacks)
+        carries, steps = self._run(
+            _Loop(positions[::-1] if loop.is_reversed else positions, operands.carries, step, varies)
+        )
+        columns = zip(*(steps[::-1] if loop.is_reversed else steps))
+        return [*carries, *map(_stacked, loop.op.outputs[loop.carry_count :], columns)]
 
     def _row(self, x: Item, position: int | None) -> Item:
         if position is None:
@@ -219,10 +226,10 @@ class _Walker:
 
 
 def _last_uses(region: Region) -> dict[Op[Any], list[Value]]:
-    """The ops in order, each with the values that nothing needs after it."""
-    last_users = {value: op for op in region.ops for value in op.uses if not isinstance(value, Constant)}
+    """The ops in order, each with those of the region's own values that nothing needs after it."""
+    last_users = {value: op for op in region.ops for value in op.uses if not isinstance(value, Global)}
     finished: dict[Op[Any], list[Value]] = {op: [] for op in region.ops}
-    for value in last_users.keys() - set(region.results):
+    for value in last_users.keys() - {*region.results, *region.captures}:
         finished[last_users[value]].append(value)
     return finished
 
@@ -233,14 +240,3 @@ def _stacked(output: Value, rows: Sequence[Item]) -> Item:
     if any(row.nodes is not None for row in rows):
         return Item(shape, np.broadcast_to(np.stack([row.all_nodes() for row in rows]), shape))
     return Item(shape, None, np.broadcast_to(np.stack(known), shape) if len(known) == len(rows) else None)
-
-
-_CONTROL: dict[str, Callable[[_Walker, Op[Any], Sequence[Item], Mapping[Value, Item]], list[Item]]] = {
-    "call": _Walker._call,
-    "cond": _Walker._cond,
-    "while": _Walker._while,
-    "for": _Walker._for,
-    "scan": _Walker._scan,
-}
-FOLLOWED = frozenset([*RULES, *_CONTROL, *"iota empty argmax argmin bitcast check print rng_bit_generator".split()])
-"""The ops that `dependences` takes."""

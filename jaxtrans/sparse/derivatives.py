@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxtrans.errors import UnsupportedError
 from jaxtrans.frontend import version
-from jaxtrans.frontend.names.source import SPARSE_SCOPE
+from jaxtrans.frontend.marks import UNSIGNED_ZEROS
 from jaxtrans.frontend.rules.primitives import RULES
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.ir import Pattern
@@ -77,8 +78,8 @@ class SparseDerivative:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         problem = self._problem
         arrays = problem.convert(problem.traced.arguments.flatten(args, kwargs))
-        with jax.named_scope(SPARSE_SCOPE):
-            return self._entries([problem.compressed(arrays, each.is_forward, each.colours) for each in self._products])
+        entries = self._entries([problem.compressed(arrays, each.is_forward, each.colours) for each in self._products])
+        return checkpoint_name(entries, UNSIGNED_ZEROS)
 
     def _entries(self, parts: Sequence[Any]) -> Any:
         """Picks them from the results of the passes, and from a table of those that are only a constant."""

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from jaxtrans.ir import OPS, Op
-from jaxtrans.ir.moves import INDEXED, MOVES, Array, moved, places
-from jaxtrans.ir.ops import REDUCTIONS
+from jaxtrans.ir import attrs as a
+from jaxtrans.ir.moves import RUN_IN_NUMPY, Array, moved, places, static_shape
+from jaxtrans.ir.ops import combiner, data_positions
+from jaxtrans.ir.shapes import Factor, factors
 from jaxtrans.sparse.graph import NONE, Graph
 
 Shape: TypeAlias = tuple[int, ...]
-
-# Each works on the last two axes, or on the last one of a vector, and keeps the others apart.
-_LINEAR_ALGEBRA = """cholesky lu geqrf geqp3 hessenberg householder_product cholesky_update lu_pivots_to_permutation
-    triangular_solve ormqr qr svd eigh tridiagonal eig schur""".split()
 
 
 class Item(NamedTuple):
@@ -41,6 +39,13 @@ class Flow:
         self.graph = graph
         self.narrowings = 0
         """How often a known index, condition or zero has ruled dependences out."""
+
+    def nodes_of(self, op: Op[Any], position: int, inputs: Sequence[Item]) -> Array | None:
+        """Those of the output at this position."""
+        shape = static_shape(op.outputs[position])
+        if rule := _own_rule(op):
+            return rule(self, op, inputs, shape)
+        return self._by_axes(op, position, inputs, shape)
 
     def union(self, arrays: Iterable[Array | None], shape: Shape) -> Array | None:
         """Element by element, with broadcasting."""
@@ -65,13 +70,13 @@ class Flow:
         return self.union([x.nodes for x in inputs], shape)
 
     def move(self, op: Op[Any], inputs: Sequence[Item], shape: Shape) -> Array:
-        count = INDEXED.get(op.name, len(inputs))
+        count = len(data_positions(op))
         data, indices = [x.all_nodes() for x in inputs[:count]], [x.known for x in inputs[count:]]
         known = [index for index in indices if index is not None]
         if len(known) < len(indices):
             return self._move_anywhere(op, inputs)
         self.narrowings += len(known)
-        if getattr(op.attrs, "combine", "set") == "set":
+        if combiner(op) == "set":
             return moved(op, [*data, *known], NONE)
         targets, updates = np.broadcast_arrays(places(op, known), data[1])
         written, groups = np.unique(targets[targets >= 0], return_inverse=True)
@@ -83,7 +88,7 @@ class Flow:
 
     def _move_anywhere(self, op: Op[Any], inputs: Sequence[Item]) -> Array:
         """An index that only a run can tell may have any value. Those that are known, as of a vmap, still count."""
-        x, indices = inputs[0], inputs[INDEXED[op.name] :]
+        x, indices = inputs[0], inputs[len(data_positions(op)) :]
         axes = op.attrs.axes if hasattr(op.attrs, "axes") else range(op.attrs.axis, op.attrs.axis + len(indices))
         free = [axis for axis, index in zip(axes, indices) if index.known is None]
         self.narrowings += len(indices) - len(free)
@@ -99,9 +104,7 @@ class Flow:
         return self.graph.either(x.all_nodes(), np.broadcast_to(written, x.shape))
 
     def dot(self, op: Op[Any], inputs: Sequence[Item], shape: Shape) -> Array | None:
-        spec, (lhs, rhs) = op.attrs, inputs
-        left = _as_matrices(lhs, spec.lhs_batch, spec.lhs_contracting)
-        right = _as_matrices(rhs, spec.rhs_batch, spec.rhs_contracting)
+        left, right = map(_as_matrices, inputs, factors(op))
         from_left, from_right = self._through_product(left, right), self._through_product(right, left)
         parts = [from_left, None if from_right is None else from_right.swapaxes(1, 2)]
         return self.union([part.reshape(shape) for part in parts if part is not None], shape)
@@ -118,9 +121,6 @@ class Flow:
         united = self.graph.grouped(_numbers(shape)[batch, :, row], x.nodes[batch, :, term], math.prod(shape))
         return united.reshape(shape)
 
-    def reduction(self, op: Op[Any], inputs: Sequence[Item], shape: Shape) -> Array:
-        return self.merged(inputs[0].all_nodes(), op.attrs.axes).reshape(shape)
-
     def cumulative(self, op: Op[Any], inputs: Sequence[Item], shape: Shape) -> Array:
         """By doubling the distance, which keeps the graph shallow."""
         result = inputs[0].all_nodes().copy()
@@ -131,25 +131,35 @@ class Flow:
             distance *= 2
         return result
 
-    def mixed(self, inputs: Sequence[Item], kept: Sequence[int], shape: Shape) -> Array | None:
-        """Each element depends on all that have its position along the `kept` axes."""
-        layout = tuple(size if axis in kept else 1 for axis, size in enumerate(shape))
-        parts = [self.merged(x.nodes, set(range(len(x.shape))) - set(kept)) for x in inputs if x.nodes is not None]
-        united = self.union([part.reshape(layout) for part in parts], layout)
-        return self.union([united], shape)
+    def _by_axes(self, op: Op[Any], position: int, inputs: Sequence[Item], shape: Shape) -> Array | None:
+        """For any op: an element depends on all that the op's axes do not keep apart from it."""
+        axes = [axis for axis in OPS[op.name].axes(op) if axis.shift is None]
+        parts = []
+        for number, x in enumerate(inputs):
+            if x.nodes is None:
+                continue
+            pairs = [(axis.outputs[position], axis.inputs[number]) for axis in axes]
+            kept = {
+                new: old for new, old in pairs if new is not None and old is not None and x.shape[old] == shape[new]
+            }
+            mixed = [axis for axis in range(len(x.shape)) if axis not in kept.values()]
+            lines = self.merged(x.nodes, mixed).transpose([*(kept[new] for new in sorted(kept)), *mixed])
+            parts.append(lines.reshape([size if axis in kept else 1 for axis, size in enumerate(shape)]))
+        return self.union([self.union(parts, np.broadcast_shapes(*(part.shape for part in parts)))], shape)
 
 
 def _numbers(shape: Shape) -> Array:
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-def _as_matrices(x: Item, batch: Sequence[int], contracted: Sequence[int]) -> Item:
+def _as_matrices(x: Item, factor: Factor) -> Item:
     """An operand of `dot` with three axes: the batch, the free ones and the contracted ones."""
-    free = [axis for axis in range(len(x.shape)) if axis not in (*batch, *contracted)]
-    shape = tuple(math.prod(x.shape[axis] for axis in group) for group in (batch, free, contracted))
+    shape = tuple(
+        math.prod(x.shape[axis] for axis in group) for group in (factor.batch, factor.free, factor.contracted)
+    )
 
     def laid_out(array: Array | None) -> Array | None:
-        return None if array is None else array.transpose([*batch, *free, *contracted]).reshape(shape)
+        return None if array is None else array.transpose(factor.order).reshape(shape)
 
     return Item(shape, laid_out(x.nodes), laid_out(x.known))
 
@@ -157,23 +167,17 @@ def _as_matrices(x: Item, batch: Sequence[int], contracted: Sequence[int]) -> It
 Rule: TypeAlias = Callable[[Flow, Op[Any], Sequence[Item], Shape], Array | None]
 
 
-def _along_one_axis(flow: Flow, op: Op[Any], inputs: Sequence[Item], shape: Shape) -> Array | None:
-    return flow.mixed(inputs, [axis for axis in range(len(shape)) if axis != op.attrs.axis], shape)
+def _own_rule(op: Op[Any]) -> Rule | None:
+    """One that can tell more than the op's axes do."""
+    if OPS[op.name].elementwise:
+        return Flow.elementwise
+    if op.name in RUN_IN_NUMPY:
+        return Flow.move
+    if isinstance(op.attrs, a.Cumulative):
+        return Flow.cumulative
+    return Flow.dot if op.name == "dot" else None
 
 
-def _along_last_axes(count_of: Callable[[Op[Any]], int]) -> Rule:
-    """For an op that mixes the last axes of its first input."""
-    return lambda flow, op, inputs, shape: flow.mixed(inputs, range(len(inputs[0].shape) - count_of(op)), shape)
-
-
-RULES: dict[str, Rule] = {
-    **{name: Flow.elementwise for name, kind in OPS.items() if kind.elementwise},
-    **dict.fromkeys(MOVES, Flow.move),
-    **{f"reduce_{name}": Flow.reduction for name in REDUCTIONS},
-    **dict.fromkeys("cumsum cumprod cummax cummin cumlogsumexp".split(), Flow.cumulative),
-    **dict.fromkeys(("sort", "top_k"), _along_one_axis),
-    **dict.fromkeys(_LINEAR_ALGEBRA, _along_last_axes(lambda op: 2)),
-    "tridiagonal_solve": _along_last_axes(lambda op: 1),
-    "fft": _along_last_axes(lambda op: len(op.attrs.lengths)),
-    "dot": Flow.dot,
-}
+def has_exact_rule(op: Op[Any]) -> bool:
+    """Whether a decomposition of the op would give no finer pattern."""
+    return _own_rule(op) is not None or OPS[op.name].is_dense or op.name in ("bitcast", "rng_bit_generator")

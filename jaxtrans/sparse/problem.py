@@ -24,7 +24,7 @@ from jaxtrans.ir.moves import Array
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.progress import stage
 from jaxtrans.runtime.leaves import Converter
-from jaxtrans.sparse.dependence import FOLLOWED, dependences
+from jaxtrans.sparse.dependence import dependences, is_followed
 from jaxtrans.sparse.graph import Matrix
 from jaxtrans.sparse.interpreting import equations
 from jaxtrans.sparse.masks import masked_product
@@ -152,7 +152,7 @@ class _Follower(Backend):
     """Has `legalize` decompose the ops that `dependences` has no rule for."""
 
     def supports(self, op: Op[Any]) -> bool:
-        return op.name in FOLLOWED
+        return is_followed(op)
 
     def emit(self, module: Module) -> Output:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from jaxtrans.ir import OPS, Builder, Global, Module, Op, Region, Shape, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
 from jaxtrans.simplify.inline import inline_calls
 

@@ -3,6 +3,7 @@
 JAXTRANS_SEEDS=0:5000 makes it a long run.
 """
 
+import dataclasses
 import itertools
 import os
 import random
@@ -16,25 +17,29 @@ from support.donating_programs import DonatingProgram
 from support.exact_programs import ExactProgram
 
 import jaxtrans
-from jaxtrans.loops import machine
-from jaxtrans.loops.tiles.costs import Model
+from jaxtrans import loops
 from jaxtrans_cpp import CppBackend
 
-# In 827 XLA loses a NaN; 1798 has a residual that no op makes.
+# 1798 has a residual that no op makes.
 LONG_RUN = os.environ.get("JAXTRANS_SEEDS")
 SEEDS = range(*map(int, LONG_RUN.split(":"))) if LONG_RUN else [*range(30), 827, 1798]
 OP_BY_OP = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_ynn_fusion_type": ""}
-# XLA's simplifier ends the process at the gradient of this seed's convolution.
-FIRST_OPTIONS = {4332: OP_BY_OP}
+# For these seeds the reference is computed op by op, which is right but slow.
+XLA_FAULTS = {
+    827: "the library that JAX 0.10.2 calls for a long maximum loses NaNs",
+    4332: "the simplifier ends the process at the gradient of a convolution",
+}
 
 
 def use_machine(program, seed, monkeypatch):
-    for name, value in program.machine.items():
-        monkeypatch.setattr(machine, name, value)
-    if "L2_CACHE" in program.machine:
-        # Any group may be tiled by any size, whatever it costs.
-        luck = random.Random(seed)
-        monkeypatch.setattr(Model, "_gain", lambda self, size: 1e12 * (luck.random() - 0.3))
+    """With a tiny cache, any group may be tiled by any size, whatever it costs."""
+    luck, schedule = random.Random(seed), None
+    if "l2_cache" in program.machine:
+        seeds = [number for number in range(300) if luck.random() < 0.8]
+        sizes = (1, 2, 3, 4, 5, 8, 16)
+        schedule = [loops.Tiling(number, luck.choice([0, 0, 0, 1, 1, 2, 3]), luck.choice(sizes)) for number in seeds]
+    target = dataclasses.replace(CppBackend.loop_target, machine=loops.Machine(**program.machine), schedule=schedule)
+    monkeypatch.setattr(CppBackend, "loop_target", target)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -46,16 +51,10 @@ def test_exact_program(seed, monkeypatch, tmp_path):
         given = [x.copy() for x in program.arguments]
         targets = [jaxtrans.transpile(function, *program.types, target=t, name="subject") for t in ("numpy", "cpp")]
         results = [emitted(*given) for emitted in targets]
-        want = program.expected(function, **FIRST_OPTIONS.get(seed, {}))
+        want = program.expected(function, **(OP_BY_OP if seed in XLA_FAULTS else {}))
         if seed % 10 == 0:
             results.append(run_sanitized(targets[1], given, want, tmp_path, program.sizes))
-        try:
-            assert_close(results, [want] * len(results), 0, 0)
-        except AssertionError:
-            # XLA's fusion miscompiles some shifts in place (openxla/xla 49176), and the library that JAX 0.10.2
-            # calls for a long maximum loses NaNs. Op by op it is right, but slow.
-            want = program.expected(function, **OP_BY_OP)
-            assert_close(results, [want] * len(results), 0, 0)
+        assert_close(results, [want] * len(results), 0, 0)
         assert_close(given, program.arguments, 0)
     if seed % 50 == 0:
         jax.clear_caches()

@@ -1,5 +1,7 @@
 """What the scheduler makes of programs of real size: their nests, their memory and their results."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,9 @@ from support.agreement import assert_close, normal
 
 import jaxtrans
 from jaxtrans import loops
-from jaxtrans.loops.tiles.costs import Model
+from jaxtrans.loops import compiler
+from jaxtrans.loops.tiles.schedule import show_schedule
+from jaxtrans_cpp import CppBackend
 
 
 def whole(*shape, seed=0):
@@ -28,6 +32,10 @@ def agrees(function, *arguments, tolerance=0):
 
 def threaded(program):
     return [s for s in loops.walk(program.main.body) if isinstance(s, loops.For) and s.threads is not None]
+
+
+def use_schedule(schedule, monkeypatch):
+    monkeypatch.setattr(CppBackend, "loop_target", dataclasses.replace(CppBackend.loop_target, schedule=schedule))
 
 
 def halvings(n):
@@ -54,7 +62,7 @@ def test_a_while_whose_items_wait_for_each_other_stays_whole(step, monkeypatch, 
     def f(x):
         return lax.while_loop(lambda s: (s[0] > 0).any(), lambda s: step(*s), (x, 0))
 
-    monkeypatch.setattr(Model, "_gain", lambda self, size: 1e12 * (size == 64))
+    use_schedule([loops.Tiling(seed, 0, 64) for seed in range(10)], monkeypatch)
     x = np.sort(integers(30, 100_000))
     assert any(isinstance(s, loops.While) for s in lowered(f, x).main.body)
     agrees(f, x)
@@ -189,3 +197,22 @@ def test_repeated_loops_may_update_donated_leaves():
     want = jax.jit(step)(jax.tree.map(jnp.array, weights), gradients)
     program = jaxtrans.transpile(step, weights, gradients, target="cpp", donate_argnums=0)
     assert_close(program(weights, gradients), want, 0, 0)
+
+
+def test_a_schedule_can_be_read_changed_and_passed_in(monkeypatch):
+    def layers(x, w):
+        return (jnp.maximum(x @ w, 0) @ w.T).max(1)
+
+    def source_and_schedule():
+        with compiler.observing((stages := []).append):
+            return jaxtrans.transpile(layers, *arguments, target="cpp").source, stages[-1].schedule
+
+    arguments = whole(8192, 8), whole(8, 256, seed=1)
+    source, (chosen,) = source_and_schedule()
+    assert chosen.estimate.net_gain > 0 and "dot max dot reduce_max" in show_schedule([chosen])
+    use_schedule([chosen.tiling], monkeypatch)
+    assert source_and_schedule()[0] == source
+    use_schedule([dataclasses.replace(chosen.tiling, size=1000)], monkeypatch)
+    assert "parallel_for({0, 9}" in agrees(layers, *arguments)
+    use_schedule([], monkeypatch)
+    assert "tile" not in source_and_schedule()[0]

@@ -127,7 +127,7 @@ class DonatingProgram:
         choose, generator = random.Random(seed), np.random.default_rng(seed)
         dtype, is_symbolic = choose.choice(["int32", "int32", "float32", "complex64"]), choose.random() < 0.15
         self.kind, self._seed = Kind(dtype, None, is_symbolic, False, 1500), seed
-        self.machine = {k: v for k, v in SMALL_MACHINE.items() if choose.random() < 0.6} | {"LARGE_ARRAY": 1}
+        self.machine = {k: v for k, v in SMALL_MACHINE.items() if choose.random() < 0.6} | {"large_array": 1}
         shape = choose.choice(SHAPES)
         if is_symbolic:
             shape = (*shape[:-1], *jax.export.symbolic_shape("n", constraints=["n >= 4"]))

@@ -19,14 +19,14 @@ SIDES = (1, 2, 3, 4, 5, 8, 9, 17, 33)
 SYMBOLIC_LENGTH = 11
 # With these, arrays of a few dozen elements take the paths of large ones.
 SMALL_MACHINE = {
-    **dict.fromkeys(["L1_CACHE", "PAGE", "THREAD_COPY", "LARGEST_STACK_BUFFER", "ROW_BYTES"], 64),
-    **dict.fromkeys(["THREAD_WORK", "SELF_THREADED_PRODUCT", "MOST_INLINED_COST"], 40),
-    **dict.fromkeys(["LIBRARY_PRODUCT", "LIBRARY_VECTOR_PRODUCT", "LEAST_SWAPPED", "LAZY_CONCATENATION"], 8),
-    **dict.fromkeys(["SMALL_NEST", "ROW_BLOCK", "COLUMN_BLOCK", "LONGEST_PLAIN_RUN", "MOST_SCALARS"], 4),
-    **dict.fromkeys(["LARGEST_INLINE_MATRIX", "SHARED_FUNCTION_OPS", "TILE_SIDE", "THREAD_TRIPS"], 2),
-    "LEAST_TILED_SIDE": 5,
-    "LAYOUT_GAIN": 0,
-    **dict.fromkeys(["L2_CACHE", "SPARSE_UPDATE", "LEAST_STRUCTS"], 2),
+    **dict.fromkeys(["l1_cache", "page", "thread_copy", "largest_stack_buffer", "row_bytes"], 64),
+    **dict.fromkeys(["thread_work", "self_threaded_product", "most_inlined_cost"], 40),
+    **dict.fromkeys(["library_product", "library_vector_product", "least_swapped", "lazy_concatenation"], 8),
+    **dict.fromkeys(["small_nest", "row_block", "column_block", "longest_plain_run", "most_scalars"], 4),
+    **dict.fromkeys(["largest_inline_matrix", "shared_function_ops", "tile_side", "thread_trips"], 2),
+    "least_tiled_side": 5,
+    "layout_gain": 0,
+    **dict.fromkeys(["l2_cache", "sparse_update", "least_structs"], 2),
 }
 
 

@@ -22,7 +22,7 @@ from jaxtrans_js.printer import function_name, module_source
 class JsBackend(Backend):
     """Covers bools, integers, float32 and float64. It refuses 16-bit floats, complex numbers and printing."""
 
-    interface_version = 1
+    interface_version = 2
     suffix = ".mjs"
     language = "javascript"
 

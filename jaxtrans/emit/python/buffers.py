@@ -17,9 +17,10 @@ from typing import Any
 
 from jaxtrans.ir import Dim, Function, Module, Op, Region, Value
 from jaxtrans.ir.dims import typical
+from jaxtrans.ir.ops import VIEWS
 
 _UPDATES = ("put", "update_slice")
-_WHOLE_VIEWS = ("reshape", "transpose", "rev")
+_WHOLE_VIEWS = VIEWS - {"slice", "broadcast"}
 _LOOPS = ("for", "while", "repeat", "scan")
 _SMALL = 256
 

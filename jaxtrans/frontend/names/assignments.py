@@ -31,7 +31,6 @@ class Site(NamedTuple):
     """How many of those were in forward mode."""
     calls: tuple[CallSite, ...] = ()
     """From the function that its jaxpr was traced from."""
-    is_sparse: bool = False
 
 
 @dataclass(slots=True)

@@ -15,8 +15,6 @@ from jaxtrans.frontend.names.stacks import Frame, Owner, Stacks, owner_of
 from jaxtrans.frontend.version import is_pmap, opened
 from jaxtrans.ir.nodes import CallSite, Span
 
-SPARSE_SCOPE = "jaxtrans.sparse"
-
 
 @dataclass(frozen=True)
 class _Context:
@@ -27,7 +25,6 @@ class _Context:
     tangents: int = 0
     anonymous: bool = False
     """It is part of a function of JAX's own, whose cached equations may carry the stack of some earlier call."""
-    is_sparse: bool = False
 
 
 class Sources:
@@ -46,7 +43,7 @@ class Sources:
         site = self._sites.get(id(eqn)) or self._site(eqn, _Context())
         if site.frame is None:
             return None
-        return self._span(site.frame, site.backward, callers + site.calls, site.is_sparse, site.tangents > 0)
+        return self._span(site.frame, site.backward, callers + site.calls, site.tangents > 0)
 
     def names(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Var, str]:
         """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
@@ -63,7 +60,7 @@ class Sources:
             for inner in jaxprs_in_params(site.eqn.params):
                 is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
                 anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
-                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous, site.is_sparse)
+                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous)
                 self._contexts[id(inner.eqns)] = inner.eqns, inherited
         if context.anonymous:
             return {}
@@ -74,14 +71,13 @@ class Sources:
         return name_values(sites, jaxpr.outvars, known, context.derivatives > 0, self._forward_frames)
 
     def _site(self, eqn: Any, context: _Context) -> Site:
-        derivatives, backward, is_sparse = context.derivatives, context.backward, context.is_sparse
+        derivatives, backward = context.derivatives, context.backward
         for entry in eqn.source_info.name_stack.stack:
             if type(entry).__name__ == "Transform":
                 derivatives += entry.name == "jvp"
                 backward |= entry.name == "transpose"
             elif entry.name == "rematted_computation":
                 backward = False
-            is_sparse |= entry.name == SPARSE_SCOPE
         frame, tangents, called = self._stacks.innermost(eqn)
         if eqn.params.get("policy") is recomputed_for_mending:
             # `jaxtrans.jit` is lowered without the name stack of its call, which would tell of the derivatives.
@@ -89,7 +85,7 @@ class Sources:
             has_lost_its_signature = opened(eqn.params["jaxpr"]).debug_info.arg_names is None
             tangents = max(tangents, int(has_lost_its_signature))
         calls = (called,) if called and not context.anonymous else ()
-        return Site(eqn, frame, derivatives, backward, context.tangents + tangents, calls, is_sparse)
+        return Site(eqn, frame, derivatives, backward, context.tangents + tangents, calls)
 
     def _parameter_names(self, jaxpr: Any) -> list[str | None]:
         spellings, definition = jaxpr.debug_info.arg_names, _definition(jaxpr)
@@ -105,14 +101,10 @@ def _definition(jaxpr: Any) -> tuple[str, int] | None:
     return None if filename and owner_of(filename) is Owner.MACHINERY else (filename or "", line or 0)
 
 
-def _span(
-    innermost: Frame, backward: bool, stack: tuple[CallSite, ...], is_sparse: bool, is_forward_mode: bool
-) -> Span | None:
+def _span(innermost: Frame, backward: bool, stack: tuple[CallSite, ...], is_forward_mode: bool) -> Span | None:
     for owner in (Owner.USER, Owner.LIBRARY):
         for frame in reversed(innermost.stack):
             if frame.owner is owner:
                 span = span_at(frame.code, frame.position)
-                return replace(
-                    span, backward=backward, stack=stack, is_sparse=is_sparse, is_forward_mode=is_forward_mode
-                )
+                return replace(span, backward=backward, stack=stack, is_forward_mode=is_forward_mode)
     return None

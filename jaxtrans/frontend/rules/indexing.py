@@ -12,8 +12,8 @@ from jaxtrans.frontend.rules.shapes import iota_along
 from jaxtrans.frontend.values import ints_of, shape_of
 from jaxtrans.ir import Builder, Constant, Dim, Shape, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.dims import product
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
 from jaxtrans.simplify.indexing import is_within
 

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from jaxtrans.frontend.marks import UNSIGNED_ZEROS
 from jaxtrans.frontend.rules.rule import Results, Rule, Step, identity, same_as
 from jaxtrans.frontend.values import dim_of, shape_of
 from jaxtrans.ir import Builder, Shape, Type, Value
@@ -11,7 +12,7 @@ from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import DType
 
 # They place, copy, label or order a value, and leave it as it is.
-_IDENTITIES = """copy device_put name stage tie layout_constraint relayout pin unpin
+_IDENTITIES = """copy device_put stage tie layout_constraint relayout pin unpin
     with_memory_space_constraint random_clone dce_sink inspect_sharding"""
 
 
@@ -90,7 +91,12 @@ def _bitcast(step: Step, new_dtype: Any) -> Results:
     return step.emit("stop_gradient" if is_same and step.translator.keeps_rules else "bitcast")
 
 
+def _name(step: Step, name: str) -> Results:
+    return step.emit("unsigned_zeros") if name == UNSIGNED_ZEROS else step.inputs
+
+
 RULES: dict[str, Rule] = {
+    "name": _name,
     **dict.fromkeys(_IDENTITIES.split(), identity),
     **dict.fromkeys(("empty", "empty2", "zeros_like", "create_token", "after_all"), _zeros),
     "iota": _iota,

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.passes.parts import is_copy_part
 from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes
@@ -139,7 +139,7 @@ class _Groups(Rewriter):
         target, source = self.buffer(site.copy.target), self.buffer(site.copy.source)
         if source not in self._ages or target is source or {target, source} & self._outputs:
             return False
-        is_large = typical(target.bytes) >= machine.LEAST_SWAPPED
+        is_large = typical(target.bytes) >= current_machine().least_swapped
         return site.depth > 0 and is_large and self._members[source].isdisjoint(site.live_after)
 
     def is_swapped(self, buffer: Buffer) -> bool:
@@ -165,7 +165,7 @@ def _overwrites(block: Block) -> Iterator[tuple[Buffer, Buffer]]:
         private = {s.buffer for s in walk(loop.body) if isinstance(s, n.Allocate)}
         read = dict.fromkeys(b for s in walk(loop.body) for b in reads(s) if isinstance(b, Buffer) and b not in private)
         for new in dict.fromkeys(s.buffer for s in walk(loop.body) if isinstance(s, n.Store)):
-            if typical(new.bytes) >= machine.L1_CACHE and new not in private:
+            if typical(new.bytes) >= current_machine().l1_cache and new not in private:
                 yield from ((new, old) for old in read if (old.dtype, old.size) == (new.dtype, new.size))
 
 

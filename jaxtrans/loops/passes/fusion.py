@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
+from jaxtrans.ir.meaning.costs import FUNCTION_COST
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.indices import at_most, limits, linear_form
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import (
     Effects,
@@ -92,7 +93,7 @@ def _merge_back(done: list[tuple[Statement, Effects]], loop: n.For, effects: Eff
     """Moves `loop` up into an earlier one. What it needs from in between moves up before them both."""
     needed = Effects(set(), set())
     moved: list[int] = []
-    for place in range(len(done) - 1, max(len(done) - machine.FUSION_WINDOW, 0) - 1, -1):
+    for place in range(len(done) - 1, max(len(done) - current_machine().fusion_window, 0) - 1, -1):
         earlier, its_effects = done[place]
         blocks_needed = bool(its_effects.conflicts(needed))
         if isinstance(earlier, n.For) and not blocks_needed and (merged := _merge(earlier, its_effects, loop, effects)):
@@ -125,20 +126,20 @@ def _merge(first: n.For, first_effects: Effects, second: n.For, second_effects: 
 
 def _is_profitable(first: n.For, second: n.For) -> bool:
     statements = [*walk(first.body), *walk(second.body)]
-    if len(statements) > machine.MOST_FUSED_STATEMENTS or any(
+    if len(statements) > current_machine().most_fused_statements or any(
         isinstance(s, n.Call | n.While | n.If) for s in statements
     ):
         return False
     # A loop that accumulates runs on one thread.
     free = [loop for loop in (first, second) if not accumulations(loop)]
-    if len(free) == 1 and any(map(bodies, free[0].body)) and not at_most(work(free), machine.THREAD_WORK):
+    if len(free) == 1 and any(map(bodies, free[0].body)) and not at_most(work(free), current_machine().thread_work):
         return False
     # Beside a long inner loop, an expensive scalar body would lose its vector lanes.
     flat = list(filter(_is_flat, (first, second)))
     if len(flat) != 1:
         return True
     own, other = (typical(work(loop.body)) for loop in (flat[0], second if flat[0] is first else first))
-    return own < machine.FUNCTION_COST // 3 or machine.SCALAR_SHARE * own <= other
+    return own < FUNCTION_COST // 3 or current_machine().scalar_share * own <= other
 
 
 def _is_flat(loop: n.For) -> bool:
@@ -147,7 +148,7 @@ def _is_flat(loop: n.For) -> bool:
 
 def _is_long_loop(statement: Statement) -> bool:
     return isinstance(statement, n.For) and (
-        not statement.independent or typical(trips(statement)) > machine.SHORT_LOOP
+        not statement.independent or typical(trips(statement)) > current_machine().short_loop
     )
 
 
@@ -180,7 +181,7 @@ def _fuse(block: Block, inherited: set[Buffer], contracted: set[Buffer]) -> Bloc
 
 
 def _contract(loop: n.For, private: set[Buffer], contracted: set[Buffer]) -> n.For:
-    inner, room = Effects.of(loop.body).writes, machine.ROW_BYTES
+    inner, room = Effects.of(loop.body).writes, current_machine().row_bytes
     rows, large = {}, set()
     for buffer, offsets in _offsets(loop).items():
         if buffer not in private or (row := _row(offsets, loop.counter, inner)) is None:

@@ -5,11 +5,12 @@ from collections import defaultdict
 
 from jaxtrans.ir import Dim, dims
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
+from jaxtrans.ir.meaning.costs import FUNCTION_COST
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.indices import linear_form
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Block, Buffer, Expression, Statement, Variable
 from jaxtrans.loops.traverse import Rewriter, Substitution, accumulations, index_in, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
@@ -27,9 +28,9 @@ def collapse(block: Block, writer: Writer, only_small: bool = False) -> Block:
             return outer
         if not (outer.independent and inner.independent and inner.start == 0) or linear_form(inner.stop)[0]:
             return outer
-        if only_small and typical(trips(outer) * inner.stop) > machine.SMALL_NEST:
+        if only_small and typical(trips(outer) * inner.stop) > current_machine().small_nest:
             is_expensive = (
-                typical(inner.stop) < machine.SHORT_ROW and typical(work(inner.body)) >= machine.FUNCTION_COST
+                typical(inner.stop) < current_machine().short_row and typical(work(inner.body)) >= FUNCTION_COST
             )
             if not is_expensive:
                 return outer
@@ -103,7 +104,7 @@ def unroll_reductions(block: Block, writer: Writer) -> Block:
             isinstance(loop, n.For)
             and loop.independent
             and loop.start == 0
-            and loop.stop in range(machine.SHORT_LOOP + 1)
+            and loop.stop in range(current_machine().short_loop + 1)
         ):
             inner = [s for s in loop.body if not is_straight((s,))]
             if len(inner) == 1 and isinstance(inner[0], n.For) and _is_plain_reduction(inner[0]):
@@ -114,7 +115,7 @@ def unroll_reductions(block: Block, writer: Writer) -> Block:
 
 
 def _is_plain_reduction(loop: n.For) -> bool:
-    is_short = machine.SHORT_LOOP * len(loop.body) <= machine.MOST_UNROLLED_STATEMENTS
+    is_short = current_machine().short_loop * len(loop.body) <= current_machine().most_unrolled_statements
     return loop.independent and is_short and is_straight(loop.body) and bool(accumulations(loop))
 
 
@@ -122,11 +123,13 @@ def _counts_to_unroll(loop: n.For, outer_lanes: int, short_loop: int) -> range |
     if not (loop.independent and isinstance(loop.start, int) and isinstance(loop.stop, int) and is_straight(loop.body)):
         return None
     counts = range(loop.start, loop.stop)
-    fills_no_vector = len(counts) < machine.SHORT_LOOP
+    fills_no_vector = len(counts) < current_machine().short_loop
     is_short = fills_no_vector or len(counts) <= min(short_loop, outer_lanes)
     return (
         counts
-        if is_short and min(len(counts), machine.SHORT_LOOP) * len(loop.body) <= machine.MOST_UNROLLED_STATEMENTS
+        if is_short
+        and min(len(counts), current_machine().short_loop) * len(loop.body)
+        <= current_machine().most_unrolled_statements
         else None
     )
 

@@ -13,9 +13,9 @@ from dataclasses import dataclass, field, replace
 
 from jaxtrans.ir import Dim, DType
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.indices import at_most
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.traverse import bodies, buffers_of, map_bodies, walk
 
@@ -97,7 +97,7 @@ class _Placer:
             for buffer in self._starting.get((number, position), ()):
                 size = buffer.bytes
                 fits = isinstance(size, int) and size <= min(
-                    machine.LARGEST_STACK_BUFFER, room - used - reserved[position]
+                    current_machine().largest_stack_buffer, room - used - reserved[position]
                 )
                 if isinstance(size, int) and (number in self._threaded or (fits and buffer not in self._swapped)):
                     used += size
@@ -123,9 +123,9 @@ class _Placer:
 
     def _borrow_outputs(self) -> None:
         """A large buffer whose life ends before a large output is first written can lie in that output."""
-        large = [b for b in self._in_workspace if isinstance(b.bytes, int) and b.bytes >= machine.L1_CACHE]
+        large = [b for b in self._in_workspace if isinstance(b.bytes, int) and b.bytes >= current_machine().l1_cache]
         for output, statement in reversed(self._first_use.items()):
-            if not isinstance(room := output.bytes, int) or room < machine.L1_CACHE:
+            if not isinstance(room := output.bytes, int) or room < current_machine().l1_cache:
                 continue
             start = self._times[statement][0]
             sizes = {b: typical(aligned(b.bytes)) for b in large if b.dtype is output.dtype and b not in self._lenders}
@@ -183,12 +183,14 @@ def _private_bytes(statement: Statement) -> int:
 
 def aligned(size: Dim) -> Dim:
     """Bytes, rounded up to whole cache lines."""
-    return (size + machine.CACHE_LINE - 1) // machine.CACHE_LINE * machine.CACHE_LINE
+    return (size + current_machine().cache_line - 1) // current_machine().cache_line * current_machine().cache_line
 
 
 def _padded(size: int) -> int:
     """A whole number of pages gets an odd number of lines more, so that the next buffer falls on other cache sets."""
-    return typical(aligned(size)) + 5 * machine.CACHE_LINE * (size > machine.PAGE and size % machine.PAGE == 0)
+    return typical(aligned(size)) + 5 * current_machine().cache_line * (
+        size > current_machine().page and size % current_machine().page == 0
+    )
 
 
 def place(

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from jaxtrans.ir import Dim
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
+from jaxtrans.ir.meaning.costs import FUNCTION_COST
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips, work
 from jaxtrans.loops.indices import variables_of
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Block, Statement
 from jaxtrans.loops.passes.nests import as_loop, is_straight
 from jaxtrans.loops.passes.placement import fits_the_stack
@@ -23,7 +24,11 @@ def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread
     """`block` with `simd` and `threads` set. A thread has `private_bytes` of stack, or with None scratch."""
 
     def visit(statement: Statement) -> Statement:
-        if isinstance(statement, n.Copy) and may_thread and typical(statement.target.bytes) >= machine.THREAD_COPY:
+        if (
+            isinstance(statement, n.Copy)
+            and may_thread
+            and typical(statement.target.bytes) >= current_machine().thread_copy
+        ):
             statement = as_loop(statement, writer)
         if not isinstance(statement, n.For) or not statement.independent:
             return map_bodies(statement, lambda body: schedule(body, writer, private_bytes, may_thread))
@@ -38,8 +43,8 @@ def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread
 def _is_short_sum(loop: n.For) -> bool:
     """Adding up the lanes at the end would take longer than such a loop does without them."""
     return (
-        typical(trips(loop)) < 2 * machine.VECTOR_LANES
-        and typical(work(loop.body)) < machine.FUNCTION_COST
+        typical(trips(loop)) < 2 * current_machine().vector_lanes
+        and typical(work(loop.body)) < FUNCTION_COST
         and bool(accumulations(loop))
     )
 
@@ -54,17 +59,17 @@ def _only_gathers(loop: n.For) -> bool:
 
 
 def _surplus_work(loop: n.For, private_bytes: int | None) -> Dim | None:
-    surplus = work([loop]) - machine.THREAD_WORK
+    surplus = work([loop]) - current_machine().thread_work
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
     private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
     if not (
-        typical(private) <= machine.THREAD_SCRATCH
+        typical(private) <= current_machine().thread_scratch
         if private_bytes is None
         else fits_the_stack(loop.body, private_bytes)
     ):
         return None
-    if typical(trips(loop)) >= machine.THREAD_TRIPS:
+    if typical(trips(loop)) >= current_machine().thread_trips:
         return surplus
     # A few iterations share out unevenly, so the loops inside get the threads if they have most of the work.
     inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]

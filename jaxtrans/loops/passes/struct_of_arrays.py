@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from jaxtrans.ir import Dim, Region, dims
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.costs import trips
 from jaxtrans.loops.indices import at_most, linear_form
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Block, Buffer, Statement
 from jaxtrans.loops.passes.nests import as_loop
 from jaxtrans.loops.traverse import Rewriter, Substitution, bodies, operands, parts, walk
@@ -79,7 +79,12 @@ class _Survey:
 
     def can_change(self, buffer: Buffer, width: int) -> bool:
         size = buffer.size
-        if buffer in self._fixed or not isinstance(size, int) or size % width or size < width * machine.VECTOR_LANES:
+        if (
+            buffer in self._fixed
+            or not isinstance(size, int)
+            or size % width
+            or size < width * current_machine().vector_lanes
+        ):
             return False
         return all(_split(a.offset, width) or self._is_flat(a, width) for a in self.accesses[buffer])
 
@@ -101,7 +106,7 @@ class _Survey:
             if access.loop and access.step == 1:
                 others = self._in_loop[access.loop.counter]
                 added += access.runs * any(a.buffer not in chosen and a.step == 1 for a in others)
-        return saved > machine.LAYOUT_GAIN * added
+        return saved > current_machine().layout_gain * added
 
 
 def _choose(survey: _Survey, width: int) -> set[Buffer]:
@@ -183,9 +188,12 @@ def short_loop(region: Region) -> int:
     carries = [y for op in region.walk() if op.name in ("for", "while") for y in op.outputs if y.shape]
     largest = max(carries, key=lambda y: typical(y.type.size), default=None)
     *rows, width = largest.shape if largest else (0,)
-    is_many = typical(dims.product(rows)) >= machine.LEAST_STRUCTS
-    is_wide = width in range(machine.SHORT_LOOP, machine.WIDEST_STRUCT + 1) and width != machine.VECTOR_LANES
-    return typical(width) if is_many and is_wide else machine.SHORT_LOOP
+    is_many = typical(dims.product(rows)) >= current_machine().least_structs
+    is_wide = (
+        width in range(current_machine().short_loop, current_machine().widest_struct + 1)
+        and width != current_machine().vector_lanes
+    )
+    return typical(width) if is_many and is_wide else current_machine().short_loop
 
 
 def store_by_columns(block: Block, outputs: Iterable[Buffer], writer: Writer) -> Block:

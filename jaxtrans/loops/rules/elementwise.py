@@ -4,12 +4,13 @@ from typing import Any
 
 from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
+from jaxtrans.ir.meaning.costs import FUNCTION_COST
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import fits, literal, position
 from jaxtrans.loops.indices import Index
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.rules.routines import call_routine
 
@@ -30,16 +31,18 @@ def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     spread = [operand.broadcast(op.output.shape) for operand in operands]
     shape = op.output.shape
     routine, size = f"{op.name}_each", op.output.type.size
-    is_short = isinstance(size, int) and 2 * machine.VECTOR_LANES <= size <= machine.LONGEST_ROUTINE_MAP
+    is_short = (
+        isinstance(size, int) and 2 * current_machine().vector_lanes <= size <= current_machine().longest_routine_map
+    )
     if routine in lowering.context.target.routines and op.output.dtype.kind == "float" and is_short:
         result = Stored.allocate(lowering.writer, lowering.name, shape, op.output.dtype)
         arguments = [size, spread[0].contiguous("angles").pointer(), result.pointer((), True)]
-        call_routine(lowering, routine, result.dtype, arguments, work=size * machine.FUNCTION_COST)
+        call_routine(lowering, routine, result.dtype, arguments, work=size * FUNCTION_COST)
         return result
     row = typical(shape[-1]) if shape else 0
-    lanes = machine.VECTOR_LANES
+    lanes = current_machine().vector_lanes
     has_odd_rows = lanes // 2 < row < 3 * lanes and row % (lanes // 2) and typical(size) >= lanes * row
-    if op_cost(op.name) < machine.FUNCTION_COST or not has_odd_rows:
+    if op_cost(op.name) < FUNCTION_COST or not has_odd_rows:
         return mapped(op.name, *spread, dtype=op.output.dtype, attributes=op.attrs)
     # Row by row, much of an expensive function would fall outside the vector lanes, so it gets one flat loop.
     flat = [x if isinstance(x, Uniform) else x.contiguous("operand") for x in spread]
@@ -88,5 +91,6 @@ RULES = {
     "dimension": Rule(_dimension),
     "empty": Rule(_empty),
     "bitcast": Rule(_bitcast),
+    "unsigned_zeros": Rule(lambda lowering, op, x: x),
     "optimization_barrier": Rule(lambda lowering, op, *arrays: arrays),
 }

@@ -8,14 +8,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, broadcast_shapes
-from jaxtrans.ir.builder import taken_shape
 from jaxtrans.ir.dims import typical
+from jaxtrans.ir.meaning.costs import DIVISION_COST
+from jaxtrans.ir.shapes import taken_shape
 from jaxtrans.ir.types import BOOL, I32, U32
-from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, each, every_index, from_elements, is_small
 from jaxtrans.loops.folding import as_index, fits, literal, position
 from jaxtrans.loops.indices import Index, at_most, dot, is_below, limits, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import INDEX, Expression, Literal, Variable
 from jaxtrans.loops.passes.parts import copy_part
 from jaxtrans.loops.rules.elementwise import mapped
@@ -185,7 +186,7 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
     result = _writable_copy(lowering, op, x)
     updates, *arrays_now = map(lowering.array, op.inputs[1:])
     row = typical(shape[-1]) if len(shape) > axis + len(spread) else 1
-    if spread and updates.cost > 2 * machine.DIVISION_COST and row < machine.VECTOR_LANES:
+    if spread and updates.cost > 2 * DIVISION_COST and row < current_machine().vector_lanes:
         # The loop over the indices runs in order, so expensive updates are computed before it, in vector lanes.
         updates = updates.stored("updates")
     updates, indices = updates.broadcast(shape), [array.broadcast(spread) for array in arrays_now]

@@ -2,10 +2,11 @@
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, dims
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
+from jaxtrans.ir.shapes import factors
 from jaxtrans.loops.arrays import Array, Computed, Stored, reshaped
 from jaxtrans.loops.indices import Index, at_most, pick, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Expression
 from jaxtrans.loops.rules.reductions import combiner, fastest_axis, reduce
 from jaxtrans.loops.rules.routines import call_routine
@@ -13,10 +14,9 @@ from jaxtrans.loops.rules.routines import call_routine
 
 def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array:
     spec, shape = op.attrs, op.output.shape
-    lhs_free = [axis for axis in range(len(lhs.shape)) if axis not in spec.lhs_batch + spec.lhs_contracting]
-    rhs_free = [axis for axis in range(len(rhs.shape)) if axis not in spec.rhs_batch + spec.rhs_contracting]
-    lhs_order = [*spec.lhs_batch, *lhs_free, *spec.lhs_contracting]
-    rhs_order = [*spec.rhs_batch, *spec.rhs_contracting, *rhs_free]
+    left, right = factors(op)
+    lhs_free, rhs_free = [*left.free], [*right.free]
+    lhs_order, rhs_order = [*left.order], [*right.batch, *right.contracted, *right.free]
     batch, inner = pick(lhs.shape, spec.lhs_batch), pick(lhs.shape, spec.lhs_contracting)
     m, n, k = (dims.product(sizes) for sizes in (pick(lhs.shape, lhs_free), pick(rhs.shape, rhs_free), inner))
     if (
@@ -48,7 +48,9 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
 def _needs_library(m: Dim, n: Dim, k: Dim, short_loop: int) -> bool:
     if k in (0, 1) or (m, n) == (1, 1) or sorted(map(typical, (m, n, k)))[1] <= short_loop:
         return False
-    return typical(m * n * k) >= (machine.LIBRARY_VECTOR_PRODUCT if 1 in (m, n) else machine.LIBRARY_PRODUCT)
+    return typical(m * n * k) >= (
+        current_machine().library_vector_product if 1 in (m, n) else current_machine().library_product
+    )
 
 
 def _layout(matrices: Stored) -> tuple[Dim, bool] | None:
@@ -82,8 +84,10 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
         arguments = [m, n, k, a.pointer(index), *a_layout, b.pointer(index), *b_layout, c.pointer(index, True), n]
         call_routine(lowering, "matmul", a.dtype, arguments, work=m * n * k)
 
-    is_few = typical(dims.product(batch)) < machine.THREAD_TRIPS
-    lowering.writer.nest(batch, multiply, not (is_few and typical(m * n * k) >= machine.SELF_THREADED_PRODUCT))
+    is_few = typical(dims.product(batch)) < current_machine().thread_trips
+    lowering.writer.nest(
+        batch, multiply, not (is_few and typical(m * n * k) >= current_machine().self_threaded_product)
+    )
     return c
 
 

@@ -8,12 +8,12 @@ from jaxtrans.ir import Dim, DType, Op, attrs, dims, dtype_of
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.types import BOOL
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, every_index, from_elements, is_small
 from jaxtrans.loops.folding import literal, position
 from jaxtrans.loops.indices import Index, at_most, pick, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import INDEX, Expression
 from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.target import Target
@@ -50,7 +50,7 @@ def reduce(x: Array, axes: Sequence[int], op: str, name: str, along: int | None)
     if any(x.shape[axis] == 0 for axis in axes):
         return Uniform(x.writer, shape, _neutral(op, x.dtype))
     order = [*kept, *sorted(axes, key=lambda axis: (axis == along, axis))]
-    by_columns = along in kept and typical(x.shape[along]) >= machine.SHORT_LOOP
+    by_columns = along in kept and typical(x.shape[along]) >= current_machine().short_loop
     return _reduce_tail(
         x.transpose(order), len(kept), op, name, kept.index(along) if along in kept and by_columns else None
     )
@@ -61,7 +61,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     writer, shape, tail = x.writer, x.shape[:rank], x.shape[rank:]
     length = dims.product(tail)
     if isinstance(length, int):
-        is_few = is_small(shape) and is_small(tail) and typical(x.size) <= machine.MOST_UNROLLED_TERMS
+        is_few = is_small(shape) and is_small(tail) and typical(x.size) <= current_machine().most_unrolled_terms
         if is_few or length <= writer.short_loop:
 
             def element(index: Index) -> Expression:
@@ -69,7 +69,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
                 return writer.combine(op, terms)
 
             return Computed(writer, shape, x.dtype, element, [x], length - 1 + (length - 1) * x.cost)
-    block = machine.ROW_BLOCK if column is None else machine.COLUMN_BLOCK
+    block = current_machine().row_block if column is None else current_machine().column_block
     if isinstance(length, int) and length <= 2 * block:
         return _accumulate(x, rank, op, name, column)
     rows = _even_block(tail[0], block // max(1, typical(dims.product(tail[1:]))))
@@ -78,7 +78,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
     else:
         partial = _accumulate(x, rank, op, f"partial_{name}", column, rows)
     finish = _reduce_tail if isinstance(partial.size, int) else _accumulate
-    if op != "add" or at_most(dims.product(partial.shape[rank:]), machine.SHORT_LOOP):
+    if op != "add" or at_most(dims.product(partial.shape[rank:]), current_machine().short_loop):
         return finish(partial, rank, op, name, column)
     wide = mapped("convert", partial, dtype=_wider(x))
     return mapped("convert", finish(wide, rank, op, name, column), dtype=x.dtype)
@@ -86,7 +86,7 @@ def _reduce_tail(x: Array, rank: int, op: str, name: str, column: int | None) ->
 
 def _even_block(length: Dim, most: int) -> int:
     """A size for blocks that fill whole vectors, and if possible leave no shorter block at the end."""
-    sizes = range(most - most % (2 * machine.VECTOR_LANES), most // 2, -2 * machine.VECTOR_LANES)
+    sizes = range(most - most % (2 * current_machine().vector_lanes), most // 2, -2 * current_machine().vector_lanes)
     return next((size for size in sizes if length % size == 0), most)
 
 
@@ -121,7 +121,7 @@ def _accumulate(x: Array, rank: int, op: str, name: str, column: int | None, blo
     result = stored.view(shape, lambda index: pick(index, layout))
     # Taking several rows at once spares loads and stores of the sums.
     is_even = [isinstance(tail[0], int) and tail[0] % size == 0 and (block or size) % size == 0 for size in (4, 2)]
-    group = 1 if x.cost > machine.SHORT_LOOP else 4 if is_even[0] else 2 if is_even[1] else 1
+    group = 1 if x.cost > current_machine().short_loop else 4 if is_even[0] else 2 if is_even[1] else 1
 
     def sum_columns(outer: Index) -> None:
         def add_row(rest: Index) -> None:
@@ -168,10 +168,10 @@ def _cumulative(lowering: Lowering, op: Op[attrs.Cumulative], x: Array) -> Array
         x.shape[axis],
         x.shape[axis + 1 :],
     )
-    is_long = not isinstance(length, int) or length > machine.LONGEST_PLAIN_RUN
+    is_long = not isinstance(length, int) or length > current_machine().longest_plain_run
     wide = _wider(x) if is_long and scalar_op == "add" else x.dtype
     is_compensated = is_long and scalar_op == "add" and wide.name in _WIDER
-    if x.cost >= machine.VECTOR_LANES and not inner:
+    if x.cost >= current_machine().vector_lanes and not inner:
         x = x.stored("terms")
     result = Stored.allocate(writer, lowering.name, x.shape, x.dtype)
 

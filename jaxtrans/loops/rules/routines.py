@@ -5,13 +5,14 @@ from typing import Any
 
 from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
 from jaxtrans.ir.dims import typical
+from jaxtrans.ir.meaning.costs import FFT_COST
 from jaxtrans.ir.types import BOOL
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored
 from jaxtrans.loops.folding import literal, position
 from jaxtrans.loops.indices import Index
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.target import Target
 
 Argument = Dim | bool | n.Pointer
@@ -77,7 +78,7 @@ def _factorize(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
 
     sides, count = [side for x in inputs for side in x.shape[-2:]], dims.product(batch)
     is_small = all(side in range(1, _LARGEST_BATCHED + 1) for side in sides) and inputs[0].dtype.kind == "float"
-    if f"{op.name}_each" in routines and is_small and typical(count) >= machine.VECTOR_LANES:
+    if f"{op.name}_each" in routines and is_small and typical(count) >= current_machine().vector_lanes:
         pointers = [x.pointer() for x in inputs] + [y.pointer((), True) for y in outputs]
         name, arguments, _ = _SIGNATURES[op.name](op, rows, columns, *pointers)
         call_routine(
@@ -90,7 +91,7 @@ def _factorize(lowering: Lowering, op: Op[Any], *arrays: Array) -> list[Array]:
 
 def _has_routine(op: Op[Any], target: Target) -> bool:
     x = op.inputs[0]
-    is_tiny = all(isinstance(size, int) and size <= machine.LARGEST_INLINE_MATRIX for size in x.shape[-2:])
+    is_tiny = all(isinstance(size, int) and size <= current_machine().largest_inline_matrix for size in x.shape[-2:])
     is_inline = is_tiny and op.name in ("cholesky", "lu", "triangular_solve")
     return op.name in target.routines and x.dtype.is_inexact and not x.dtype.is_narrow_float and not is_inline
 
@@ -112,15 +113,13 @@ def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
         arguments: list[Argument] = [*sizes, rows.pointer(), result.pointer((), True)]
         flags = [] if is_real else [kind.startswith("i")]
         dtype = x.dtype if x.dtype.kind == "complex" else result.dtype
-        call_routine(
-            lowering, kind if is_real else "fft", dtype, arguments + flags, sizes, work=machine.FFT_COST * rows.size
-        )
+        call_routine(lowering, kind if is_real else "fft", dtype, arguments + flags, sizes, work=FFT_COST * rows.size)
         x = result.transpose(order)
     return x
 
 
 def _has_columns(shape: Shape) -> bool:
-    return typical(dims.product(shape)) >= machine.VECTOR_LANES
+    return typical(dims.product(shape)) >= current_machine().vector_lanes
 
 
 def _fft_columns(lowering: Lowering, x: Stored, axis: int, is_inverse: bool) -> Stored:
@@ -129,9 +128,7 @@ def _fft_columns(lowering: Lowering, x: Stored, axis: int, is_inverse: bool) -> 
 
     def one(index: Index) -> None:
         arguments: list[Argument] = [columns, length, x.pointer(index), result.pointer(index, True), is_inverse]
-        call_routine(
-            lowering, "fft_columns", x.dtype, arguments, [columns, length], machine.FFT_COST * columns * length
-        )
+        call_routine(lowering, "fft_columns", x.dtype, arguments, [columns, length], FFT_COST * columns * length)
 
     lowering.writer.nest(x.shape[:axis], one)
     return result

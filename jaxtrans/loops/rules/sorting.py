@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxtrans.ir import Dim, Op, attrs, dtype_of
+from jaxtrans.ir.meaning.costs import SORT_COST
 from jaxtrans.ir.types import BOOL, I32
-from jaxtrans.loops import machine
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored
 from jaxtrans.loops.folding import literal, position
@@ -36,7 +36,7 @@ def _on_rows(lowering: Lowering, name: str, x: Stored, outputs: Sequence[Stored]
     def one(index: Index) -> None:
         length = x.shape[-1]
         arguments = [x.pointer(index), *(output.pointer(index, True) for output in outputs), length, *counts]
-        call_routine(lowering, name, x.dtype, arguments, [length], work=machine.SORT_COST * length)
+        call_routine(lowering, name, x.dtype, arguments, [length], work=SORT_COST * length)
 
     lowering.writer.nest(x.shape[:-1], one)
 

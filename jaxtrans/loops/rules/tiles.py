@@ -1,7 +1,7 @@
 """The loop over tiles."""
 
 from jaxtrans.ir import Dim, Op, Shape, attrs
-from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform

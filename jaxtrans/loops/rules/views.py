@@ -4,14 +4,14 @@ import itertools
 from collections.abc import Sequence
 
 from jaxtrans.ir import Dim, Op, Shape, attrs, dims
-from jaxtrans.ir.builder import replaced
 from jaxtrans.ir.dims import typical
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import BOOL
-from jaxtrans.loops import machine
 from jaxtrans.loops.arrays import Array, Computed, Stored, is_small, reshaped
 from jaxtrans.loops.folding import literal
 from jaxtrans.loops.indices import Index, at_most
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.nodes import Expression, Literal
 
 
@@ -75,7 +75,9 @@ def _concatenate(lowering: Lowering, op: Op[attrs.Axis], *arrays: Array) -> Arra
     joined = _Joined(parts, op.attrs.axis, op.output.shape)
     users = lowering.usage.users[op.output]
     is_written_once = len(users) == 1 and (users[0] is None or users[0].name == "concatenate")
-    is_profitable = len(parts) <= machine.MOST_LAZY_PARTS and typical(joined.size) >= machine.LAZY_CONCATENATION
+    is_profitable = (
+        len(parts) <= current_machine().most_lazy_parts and typical(joined.size) >= current_machine().lazy_concatenation
+    )
     stays_lazy = is_small(joined.shape) or is_written_once or is_profitable
     return joined if stays_lazy and all(map(_has_elements, parts)) else joined.stored(lowering.name)
 
@@ -118,7 +120,9 @@ def _rev(lowering: Lowering, op: Op[attrs.Axes], x: Array) -> Array:
 def _transpose(lowering: Lowering, op: Op[attrs.Axes], x: Array) -> Array:
     # Stored as it is, the operand is worked out along its own rows, in vector lanes.
     moves_rows = op.attrs.axes[-1:] != (len(x.shape) - 1,) and not isinstance(x, Stored)
-    return (x.stored(lowering.name) if moves_rows and x.cost > machine.VECTOR_LANES else x).transpose(op.attrs.axes)
+    return (x.stored(lowering.name) if moves_rows and x.cost > current_machine().vector_lanes else x).transpose(
+        op.attrs.axes
+    )
 
 
 RULES = {

@@ -5,49 +5,68 @@
                                                            y[tile] = (h @ v).max(1)
 
 The same step puts the batch of a vmapped loop outside it, gives a stencil's stages a halo, and gives each part of a
-scatter a sum of its own. `axes` has the ops' access maps, `groups` finds what can share a loop, `costs` chooses a
-group and a size, and `emission` makes the `tiles` op. A tile's own ops are then tiled in turn.
+scatter a sum of its own. `axes` tells where an op can be cut, `groups` finds what can share a loop, `costs` estimates a
+group's gain for each size, and `emission` makes the `tiles` op. A tile's own ops are then tiled in turn.
 """
 
-from collections.abc import Container
+import itertools
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import Any
 
 from jaxtrans.ir import Module, Op, Region
-from jaxtrans.loops.target import Target
+from jaxtrans.loops.target import Target, Tiling
 from jaxtrans.loops.tiles.costs import Model, is_large
 from jaxtrans.loops.tiles.emission import tiled
-from jaxtrans.loops.tiles.groups import Graph
+from jaxtrans.loops.tiles.groups import Graph, Group
+from jaxtrans.loops.tiles.schedule import TiledLoop
 
 _DEEPEST_NEST = 2
 
 
-def in_tiles(module: Module, target: Target, in_place: Container[Op[Any]] = ()) -> Module:
-    """`module` with `tiles` ops wherever the cost model expects a gain.
+class Scheduler:
+    """Serves one module."""
 
-    The ops `in_place` stay out of them: each changes a few elements of an array, all of which the tiles would write.
-    """
-    functions = {key: replace(f, body=_tiled(f.body, target, in_place)) for key, f in module.functions.items()}
-    main = replace(module.main, body=_tiled(module.main.body, target, in_place))
-    return replace(module, main=main, functions=functions)
+    def __init__(self, target: Target, in_place: Container[Op[Any]] = ()) -> None:
+        """The ops `in_place` stay out of tiles: each changes a few elements of an array, and tiles would write all."""
+        self._target, self._in_place = target, in_place
+        self._seed_numbers = itertools.count()
+        self.schedule: list[TiledLoop] = []
 
+    def in_tiles(self, module: Module) -> Module:
+        """`module` with `tiles` ops, as the target's schedule says, or wherever the cost model expects a gain."""
+        functions = {key: replace(f, body=self._region(f.body)) for key, f in module.functions.items()}
+        return replace(module, functions=functions, main=replace(module.main, body=self._region(module.main.body)))
 
-def _tiled(region: Region, target: Target, in_place: Container[Op[Any]], depth: int = 0) -> Region:
-    if depth == _DEEPEST_NEST or not any(map(is_large, region.walk())):
-        return region
-    graph = Graph(region, in_place)
-    for seed in filter(is_large, graph.seeds()):
-        choices = [(*Model(group, target).best(), group) for group in graph.groups(seed)]
-        gain, size, group = max(choices, key=lambda choice: choice[0], default=(0, 0, None))
-        if group and gain > 0:
-            graph.substitute(group, tiled(group, size))
+    def _region(self, region: Region, depth: int = 0) -> Region:
+        """`depth` counts the loops over tiles around it. The outermost has the threads."""
+        if depth == _DEEPEST_NEST or not any(map(is_large, region.walk())):
+            return region
+        graph, target = Graph(region, self._in_place), replace(self._target, threads=self._target.threads and not depth)
+        for seed in filter(is_large, graph.seeds()):
+            groups = list(graph.groups(seed))
+            if loop := self._chosen(next(self._seed_numbers), groups, target):
+                group = groups[loop.tiling.group]
+                graph.substitute(group, tiled(group, loop.tiling.size))
+                self.schedule.append(loop)
+        return replace(region, ops=tuple(self._inside(op, depth) for op in graph.ops))
 
-    def inside(op: Op[Any]) -> Op[Any]:
-        is_tile = op.name == "tiles"
-        regions = tuple(
-            _tiled(inner, replace(target, threads=False) if is_tile else target, in_place, depth + is_tile)
-            for inner in op.regions
+    def _inside(self, op: Op[Any], depth: int) -> Op[Any]:
+        inner_depth = depth + 1 if op.name == "tiles" else depth
+        return (
+            replace(op, regions=tuple(self._region(inner, inner_depth) for inner in op.regions)) if op.regions else op
         )
-        return replace(op, regions=regions) if regions else op
 
-    return replace(region, ops=tuple(map(inside, graph.ops)))
+    def _chosen(self, seed: int, groups: Sequence[Group], target: Target) -> TiledLoop | None:
+        models = [Model(group, target) for group in groups]
+        if target.schedule is None:
+            tilings = [Tiling(seed, number, model.best_size()) for number, model in enumerate(models)]
+        else:
+            tilings = [each for each in target.schedule if each.seed == seed and each.group < len(groups)]
+        loops = [
+            TiledLoop.of(tiling, groups[tiling.group], models[tiling.group].estimate(tiling.size))
+            for tiling in tilings
+            if 0 < tiling.size < groups[tiling.group].length
+        ]
+        best = max(loops, key=lambda loop: loop.estimate.net_gain, default=None)
+        return best if best and (target.schedule is not None or best.estimate.net_gain > 0) else None

@@ -2,63 +2,65 @@
 
 import math
 from collections import Counter
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from jaxtrans.ir import OPS, Constant, Op, Value, dims
-from jaxtrans.ir.builder import taken_shape
+from jaxtrans.ir import OPS, Op, Value, dims
+from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
-from jaxtrans.loops.costs import op_cost
+from jaxtrans.ir.meaning.costs import FUNCTION_COST, SCALAR_COST, elements
+from jaxtrans.ir.ops import VIEWS
+from jaxtrans.ir.work import runs, work
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.target import Target
-from jaxtrans.loops.tiles.axes import BARRIERS, FACTORIZATIONS, VIEWS, Axis
+from jaxtrans.loops.tiles.axes import Axis, Cut, ends_fusion
 from jaxtrans.loops.tiles.groups import Group
 
-_RUNNING = ("cumsum", "cumprod", "cummax", "cummin")
 _UPDATES = ("put", "update_slice")
+# So many of a group's buffers are taken to be in use at a time.
 _LIVE_BUFFERS = 4
+# Passes over memory for a result that tiles make in a buffer of their own: write it, read it, and write its place.
+_PASSES_OF_A_COPY = 3
 
 
-def _size(x: Value) -> int:
-    return typical(x.type.size)
+@dataclass(frozen=True)
+class Estimate:
+    """The parts of what one size of tile changes, in simple operations."""
+
+    gains: Mapping[str, float]
+    costs: Mapping[str, float]
+
+    @property
+    def net_gain(self) -> float:
+        return sum(self.gains.values()) - sum(self.costs.values())
+
+
+class _RoutineMap(NamedTuple):
+    """An elementwise op, such as a sine, that the library is faster at, but only on short arrays."""
+
+    elements: int
+    runs: int
 
 
 def _bytes(x: Value) -> int:
-    return _size(x) * x.dtype.numpy.itemsize
+    return elements(x) * x.dtype.numpy.itemsize
 
 
-def _trips(op: Op[Any]) -> int:
-    if op.name == "for" and isinstance(start := op.inputs[0], Constant) and isinstance(stop := op.inputs[1], Constant):
-        return max(int(stop.array) - int(start.array), 0)
-    return machine.TYPICAL_TRIPS if op.name in ("for", "while") else 1
+def _contiguous(cut: Cut) -> int:
+    """The elements that lie together from the axis on."""
+    return typical(dims.product(cut.value.shape[cut.axis :]))
 
 
-def _work(op: Op[Any]) -> float:
-    if op.regions:
-        return _trips(op) * sum(_work(inner) for region in op.regions for inner in region.ops)
-    if op.name in (*VIEWS, "empty", "dynamic_slice") or not op.inputs or not op.outputs:
-        return 0
-    x = op.inputs[0]
-    if op.name == "dot":
-        depth = typical(dims.product(x.shape[k] for k in op.attrs.lhs_contracting))
-        return _size(op.output) * depth / machine.PRODUCT_SPEED + _size(x) + _size(op.inputs[1])
-    if op.name in ("put", "take"):
-        indices = op.inputs[1 + (op.name == "put") :]
-        scalar = max(map(_size, indices), default=0) * machine.SCALAR_COST
-        return scalar + 2 * typical(dims.product(taken_shape(x, indices, op.attrs.axis)))
-    if op.name == "update_slice":
-        return _size(op.inputs[1])
-    if OPS[op.name].elementwise:
-        return _size(op.outputs[0]) * op_cost(op.name)
-    if op.name in _RUNNING:
-        return _size(x) * (machine.SCALAR_COST if _run(x, op.attrs.axis + 1) < machine.VECTOR_LANES else 2)
-    costs = {"sort": machine.SORT_COST, "fft": machine.FFT_COST}
-    return _size(x) * (4 * typical(x.shape[-1]) if op.name in FACTORIZATIONS else costs.get(op.name, 1))
+def _is_running(op: Op[Any]) -> bool:
+    return isinstance(op.attrs, a.Cumulative)
 
 
 def is_large(op: Op[Any]) -> bool:
     """Whether a group that starts with it can gain anything."""
-    has_large_array = any(_bytes(x) > machine.L2_CACHE for x in op.inputs + op.outputs)
-    return has_large_array or (op.name in ("for", "while", "put") and _work(op) > machine.THREAD_WORK)
+    machine = current_machine()
+    has_large_array = any(_bytes(x) > machine.l2_cache for x in op.inputs + op.outputs)
+    return has_large_array or (op.name in ("for", "while", "put") and work(op) > machine.thread_work)
 
 
 def _spill(footprint: float, cache: int) -> float:
@@ -66,137 +68,184 @@ def _spill(footprint: float, cache: int) -> float:
     return max(0, 1 - cache / max(footprint, 1))
 
 
-def _misses(footprint: float) -> float:
-    return _spill(footprint, machine.L2_CACHE) + 2 * _spill(footprint, machine.L3_CACHE)
-
-
 class Model:
-    """The costs of one group, in simple operations."""
+    """The costs of one group."""
 
     def __init__(self, group: Group, target: Target) -> None:
-        self._group, self._target = group, target
+        self._group, self._target, self._machine = group, target, target.machine
         self._makers = {y: op for op in group.members for y in op.outputs}
-        self._reduces = any(axis.reduction for axis in group.members.values())
-        self._work = sum(map(_work, group.members))
-        # Bytes of buffers, and those that go to memory and back without tiles: in all, and in each step of a loop.
-        self._buffers: list[int] = []
-        self._traffic = self._step_traffic = 0.0
-        # Work that one thread does without tiles, work that every tile repeats, and work for a row of the halo.
-        self._serial = self._repeated = self._halo = 0.0
-        self._edges = {(x, k) for axis in group.members.values() for x, k in axis.cuts if x not in self._makers}
-        self._edges |= {(y, k) for y, k in group.exports.items() if k is not None}
-        # The elements and the runs of each sine, which the library is faster at, but only on short arrays.
-        self._sines: list[tuple[int, int]] = []
+        self._work = sum(map(work, group.members))
+        self._buffer_bytes: list[int] = []
+        self._traffic = 0.0
+        """The cost of what goes to memory and back without tiles."""
+        self._step_traffic = 0.0
+        """The same for what the steps of a loop hand on."""
+        self._copies = 0.0
+        """The cost of copying results out of the tiles' own buffers."""
+        self._serial = 0.0
+        """Work that one thread does without tiles."""
+        self._repeated = 0.0
+        """Work that every tile repeats."""
+        self._routine_maps: list[_RoutineMap] = []
         self._count_buffers()
         for op, axis in group.members.items():
             self._count(op, axis, 1)
-            low, high = group.halos[op]
-            self._halo += (high - low) * _work(op) / group.length
-        self._repeated += 3 * machine.BYTE_COST * sum(_bytes(y) for y, k in group.exports.items() if k is None)
-        self._footprint = sum(sorted(self._buffers)[-_LIVE_BUFFERS:])
+        partial_results = sum(_bytes(y) for y, axis in group.exports.items() if axis is None)
+        self._repeated += _PASSES_OF_A_COPY * partial_results * self._machine.byte_cost
+        self._halo = sum(group.halos[op].width * work(op) / group.length for op in group.members)
+        """Work for the rows beyond a tile's own."""
+        self._footprint = sum(sorted(self._buffer_bytes)[-_LIVE_BUFFERS:])
+        self._edges = {cut for axis in group.members.values() for cut in axis.cuts if cut.value not in self._makers}
+        """The parts of outer arrays that a tile reads and writes."""
+        self._edges |= {Cut(y, axis) for y, axis in group.exports.items() if axis is not None}
 
     def _source(self, x: Value) -> Value:
+        """The array that `x` is a view of."""
         while x in self._makers and self._makers[x].name in VIEWS:
             x = self._makers[x].inputs[0]
         return x
 
     def _count_buffers(self) -> None:
-        members, reads = self._group.members, Counter[Value]()
+        members, exports, byte_cost = self._group.members, self._group.exports, self._machine.byte_cost
+        reads = Counter[Value]()
         stored: set[Value] = set()
         for op, axis in members.items():
-            if op.name in BARRIERS:
-                reads.update({self._source(x) for x, k in axis.reads if k is not None})
-            if op.name in BARRIERS or op.name in _UPDATES + _RUNNING:
-                stored.update(y for y, k in axis.writes if k is not None)
+            if ends_fusion(op):
+                reads.update({self._source(x) for x, cut_axis in axis.reads if cut_axis is not None})
+            if ends_fusion(op) or op.name in _UPDATES or _is_running(op):
+                stored.update(y for y, cut_axis in axis.writes if cut_axis is not None)
         shifts = Counter(self._source(op.inputs[0]) for op, axis in members.items() if axis.shift is not None)
-        stored.update(x for x in (*reads, *(x for x in shifts if shifts[x] > 1)) if x in self._makers)
-        exported = set(map(self._source, self._group.exports))
-        for x in stored | set(reads):
-            passes = 2 + max(reads[x] - 1, 0) if x in stored and x not in exported else reads[x] - (x not in stored)
-            self._traffic += passes * _bytes(x) * machine.BYTE_COST
-            self._buffers += [_bytes(x)] * (passes > 0)
-        # What an op leaves in a tile's own buffer is then copied out. An update in place becomes a copy too.
-        copied = [y for y, k in self._group.exports.items() if k is not None and self._source(y) in stored]
-        self._copies = sum(map(_bytes, copied)) * machine.BYTE_COST
-        self._copies += 3 * sum(_bytes(op.output) for op in members if op.name in _UPDATES and self._is_in_place(op))
+        stencil_operands = [x for x, count in shifts.items() if count > 1]
+        stored.update(x for x in (*reads, *stencil_operands) if x in self._makers)
+        exported = set(map(self._source, exports))
+        for x in stored.union(reads):
+            if x not in stored:
+                saved_passes = reads[x] - 1  # An operand from outside is still read once.
+            elif x in exported:
+                saved_passes = reads[x]  # It is still written.
+            else:
+                saved_passes = 1 + max(reads[x], 1)
+            self._traffic += saved_passes * _bytes(x) * byte_cost
+            if saved_passes > 0:
+                self._buffer_bytes.append(_bytes(x))
+        copied = [y for y, axis in exports.items() if axis is not None and self._source(y) in stored]
+        no_longer_in_place = [op.output for op in members if op.name in _UPDATES and self._is_in_place(op)]
+        self._copies = sum(map(_bytes, copied)) * byte_cost + _PASSES_OF_A_COPY * sum(map(_bytes, no_longer_in_place))
         # Without tiles, all but one of these would be computed where they are used.
-        lazy = sorted(_bytes(y) for y, k in self._group.exports.items() if self._source(y) not in stored)
-        self._traffic -= sum(lazy[:-1]) * machine.BYTE_COST
+        lazy = sorted(_bytes(y) for y in exports if self._source(y) not in stored)
+        self._traffic -= sum(lazy[:-1]) * byte_cost
 
     def _is_in_place(self, update: Op[Any]) -> bool:
-        return update.inputs[0] not in self._makers and _work(update) < _size(update.output)
+        return update.inputs[0] not in self._makers and work(update) < elements(update.output)
 
-    def _count(self, op: Op[Any], axis: Axis, runs: int) -> None:
+    def _count(self, op: Op[Any], axis: Axis, times: int) -> None:
+        """`times` is how often the loops around it, within the group, run it."""
         if op.name == "dot":
-            whole = sum(_bytes(x) for x, k in axis.reads if k is None)
-            self._repeated += runs * whole * machine.BYTE_COST
-        elif (
-            f"{op.name}_each" in self._target.routines and OPS[op.name].elementwise and op.output.dtype.kind == "float"
-        ):
-            self._sines.append((_size(op.output), runs))
-        elif op.name in ("put", *_RUNNING) and runs == 1 and op.attrs.axis == 0:
-            self._serial += _work(op) + self._inlined_work(op)
+            uncut = sum(_bytes(x) for x, cut_axis in axis.reads if cut_axis is None)
+            self._repeated += times * uncut * self._machine.byte_cost
+        elif self._is_routine_map(op):
+            self._routine_maps.append(_RoutineMap(elements(op.output), times))
+        elif (op.name == "put" or _is_running(op)) and times == 1 and op.attrs.axis == 0:
+            self._serial += work(op) + self._inlined_work(op)
         elif op.regions:
-            runs *= _trips(op)
-            for inner in (inner for region in op.regions for inner in region.ops):
-                if inner not in axis.nested:
-                    self._repeated += runs * _work(inner)
-                    continue
-                self._count(inner, axis.nested[inner], runs)
-                is_stored = inner.name == "dot" or not set(inner.outputs).isdisjoint(op.regions[-1].results)
-                if is_stored and inner.name not in _UPDATES:
-                    self._buffers += map(_bytes, inner.outputs)
-                    self._step_traffic += 2 * runs * sum(map(_bytes, inner.outputs)) * machine.BYTE_COST
-            if op.name != "cond" and _work(op) < _trips(op) * machine.THREAD_WORK:
-                self._serial += _work(op)
-            self._repeated += runs * machine.SCALAR_COST * (1 + len(axis.nested))
+            self._count_regions(op, axis, times * runs(op))
+
+    def _is_routine_map(self, op: Op[Any]) -> bool:
+        has_routine = f"{op.name}_each" in self._target.routines
+        return has_routine and OPS[op.name].elementwise and op.output.dtype.kind == "float"
+
+    def _count_regions(self, op: Op[Any], axis: Axis, times: int) -> None:
+        for inner in (inner for region in op.regions for inner in region.ops):
+            if inner not in axis.nested:
+                self._repeated += times * work(inner)
+                continue
+            self._count(inner, axis.nested[inner], times)
+            is_stored = inner.name == "dot" or not set(inner.outputs).isdisjoint(op.regions[-1].results)
+            if is_stored and inner.name not in _UPDATES:
+                self._buffer_bytes += map(_bytes, inner.outputs)
+                self._step_traffic += 2 * times * sum(map(_bytes, inner.outputs)) * self._machine.byte_cost
+        if op.name != "cond" and work(op) < runs(op) * self._machine.thread_work:
+            self._serial += work(op)
+        self._repeated += times * SCALAR_COST * (1 + len(axis.nested))
 
     def _inlined_work(self, op: Op[Any]) -> float:
         """Of the operands that lowering computes in the op's own loop."""
         found = [op]
         for user in found:
             makers = dict.fromkeys(self._makers[x] for x in user.inputs if x in self._makers)
-            found += [maker for maker in makers if maker.name not in BARRIERS and maker not in found]
-        return sum(map(_work, found[1:]))
+            found += [maker for maker in makers if not ends_fusion(maker) and maker not in found]
+        return sum(map(work, found[1:]))
 
-    def best(self) -> tuple[float, int]:
-        """The gain beyond the model's error, and the size that gives it."""
+    def best_size(self) -> int:
+        """Among the divisors of the length, the powers of two, and the length's halves, quarters and so on."""
         length = self._group.length
         sizes = {k for low in range(1, math.isqrt(length) + 1) if length % low == 0 for k in (low, length // low)}
-        sizes |= {size for k in range(length.bit_length()) for size in (1 << k, -(-length >> k))}
-        margin = machine.LEAST_TILING_GAIN * (self._work + self._traffic) + machine.THREAD_WORK
-        return max((self._gain(size) - margin, size) for size in sizes - {length})
+        sizes |= {size for k in range(length.bit_length()) for size in (2**k, math.ceil(length / 2**k))}
+        return max(sizes - {length}, key=lambda size: (self.estimate(size).net_gain, size))
 
-    def _gain(self, size: int) -> float:
-        length, work, footprint = self._group.length, self._work, self._footprint
-        count, part = -(-length // size), footprint * size / length
-        # A tile of one is cut again, along another axis.
-        gain = (self._traffic + self._step_traffic) * (_misses(footprint) - _misses(part) * (size > 1 or self._reduces))
-        gain += self._step_traffic / 2 * (_spill(footprint, machine.L1_CACHE) - _spill(part, machine.L1_CACHE))
-        for elements, times in self._sines:
-            is_shortened = elements * size / length <= machine.LONGEST_ROUTINE_MAP < elements
-            gain += is_shortened * 2 * machine.FUNCTION_COST * elements * times
-        if any(op.name == "while" for op in self._group.members):
-            # A tile runs until its slowest item ends, and the slowest of many is slower.
-            gain += work / 2 * (1 - math.log(size) / math.log(length))
-        cost = count * (machine.TILE_COST + self._halo) + (count - 1) * self._repeated
-        # Where the last tile overlaps, all results are copied out, and the terms of a reduction are masked.
-        cost += work * (count * size / length - 1) + self._copies / 2 + work / 16 * bool(length % size)
-        if self._target.threads:
-            gain += self._serial * (1 - 1 / machine.CORES)
-            cost += work / count / machine.THREAD_TRIPS + work * (count % machine.CORES) / count
-        runs = {(x, k): _run(x, k) * size / length for x, k in self._edges}
-        for (x, k), run in runs.items():
-            if dims.product(x.shape[:k]) != 1:
-                cost += _bytes(x) * machine.BYTE_COST * machine.STREAM_RUN / (run * x.dtype.numpy.itemsize)
-        # What does not fill a vector runs an element at a time.
-        lanes = 2 * machine.VECTOR_LANES
-        widest = max(self._edges, key=lambda edge: (_size(edge[0]), runs[edge]), default=None)
-        if widest and _run(*widest) < lanes * length:
-            cost += work * machine.VECTOR_LANES / 2 * (size % lanes) / size
-        return gain - cost
+    def estimate(self, size: int) -> Estimate:
+        machine, length, threads = self._machine, self._group.length, self._target.threads
+        count = math.ceil(length / size)
+        uneven_share = (1 / machine.thread_trips + count % machine.cores) / count
+        gains = {
+            "cache": self._cache_gain(size),
+            "library": self._library_gain(size),
+            "early ends": self._early_ends_gain(size),
+            "threads": self._serial * (1 - 1 / machine.cores) if threads else 0,
+        }
+        costs = {
+            "starts": count * machine.tile_cost,
+            "halos": count * self._halo,
+            "repeats": (count - 1) * self._repeated,
+            "overlap": self._overlap_cost(size, count),
+            "copies": self._copies / 2,
+            "idle threads": self._work * uneven_share if threads else 0,
+            "short runs": self._short_runs_cost(size),
+            "part vectors": self._part_vectors_cost(size),
+            "model error": machine.least_tiling_gain * (self._work + self._traffic) + machine.thread_work,
+        }
+        return Estimate(gains, costs)
 
+    def _misses(self, footprint: float) -> float:
+        return _spill(footprint, self._machine.l2_cache) + 2 * _spill(footprint, self._machine.l3_cache)
 
-def _run(x: Value, k: int) -> int:
-    """The elements that lie together from axis `k` on."""
-    return typical(dims.product(x.shape[k:]))
+    def _cache_gain(self, size: int) -> float:
+        whole, first_level = self._footprint, self._machine.l1_cache
+        part = whole * size / self._group.length
+        is_cut_again = size == 1 and not any(axis.reduction for axis in self._group.members.values())
+        misses_saved = self._misses(whole) - (0 if is_cut_again else self._misses(part))
+        first_level_gain = self._step_traffic / 2 * (_spill(whole, first_level) - _spill(part, first_level))
+        return (self._traffic + self._step_traffic) * misses_saved + first_level_gain
+
+    def _library_gain(self, size: int) -> float:
+        longest, share = self._machine.longest_routine_map, size / self._group.length
+        shortened = [each for each in self._routine_maps if each.elements * share <= longest < each.elements]
+        return sum(2 * FUNCTION_COST * each.elements * each.runs for each in shortened)
+
+    def _early_ends_gain(self, size: int) -> float:
+        """A while loop runs until its slowest item ends, and the slowest of many is slower."""
+        if not any(op.name == "while" for op in self._group.members):
+            return 0
+        return self._work / 2 * (1 - math.log(size) / math.log(self._group.length))
+
+    def _overlap_cost(self, size: int, count: int) -> float:
+        """The last tile computes some rows again. All results are then copied out, and a reduction's terms masked."""
+        length = self._group.length
+        return self._work * (count * size / length - 1 + 1 / 16) if length % size else 0
+
+    def _short_runs_cost(self, size: int) -> float:
+        """A tile of an inner axis is many short runs in memory, and prefetching starts anew for each."""
+        total = 0.0
+        for cut in self._edges:
+            if dims.product(cut.value.shape[: cut.axis]) != 1:
+                run_bytes = _contiguous(cut) * size / self._group.length * cut.value.dtype.numpy.itemsize
+                total += _bytes(cut.value) * self._machine.byte_cost * self._machine.stream_run / run_bytes
+        return total
+
+    def _part_vectors_cost(self, size: int) -> float:
+        """If the tile's own axis is the one in vector lanes, what does not fill a vector runs an element at a time."""
+        lanes = 2 * self._machine.vector_lanes
+        widest = max(self._edges, key=lambda cut: (elements(cut.value), _contiguous(cut)), default=None)
+        if widest is None or _contiguous(widest) >= lanes * self._group.length:
+            return 0
+        return self._work * self._machine.vector_lanes / 2 * (size % lanes) / size

@@ -1,30 +1,54 @@
 """Makes the `tiles` op of a group."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from jaxtrans.ir import Builder, Constant, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.builder import replaced
+from jaxtrans.ir.control import as_loop
+from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.roles import role_name
+from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
-from jaxtrans.loops.tiles.axes import Axis
-from jaxtrans.loops.tiles.groups import Group
+from jaxtrans.loops.tiles.axes import Axis, Cut
+from jaxtrans.loops.tiles.groups import Group, Halo
+
+_NO_HALO = Halo()
+
+
+class _Window(NamedTuple):
+    """The part of an outer array that a tile reads."""
+
+    cut: Cut
+    halo: Halo
+
+
+class _Part(NamedTuple):
+    """What stands for a value within a tile."""
+
+    value: Value
+    start: int = 0
+    """How far beyond the tile's own start it begins."""
 
 
 def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
     """The ops that define the group's exports, by tiles of this size."""
-    tile, count = _Tile(group, size), -(-group.length // size)
+    tile, count = _Tile(group, size), math.ceil(group.length / size)
     body = tile.region()
     for op in group.members:
         for y in (y for y in op.outputs if y in group.exports):
             y.name = y.name or role_name(op)
-    stacks = {y: Value(Type((count, *y.shape), y.dtype), f"partial_{y.name}") for y in tile.whole}
-    outputs = tuple(stacks.get(y, y) for y in group.exports)
-    reads = tuple((k, tile.scale(x, k), low) for x, k, low, _ in tile.windows)
+    # A result that is not cut gets a row for each tile.
+    stacks = {
+        y: Value(Type((count, *y.shape), y.dtype), f"partial_{y.name}")
+        for y, axis in group.exports.items()
+        if axis is None
+    }
+    inputs, outputs = tuple(cut.value for cut, _ in tile.windows), tuple(stacks.get(y, y) for y in group.exports)
+    reads = tuple(a.TileWindow(cut.axis, tile.scale(cut), halo.low) for cut, halo in tile.windows)
     spec = a.Tiles(group.length, size, reads, tuple(group.exports.values()))
-    span = next((op.span for op in group.members if op.span), None)
-    ops: list[Op[Any]] = [Op("tiles", tuple(x for x, *_ in tile.windows), outputs, spec, (body,), span)]
+    ops: list[Op[Any]] = [Op("tiles", inputs, outputs, spec, (body,), group.span)]
     for op, axis in group.members.items():
         for y in (y for y in op.outputs if y in stacks):
             if axis.reduction:
@@ -36,84 +60,85 @@ def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
 
 
 class _Tile:
+    """Builds the region that computes one tile."""
+
     def __init__(self, group: Group, size: int) -> None:
         self._group, self._size, self._has_halos = group, size, group.has_halos
-        self._builder, self._overlap = Builder(), Value(Type((), I32))
-        # The part that stands for each value, and where it starts.
-        self._parts: dict[Value, tuple[Value, int]] = {}
-        self.windows: dict[tuple[Value, int, int, int], Value] = {}
-        self.whole = [y for y, k in group.exports.items() if k is None]
+        self._builder = Builder()
+        self._overlap = Value(Type((), I32))
+        """How many of its rows the tile before has had."""
+        self._parts: dict[Value, _Part] = {}
+        self.windows: dict[_Window, Value] = {}
 
-    def scale(self, x: Value, k: int) -> int:
-        return 1 if self._has_halos else int(str(x.shape[k])) // self._group.length
+    def scale(self, cut: Cut) -> int:
+        """The value's elements along its axis for each one of the group's range."""
+        return 1 if self._has_halos else fixed(cut.value.shape[cut.axis]) // self._group.length
 
     def region(self) -> Region:
         def build() -> list[Value]:
             for op, axis in self._group.members.items():
-                self._add(op, axis, *self._group.halos[op])
-            return [self._read(y, k) for y, k in self._group.exports.items()]
+                self._add(op, axis, self._group.halos[op])
+            return [self._read(y, axis) for y, axis in self._group.exports.items()]
 
         region = self._builder.region((), build)
         return Region((self._overlap, *self.windows.values()), region.ops, region.results)
 
-    def _part(self, x: Value, k: int | None, halo: int = 0) -> Value:
-        shape = x.shape if k is None else replaced(x.shape, k, self.scale(x, k) * self._size + halo)
-        return Value(Type(shape, x.dtype), x.name)
+    def _new_part(self, x: Value, axis: int | None, halo: Halo = _NO_HALO) -> Value:
+        if axis is None:
+            return Value(x.type, x.name)
+        length = self.scale(Cut(x, axis)) * self._size + halo.width
+        return Value(Type(replaced(x.shape, axis, length), x.dtype), x.name)
 
-    def _read(self, x: Value, k: int | None, low: int = 0, high: int = 0) -> Value:
-        if k is None:
-            return self._parts.get(x, (x,))[0]
-        wanted = self._part(x, k, high - low)
+    def _read(self, x: Value, axis: int | None, halo: Halo = _NO_HALO) -> Value:
+        if axis is None:
+            return self._parts.get(x, _Part(x)).value
+        wanted = self._new_part(x, axis, halo)
         if x not in self._parts:
-            return self.windows.setdefault((x, k, low, high), wanted)
-        part, start = self._parts[x]
-        if part.shape == wanted.shape:
-            return part
-        return self._builder.slice_axis(part, k, low - start, low - start + wanted.shape[k])
+            return self.windows.setdefault(_Window(Cut(x, axis), halo), wanted)
+        part = self._parts[x]
+        if part.value.shape == wanted.shape:
+            return part.value
+        first = halo.low - part.start
+        return self._builder.slice_axis(part.value, axis, first, first + wanted.shape[axis])
 
-    def _add(self, op: Op[Any], axis: Axis, low: int = 0, high: int = 0) -> None:
-        shift = axis.shift or 0
-        inputs = tuple(self._read(x, k, low + shift, high + shift) for x, k in axis.reads[: len(op.inputs)])
+    def _add(self, op: Op[Any], axis: Axis, halo: Halo = _NO_HALO) -> None:
+        inputs = tuple(self._read(*access, halo.shifted(axis.shift)) for access in axis.reads[: len(op.inputs)])
         if axis.reduction and op in self._group.members and self._group.length % self._size:
             inputs = self._without_overlap(op, axis, inputs)
-        outputs = tuple(self._part(y, k, high - low) for y, k in axis.writes)
-        regions = tuple(
-            self._nested(region, axis, op.name == "while" and region is op.regions[0]) for region in op.regions
-        )
+        outputs = tuple(self._new_part(*access, halo) for access in axis.writes)
+        regions = tuple(self._nested(op, region, axis) for region in op.regions)
         attrs = op.attrs
-        if op.name == "slice" and (k := axis.writes[0][1]) is not None:
+        if op.name == "slice" and (k := axis.writes[0].axis) is not None:
             attrs = a.Slice(replaced(attrs.starts, k, 0), replaced(attrs.stops, k, outputs[0].shape[k]), attrs.strides)
         self._builder.add(Op(op.name, inputs, outputs, attrs, regions, op.span))
-        self._parts.update((y, (part, low)) for y, part in zip(op.outputs, outputs))
+        self._parts.update((y, _Part(part, halo.low)) for y, part in zip(op.outputs, outputs))
 
     def _without_overlap(self, op: Op[Any], axis: Axis, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
         """The operands of a reduction, with neutral terms in the place of those that the tile before has had."""
         b, combine = self._builder, REDUCTIONS[str(axis.reduction).removeprefix("reduce_")]
 
-        def masked(terms: Value, x: Value, k: int, later_axes: int) -> Value:
-            scale = self.scale(x, k)
-            counts = b.reshape(
-                b.op("iota", [], Type((scale * self._size,), I32)), (scale * self._size, *[1] * later_axes)
-            )
-            is_new = b.elementwise("ge", counts, b.elementwise("mul", self._overlap, scale))
+        def masked(terms: Value, cut: Cut, further_axes: int = 0) -> Value:
+            """The `terms` end with the axes of the cut value, and then some further ones."""
+            length, later_axes = self.scale(cut) * self._size, len(cut.value.shape) - 1 - cut.axis + further_axes
+            rows = b.reshape(b.op("iota", [], Type((length,), I32)), (length, *(1,) * later_axes))
+            is_new = b.elementwise("ge", rows, b.elementwise("mul", self._overlap, self.scale(cut)))
             return b.elementwise("where", is_new, terms, Constant(terms.dtype.identity(combine)))
 
         if op.name != "put":
-            return tuple(masked(own, *cut, len(own.shape) - 1 - cut[1]) for own, cut in zip(inputs, axis.cuts))
-        (x, k), row = axis.cuts[-1], len(op.inputs[0].shape) - op.attrs.axis - len(op.inputs[2:])
-        is_index = any(k is not None for _, k in axis.reads[2:])
-        return inputs[0], masked(inputs[1], x, k, len(x.shape) - 1 - k + row * is_index), *inputs[2:]
+            return tuple(map(masked, inputs, axis.cuts))
+        operand, updates, *indices = inputs
+        cuts_an_index = any(access.axis is not None for access in axis.reads[2:])
+        row_rank = len(operand.shape) - op.attrs.axis - len(indices)
+        return operand, masked(updates, axis.cuts[-1], row_rank if cuts_an_index else 0), *indices
 
-    def _nested(self, region: Region, axis: Axis, is_test: bool) -> Region:
+    def _nested(self, op: Op[Any], region: Region, axis: Axis) -> Region:
+        loop = as_loop(op)
+        result_axes = [None] if loop and region is loop.test else [access.axis for access in axis.writes]
+
         def build(*params: Value) -> list[Value]:
-            self._parts.update((old, (new, 0)) for old, new in zip(region.params, params))
-            for op in region.ops:
-                if op in axis.nested:
-                    self._add(op, axis.nested[op])
-                else:
-                    whole = Axis(tuple((x, None) for x in op.inputs), tuple((y, None) for y in op.outputs))
-                    self._add(op, whole)
-            places = [None] if is_test else [k for _, k in axis.writes]
-            return [self._read(y, k) for y, k in zip(region.results, places)]
+            self._parts.update(zip(region.params, map(_Part, params)))
+            for inner in region.ops:
+                self._add(inner, axis.nested.get(inner) or Axis.uncut(inner))
+            return list(map(self._read, region.results, result_axes))
 
-        return self._builder.region([self._part(x, axis.inner.get(x)) for x in region.params], build)
+        return self._builder.region([self._new_part(x, axis.inner.get(x)) for x in region.params], build)

@@ -1,15 +1,38 @@
 """Finds the ops that can share a loop over tiles."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from jaxtrans.ir import OPS, Constant, Op, Region, Value
-from jaxtrans.ir.dims import typical
-from jaxtrans.loops import machine
-from jaxtrans.loops.tiles.axes import BARRIERS, VIEWS, Axis, along, axes, has_effects
+from jaxtrans.ir import OPS, Constant, Op, Region, Span, Value
+from jaxtrans.ir.dims import fixed, typical
+from jaxtrans.ir.ops import VIEWS
+from jaxtrans.loops.machine import current_machine
+from jaxtrans.loops.tiles.axes import Axis, along, axes, ends_fusion, has_effects
+
+
+class Halo(NamedTuple):
+    """How far beyond a tile's own start and end a part starts and ends."""
+
+    low: int = 0
+    high: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.high - self.low
+
+    def shifted(self, shift: int | None) -> "Halo":
+        return Halo(self.low + shift, self.high + shift) if shift else self
+
+    def joined(self, other: "Halo") -> "Halo":
+        return Halo(min(self.low, other.low), max(self.high, other.high))
+
+
+_Admission: TypeAlias = Callable[[Op[Any], Axis], bool]
+"""Whether a group may take an op that is cut along this axis."""
 
 
 @dataclass
@@ -21,11 +44,15 @@ class Group:
     after: list[Op[Any]] = field(default_factory=list)
     """The ops among the members that come before the loop, and those that come after it."""
     exports: dict[Value, int | None] = field(default_factory=dict)
-    halos: dict[Op[Any], tuple[int, int]] = field(default_factory=dict)
-    """How far beyond a tile's own start and end each member's part starts and ends."""
+    """What is needed after the loop, with the axis along which it is cut."""
+    halos: dict[Op[Any], Halo] = field(default_factory=dict)
     length: int = 0
     extent: int = 0
     """How many ops of the region it replaces."""
+
+    @property
+    def span(self) -> Span | None:
+        return next((op.span for op in self.members if op.span), None)
 
     @property
     def has_halos(self) -> bool:
@@ -34,7 +61,7 @@ class Group:
 
 def lengths(axis: Axis) -> set[int]:
     """Of all that is cut, in an op's regions too."""
-    own = {int(str(x.shape[k])) for x, k in (*axis.cuts, *axis.inner.items())}
+    own = {fixed(x.shape[k]) for x, k in (*axis.cuts, *axis.inner.items())}
     return own.union(*map(lengths, axis.nested.values()))
 
 
@@ -59,11 +86,12 @@ class Graph:
             seed = self.ops[self._place]
             if seed not in self._taken and not _is_free(seed):
                 yield seed
-            self._place += self.ops[self._place] is seed
+            if self.ops[self._place] is seed:
+                self._place += 1
 
     def groups(self, seed: Op[Any]) -> Iterator[Group]:
         """Those that start at the latest seed, and that no earlier one had."""
-        ahead = self.ops[self._place : self._place + machine.MOST_GROUPED_OPS]
+        ahead = self.ops[self._place : self._place + current_machine().most_grouped_ops]
         for axis in axes(seed):
             seen: list[list[Op[Any]]] = []
             for kind, allows in enumerate([self._may_reduce, _is_parallel, _may_have_halo, _with_one_barrier()]):
@@ -94,15 +122,15 @@ class Graph:
             return isinstance(start, Constant) and bool((start.array == start.dtype.identity(op.attrs.combine)).all())
         return axis.shift is None
 
-    def _grown(self, ahead: list[Op[Any]], first: Axis, allows: Callable[[Op[Any], Axis], bool]) -> Group:
+    def _grown(self, ahead: list[Op[Any]], first: Axis, allows: _Admission) -> Group:
         open_ops, reached, visited = set(ahead) - self._taken, {ahead[0]: first}, set()
         pending = first.cuts
-        for value, k in pending:
-            if (value, k) in visited:
+        for cut in pending:
+            if cut in visited:
                 continue
-            visited.add((value, k))
-            for op in (self._makers.get(value), *self._users[value]):
-                if op and op in open_ops and op not in reached and (axis := along(op, value, k)) and allows(op, axis):
+            visited.add(cut)
+            for op in (self._makers.get(cut.value), *self._users[cut.value]):
+                if op and op in open_ops and op not in reached and (axis := along(op, cut)) and allows(op, axis):
                     reached[op] = axis
                     pending += axis.cuts
         group = _in_order(ahead, reached)
@@ -133,12 +161,12 @@ def _may_have_halo(op: Op[Any], axis: Axis) -> bool:
     return not axis.reduction and not op.regions and (axis.shift is not None or len(lengths(axis)) == 1)
 
 
-def _with_one_barrier() -> Callable[[Op[Any], Axis], bool]:
+def _with_one_barrier() -> _Admission:
     """A product with what comes just before and after it, for when a larger group has too much that it must export."""
     found: list[Op[Any]] = []
 
     def allows(op: Op[Any], axis: Axis) -> bool:
-        if op.name in BARRIERS and axis.shift is None:
+        if ends_fusion(op) and axis.shift is None:
             found.append(op)
             return op is found[0]
         return _is_parallel(op, axis)
@@ -165,12 +193,17 @@ def _is_free(op: Op[Any]) -> bool:
 
 def _in_order(ahead: list[Op[Any]], reached: dict[Op[Any], Axis]) -> Group:
     """Leaves out each op that needs more of the group's results than its own tile."""
-    group, made, late, left = Group(), dict[Value, int | None](), set[Value](), len(reached)
+    group, left = Group(), len(reached)
+    made: dict[Value, int | None] = {}
+    # The values that exist only after the loop.
+    late: set[Value] = set()
     for op in ahead:
         if not left:
             break
         axis, follows = reached.get(op), any(x in made for x in op.uses)
-        left, group.extent = left - (axis is not None), group.extent + 1
+        group.extent += 1
+        if axis:
+            left -= 1
         is_late = not late.isdisjoint(op.uses) or has_effects(op)
         if axis and not is_late and all(made.get(x, k) == k for x, k in axis.reads) and (follows or not _is_free(op)):
             group.members[op] = axis
@@ -186,18 +219,17 @@ def _in_order(ahead: list[Op[Any]], reached: dict[Op[Any], Axis]) -> Group:
 
 def _measure(group: Group) -> bool:
     """Works out the range and the halos, back from the exports. False if they have no range in common."""
-    wanted = dict.fromkeys(group.exports, (0, 0))
+    wanted = dict.fromkeys(group.exports, Halo())
     for op, axis in reversed([*group.members.items()]):
         if not (parts := [wanted[y] for y in op.outputs if y in wanted]):
             del group.members[op]
             continue
-        low, high = group.halos[op] = min(low for low, _ in parts), max(high for _, high in parts)
-        low, high = low + (axis.shift or 0), high + (axis.shift or 0)
+        group.halos[op] = functools.reduce(Halo.joined, parts)
+        read = group.halos[op].shifted(axis.shift)
         for x, _ in axis.reads:
-            known = wanted.get(x, (low, high))
-            wanted[x] = min(low, known[0]), max(high, known[1])
+            wanted[x] = read.joined(wanted.get(x, read))
     if group.has_halos:
-        ends = {int(str(y.shape[k])) for y, k in group.exports.items() if k is not None}
+        ends = {fixed(y.shape[k]) for y, k in group.exports.items() if k is not None}
         group.length = ends.pop() if len(ends) == 1 else 0
     else:
         group.length = math.gcd(*(length for axis in group.members.values() for length in lengths(axis)))

@@ -7,11 +7,13 @@ One long axis, such as that of a vmap over stages, stays a loop and runs in vect
 """
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxtrans.ir import OPS, Constant, Module, Op
-from jaxtrans.loops import machine
+from jaxtrans.ir import OPS, Constant, Module, Op, Region
+from jaxtrans.ir.dims import fixed
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.zeros.emission import Emitter
 from jaxtrans.loops.zeros.terms import TooManyTermsError
 from jaxtrans.loops.zeros.tracking import Tracker
@@ -19,36 +21,47 @@ from jaxtrans.simplify.dead_code import remove_dead_code
 from jaxtrans.simplify.inline import inline_calls
 
 _FEWEST_PADS = 5
+# A part that is padded to this many times its size, or more, is mostly zeros.
+_THIN_PAD = 4
+_LANE_COUNTS_TRIED = 2
 
 
 def without_known_zeros(module: Module, drop_zeros: bool) -> Module:
-    """The cheapest of `module` and its forms in scalars. A product with zero is dropped where the user allows it."""
+    """The cheapest of `module` and its forms in scalars. With `drop_zeros`, a product with a known zero is zero."""
     ops = list(module.walk())
-    has_seeds = any(op.name == "iota" or any(isinstance(x, Constant) and x.shape for x in op.inputs) for op in ops)
-    may_drop = (drop_zeros and has_seeds) or any(op.span and op.span.is_sparse for op in ops)
-    is_static = all(x.type.is_static for op in ops for x in op.inputs + op.outputs)
-    if not is_static or not (may_drop or sum(map(_is_thin_pad, ops)) >= _FEWEST_PADS):
+    if not all(x.type.is_static for op in ops for x in op.inputs + op.outputs) or not _may_gain(ops, drop_zeros):
         return module
-    flat = inline_calls(module, lambda function: len(ops) < machine.MOST_TERMS)
-    lengths = Counter(
-        op.output.shape[0] for op in flat.main.body.ops if OPS[op.name].elementwise and len(op.output.shape) == 1
-    )
-    lengths += Counter(size for op in flat.main.body.ops if op.name == "reshape" for size in op.output.shape)
-    candidates = [int(str(size)) for size, _ in lengths.most_common() if size not in range(machine.SHORT_LOOP + 1)]
-    best, least = module, 1.0
-    for lanes in (*candidates[:2], None):
+    flat = inline_calls(module, lambda function: len(ops) < current_machine().most_terms)
+    best, least_share = module, 1.0
+    for lanes in (*_likely_lane_counts(flat.main.body), None):
         try:
             tracker = Tracker(flat.main.body, lanes, drop_zeros)
             emitter = Emitter(tracker)
         except TooManyTermsError:
             continue
-        if (share := emitter.cost / max(tracker.dense_cost, 1)) < least:
-            best, least = remove_dead_code(replace(flat, main=replace(flat.main, body=emitter.region))), share
+        if (share := emitter.cost / max(tracker.dense_cost, 1)) < least_share:
+            best, least_share = remove_dead_code(replace(flat, main=replace(flat.main, body=emitter.region))), share
     return best
+
+
+def _may_gain(ops: Sequence[Op[Any]], drop_zeros: bool) -> bool:
+    if any(op.name == "unsigned_zeros" for op in ops) or len(list(filter(_is_thin_pad, ops))) >= _FEWEST_PADS:
+        return True
+    has_known_arrays = any(
+        op.name == "iota" or any(isinstance(x, Constant) and x.shape for x in op.inputs) for op in ops
+    )
+    return drop_zeros and has_known_arrays
 
 
 def _is_thin_pad(op: Op[Any]) -> bool:
     """As the gradient of `z[i]` is."""
-    return op.name == "pad" and machine.VECTOR_LANES * op.inputs[0].type.size // 2 in range(
-        int(str(op.output.type.size)) + 1
-    )
+    return op.name == "pad" and _THIN_PAD * fixed(op.inputs[0].type.size) <= fixed(op.output.type.size)
+
+
+def _likely_lane_counts(region: Region) -> list[int]:
+    """The most common lengths of the vectors that it computes, and of the axes that it reshapes to."""
+    vectors = [op.outputs[0] for op in region.ops if OPS[op.name].elementwise and len(op.outputs[0].shape) == 1]
+    lengths = Counter(vector.shape[0] for vector in vectors)
+    lengths += Counter(size for op in region.ops if op.name == "reshape" for size in op.output.shape)
+    long = [fixed(size) for size, _ in lengths.most_common() if fixed(size) > current_machine().short_loop]
+    return long[:_LANE_COUNTS_TRIED]

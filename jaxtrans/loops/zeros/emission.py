@@ -1,17 +1,18 @@
 """Writes the terms that are needed as ops again: scalar ones in a row, and the others in loops over the lanes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxtrans.ir import Builder, Constant, DType, Op, Type, Value, dtype_of
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.moves import Array
 from jaxtrans.ir.types import I32
-from jaxtrans.loops import machine
 from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.zeros.terms import Term, element, position_of, term_of
 from jaxtrans.loops.zeros.tracking import Tracker, is_whole
 
@@ -21,12 +22,21 @@ _LEAST_WORK_PER_COLUMN = 4
 _LANE_GAIN = 4
 
 
+class _Place(NamedTuple):
+    """Where the lanes of a term lie in a flat array."""
+
+    array: Value
+    first: int = 0
+    step: int = 1
+
+
 class Emitter:
+    """Makes the region that computes the results of the tracker's, and estimates its cost."""
+
     def __init__(self, tracker: Tracker) -> None:
         self._tracker, self._terms, self._b = tracker, tracker.terms.all, Builder()
         self._scalars: dict[int, Value] = {}
-        self._stored: dict[int, tuple[Value, int, int]] = {}
-        """Of a term with lanes: a flat array, the position of the first lane, and the step to the next."""
+        self._stored: dict[int, _Place] = {}
         self._padded: set[int] = set()
         """The stored terms that are columns of whole vectors."""
         self._followed = {op.output for op in tracker.region.ops if len(op.outputs) == 1} - {
@@ -54,7 +64,7 @@ class Emitter:
             new.name = new.name or old.name
         return {x: found.get(x) or tracker.constant(x) or x for x in wanted}
 
-    def _in_order(self, roots: Iterable[int], is_wanted: Any) -> list[int]:
+    def _in_order(self, roots: Iterable[int], is_wanted: Callable[[int], bool]) -> list[int]:
         """The wanted terms that the roots need, each right after its operands, which keeps few of them alive."""
         done: dict[int, None] = {}
         pending = [(root, False) for root in reversed(list(roots))]
@@ -86,13 +96,14 @@ class Emitter:
                     if term.kind == "literal"
                     else self._emit(term, [self._scalars[x] for x in term.operands])
                 )
-            self.cost += op_cost(term.name) * (term.kind != "literal")
+            if term.kind != "literal":
+                self.cost += op_cost(term.name)
         return self._scalars[root]
 
-    def _place(self, number: int) -> tuple[Value, int, int]:
+    def _place(self, number: int) -> _Place:
         term = self._terms[number]
         if number not in self._stored:
-            self._stored[number] = self._b.reshape(term.detail, (term.detail.type.size,)), 0, 1
+            self._stored[number] = _Place(self._b.reshape(term.detail, (term.detail.type.size,)))
         return self._stored[number]
 
     def _store(self, arrays: Sequence[Array]) -> None:
@@ -111,7 +122,7 @@ class Emitter:
         work = sum(op_cost(terms[number].name) for number in inside)
         columns = len(self._given(roots, inside)) + len(roots)
         by_columns = work >= _LEAST_WORK_PER_COLUMN * columns
-        count = lanes + -lanes % machine.VECTOR_LANES if by_columns else lanes
+        count = lanes + -lanes % current_machine().vector_lanes if by_columns else lanes
         self.cost += count * (work / _LANE_GAIN + columns / 2)
         while by_columns and self._store_first_angles(roots, count):
             pass
@@ -141,7 +152,7 @@ class Emitter:
             array, start, _ = self._reads(terms[number].operands, count, by_columns=True)[0]
             self._b.span = terms[number].span
             column = self._b.elementwise(terms[number].name, self._b.slice_axis(array, 0, start, start + count))
-            self._stored[number] = column, 0, 1
+            self._stored[number] = _Place(column)
             self._padded.add(number)
         return bool(first)
 
@@ -169,15 +180,15 @@ class Emitter:
 
         groups = _by_dtype(roots, terms)
         # Columns a power of two apart would evict each other from the cache.
-        pitch = count | machine.VECTOR_LANES if by_columns else count
+        pitch = count | current_machine().vector_lanes if by_columns else count
         outputs = [Value(Type((pitch * len(group),), dtype)) for dtype, group in groups.items()]
         places = {
-            root: (k, row * pitch, 1) if by_columns else (k, row, len(group))
+            root: a.LanePlace(k, row * pitch, 1) if by_columns else a.LanePlace(k, row, len(group))
             for k, group in enumerate(groups.values())
             for row, root in enumerate(group)
         }
         inputs = list(dict.fromkeys(array for array, _, _ in reads))
-        sources = tuple((inputs.index(array), first, step) for array, first, step in reads)
+        sources = tuple(a.LanePlace(inputs.index(array), first, step) for array, first, step in reads)
         attrs = a.Lanes(count, sources, tuple(places[root] for root in roots))
         self._b.add(
             Op(
@@ -189,10 +200,10 @@ class Emitter:
                 terms[roots[0]].span,
             )
         )
-        self._stored |= {root: (outputs[k], first, step) for root, (k, first, step) in places.items()}
+        self._stored |= {root: _Place(outputs[k], first, step) for root, (k, first, step) in places.items()}
         self._padded.update(roots if by_columns else ())
 
-    def _reads(self, numbers: Sequence[int], count: int, by_columns: bool) -> list[tuple[Value, int, int]]:
+    def _reads(self, numbers: Sequence[int], count: int, by_columns: bool) -> list[_Place]:
         """Where a loop finds these terms. Lanes beyond the last repeat it."""
         lanes, found, copied = np.minimum(np.arange(count), (self._tracker.lanes or 1) - 1), {}, {}
         for number in numbers:
@@ -206,12 +217,12 @@ class Emitter:
                 found[number] = self._stored[number]
             elif not by_columns and is_stored and (steps == steps[0]).all() and term_of(elements[-1]) == source:
                 array, first, step = self._place(source)
-                found[number] = array, first + step * int(position_of(elements[0])), step * int(steps[0])
+                found[number] = _Place(array, first + step * int(position_of(elements[0])), step * int(steps[0]))
             else:
                 copied[number] = elements
         for dtype, group in _by_dtype(copied, self._terms).items():
             columns = self._assembled(np.concatenate([copied[number] for number in group]), dtype)
-            found |= {number: (columns, row * count, 1) for row, number in enumerate(group)}
+            found |= {number: _Place(columns, row * count) for row, number in enumerate(group)}
         return [found[number] for number in numbers]
 
     def _assembled(self, elements: Array, dtype: DType) -> Value:
@@ -227,13 +238,13 @@ class Emitter:
         is_scalar = (
             is_scalar if all(is_scalar) else [flag and n not in self._stored for flag, n in zip(is_scalar, numbers)]
         )
-        if all(is_scalar) and flat.size <= 4 * len(terms) + machine.MOST_SCALARS:
+        if all(is_scalar) and flat.size <= 4 * len(terms) + current_machine().most_scalars:
             self.cost += flat.size
             return b.reshape(
                 b.concatenate([b.reshape(self._scalar(int(n)), (1,)) for n in term_of(flat)], 0), elements.shape
             )
         places = [
-            (b.reshape(self._scalar(int(n)), (1,)), 0, 0) if scalar else self._place(int(n))
+            _Place(b.reshape(self._scalar(int(n)), (1,)), step=0) if scalar else self._place(int(n))
             for n, scalar in zip(numbers, is_scalar)
         ]
         parts = list(dict.fromkeys(array for array, _, _ in places))
@@ -244,15 +255,15 @@ class Emitter:
         if source.shape == flat.shape and (positions == np.arange(flat.size)).all():
             return b.reshape(source, elements.shape)
         self.cost += flat.size / 2
-        narrowest = dtype_of("int16") if source.shape[0] in range(1 << 15) else I32
+        narrowest = dtype_of("int16") if fixed(source.shape[0]) < 1 << 15 else I32
         return b.reshape(b.take(source, [Constant(positions, narrowest)], a.Take(0, "inside")), elements.shape)
 
 
-def _with_wide_masks(reads: Sequence[tuple[Value, int, int]], widest: DType) -> list[tuple[Value, int, int]]:
+def _with_wide_masks(reads: Sequence[_Place], widest: DType) -> list[_Place]:
     """A vector holds as many lanes as the narrowest type has room for, and a short loop cannot fill one of bools."""
     masks = dict.fromkeys(x for x, _, _ in reads if isinstance(x, Constant) and x.dtype.kind == "bool")
     wide: dict[Value, Value] = {mask: Constant(mask.array.astype(widest.numpy), widest) for mask in masks}
-    return [(wide.get(array, array), first, step) for array, first, step in reads]
+    return [place._replace(array=wide.get(place.array, place.array)) for place in reads]
 
 
 def _in_first_order(numbers: Array) -> list[int]:

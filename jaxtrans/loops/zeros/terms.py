@@ -15,7 +15,7 @@ import numpy as np
 from jaxtrans.ir import Constant, DType, Op, Span, Type, Value
 from jaxtrans.ir.folding import fold_constants
 from jaxtrans.ir.moves import Array
-from jaxtrans.loops import machine
+from jaxtrans.loops.machine import current_machine
 
 POSITION_BITS = 32
 _LARGEST_FACTOR = 1e30
@@ -60,17 +60,21 @@ def position_of(elements: Any) -> Any:
 class Terms:
     """Makes each term once, and simplifies it."""
 
-    def __init__(self) -> None:
+    def __init__(self, drops_products: bool) -> None:
+        """With `drops_products`, zero times anything is zero, although that is wrong for NaN and infinity."""
         self.all: list[Term] = []
         self._known: dict[Hashable, int] = {}
         self._numbers: dict[int, Any] = {}
         self.source: Op[Any] | None = None
-        self.drops_zeros = False
+        """The op that the new terms come from."""
+        self._drops_products = drops_products
+        self.has_unsigned_zeros = False
+        """Whether the new terms may give a zero of either sign."""
         self.number = functools.cache(lambda value, dtype: self.literal(np.asarray(value, dtype.numpy), dtype))
 
     def add(self, key: Hashable, term: Term) -> int:
         if key not in self._known:
-            if len(self.all) >= machine.MOST_TERMS:
+            if len(self.all) >= current_machine().most_terms:
                 raise TooManyTermsError
             self._known[key] = len(self.all)
             self.all.append(term)
@@ -84,63 +88,83 @@ class Terms:
         return number
 
     def op(self, name: str, dtype: DType, operands: tuple[int, ...], attrs: Any = None) -> int:
+        """The number of the term for an elementwise op on other terms."""
         if name in ("add", "mul") and dtype.kind == "float":
             operands = tuple(sorted(operands))
-        if (known := self._known.get(key := (name, dtype, operands, attrs, self.drops_zeros))) is not None:
-            return known
-        parts = [self.all[operand] for operand in operands]
-        if (simpler := self._simplified(name, dtype, operands, parts, attrs)) is not None:
+        key = name, dtype, operands, attrs, self.has_unsigned_zeros
+        if key in self._known:
+            return self._known[key]
+        if (simpler := self._simplified(name, dtype, operands, attrs)) is not None:
             self._known[key] = simpler
             return simpler
-        is_safe = name == "add" and any(part.is_never_minus_zero for part in parts)
-        return self.add(
-            key, Term("op", dtype, any(part.has_lanes for part in parts), name, operands, attrs, self.source, is_safe)
-        )
+        parts = [self.all[operand] for operand in operands]
+        has_lanes = any(part.has_lanes for part in parts)
+        is_never_minus_zero = name == "add" and any(part.is_never_minus_zero for part in parts)
+        return self.add(key, Term("op", dtype, has_lanes, name, operands, attrs, self.source, is_never_minus_zero))
 
-    def _simplified(
-        self, name: str, dtype: DType, operands: tuple[int, ...], parts: list[Term], attrs: Any
-    ) -> int | None:
+    def _simplified(self, name: str, dtype: DType, operands: tuple[int, ...], attrs: Any) -> int | None:
         numbers = [self._numbers.get(operand) for operand in operands]
         if None not in numbers:
-            folded = fold_constants(Op(name, tuple(part.detail for part in parts), (Value(Type((), dtype)),), attrs))
+            constants = tuple(self.all[operand].detail for operand in operands)
+            folded = fold_constants(Op(name, constants, (Value(Type((), dtype)),), attrs))
             return None if folded is None else self.literal(folded.array, dtype)
         if name == "where":
-            return (
-                operands[2 - bool(numbers[0])]
-                if numbers[0] is not None
-                else operands[1]
-                if operands[1] == operands[2]
-                else None
-            )
+            return self._choice(*operands)
         if name in ("and", "or") and dtype.kind == "bool":
             return _simplified_logic(name, operands, numbers)
         if dtype.kind != "float":
             return None
         if name == "neg":
-            return parts[0].operands[0] if parts[0].name == "neg" else None
-        if name == "add" and operands[0] == operands[1]:
-            return self.op("mul", dtype, (self.number(2, dtype), operands[0]))
-        for side in {"add": (0, 1), "mul": (0, 1), "sub": (1,), "div": (1,)}.get(name, ()):
-            other, is_sum = operands[1 - side], name in ("add", "sub")
-            is_neutral = self.drops_zeros or self.all[other].is_never_minus_zero
-            is_neutral |= (name == "add") != parts[side].is_never_minus_zero
-            if (numbers[side] == 0 and is_neutral) if is_sum else numbers[side] == 1:
+            return self._negated(operands[0])
+        if name in ("add", "sub"):
+            return self._sum(name, dtype, *operands)
+        return self._product(name, dtype, *operands) if name in ("mul", "div") else None
+
+    def _choice(self, condition: int, if_true: int, if_false: int) -> int | None:
+        if condition in self._numbers:
+            return if_true if self._numbers[condition] else if_false
+        return if_true if if_true == if_false else None
+
+    def _negated(self, x: int) -> int | None:
+        """What `x` is the negation of."""
+        return self.all[x].operands[0] if self.all[x].name == "neg" else None
+
+    def _sum(self, name: str, dtype: DType, left: int, right: int) -> int | None:
+        if name == "add" and left == right:
+            return self.op("mul", dtype, (self.number(2, dtype), left))
+        for other, added in [(right, left), (left, right)] if name == "add" else [(left, right)]:
+            if self._numbers.get(added) == 0 and self._leaves_unchanged(name, added, other):
                 return other
-            if parts[side].name == "neg" and is_sum:
-                return self.op("sub" if name == "add" else "add", dtype, (other, *parts[side].operands))
-            if not is_sum and (numbers[side] == -1 or parts[side].name == "neg"):
-                return self.op(
-                    "neg", dtype, (other if numbers[side] else self.op(name, dtype, (other, *parts[side].operands)),)
-                )
-        if self.drops_zeros and (scaled := self._scaled(name, dtype, operands)) is not None:
+            if (positive := self._negated(added)) is not None:
+                return self.op("sub" if name == "add" else "add", dtype, (other, positive))
+        if name == "sub" and self._numbers.get(left) == 0 and self.has_unsigned_zeros:
+            return self.op("neg", dtype, (right,))
+        return None
+
+    def _leaves_unchanged(self, name: str, zero: int, other: int) -> bool:
+        """Adding 0.0, or subtracting -0.0, turns -0.0 into 0.0."""
+        is_plus_zero = self.all[zero].is_never_minus_zero
+        is_neutral = not is_plus_zero if name == "add" else is_plus_zero
+        return is_neutral or self.has_unsigned_zeros or self.all[other].is_never_minus_zero
+
+    def _product(self, name: str, dtype: DType, left: int, right: int) -> int | None:
+        for other, factor in [(right, left), (left, right)] if name == "mul" else [(left, right)]:
+            if self._numbers.get(factor) == 1:
+                return other
+            if self._numbers.get(factor) == -1:
+                return self.op("neg", dtype, (other,))
+            if (positive := self._negated(factor)) is not None:
+                return self.op("neg", dtype, (self.op(name, dtype, (other, positive)),))
+        if self.has_unsigned_zeros and (scaled := self._scaled(name, dtype, (left, right))) is not None:
             return scaled
-        if self.drops_zeros and 0 in numbers[: 1 + (name == "mul")] and name in ("mul", "div", "sub"):
-            return self.op("neg", dtype, operands[1:]) if name == "sub" else self.number(0, dtype)
+        factors = (left, right) if name == "mul" else (left,)
+        if self._drops_products and any(self._numbers.get(factor) == 0 for factor in factors):
+            return self.number(0, dtype)
         return None
 
     def _scaled(self, name: str, dtype: DType, operands: tuple[int, ...]) -> int | None:
         """x / c and (x * b) * c as one product with a constant, which is how XLA computes them too."""
-        if name not in ("mul", "div") or dtype.is_narrow_float:
+        if dtype.is_narrow_float:
             return None
         other, last = sorted(operands, key=self._numbers.__contains__) if name == "mul" else operands
         if not (factor := self._numbers.get(last)):

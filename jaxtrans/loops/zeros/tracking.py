@@ -7,30 +7,38 @@ from typing import Any
 import numpy as np
 
 from jaxtrans.ir import OPS, Constant, DType, Op, Region, Value
+from jaxtrans.ir import attrs as a
+from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.folding import fold_constants
-from jaxtrans.ir.moves import INDEXED, MOVES, Array, moved, places, static_shape
-from jaxtrans.loops import machine
+from jaxtrans.ir.moves import RUN_IN_NUMPY, Array, moved, places, static_shape
+from jaxtrans.ir.ops import combiner, data_positions
+from jaxtrans.ir.shapes import factors
 from jaxtrans.loops.costs import op_cost
+from jaxtrans.loops.machine import current_machine
+from jaxtrans.loops.zeros.signs import ops_with_unsigned_zeros
 from jaxtrans.loops.zeros.terms import Term, Terms, element, position_of, term_of
 
 _LARGEST_ARRAY = 1 << 21
 _MOST_SCALARS_OF_AN_OP = 4096
 _MOST_LITERALS = 512
+# Elements that array code copies in the time of one simple operation.
+_COPIES_AT_ONCE = 4
 
 
 class Tracker:
     """An op that it cannot follow is `kept`, and its outputs are arrays in memory."""
 
     def __init__(self, region: Region, lanes: int | None, drop_zeros: bool) -> None:
-        self.region, self.lanes, self.terms = region, lanes, Terms()
+        self.region, self.lanes, self.terms = region, lanes, Terms(drop_zeros)
         self.kept: list[Op[Any]] = []
         self.elements: dict[Value, Array] = {}
         self.constants: dict[Value, Constant] = {}
         self.dense_cost = 0.0
         """Of the ops that it has followed, as they were."""
+        unsigned = ops_with_unsigned_zeros(region)
         for op in region.ops:
-            self.terms.source, self.terms.drops_zeros = op, drop_zeros or bool(op.span and op.span.is_sparse)
-            is_small = all(math.prod(static_shape(x)) in range(1, _LARGEST_ARRAY) for x in op.inputs + op.outputs)
+            self.terms.source, self.terms.has_unsigned_zeros = op, drop_zeros or op in unsigned
+            is_small = all(0 < fixed(x.type.size) < _LARGEST_ARRAY for x in op.inputs + op.outputs)
             if not is_small or len(op.outputs) != 1 or op.regions:
                 self.kept.append(op)
             elif constant := self._folded(op):
@@ -54,23 +62,30 @@ class Tracker:
         return fold_constants(Op(op.name, tuple(known), op.outputs, op.attrs), _LARGEST_ARRAY) if known else None
 
     def of(self, value: Value) -> Array:
+        """Its elements."""
         if value not in self.elements:
             shape, constant = static_shape(value), self.constant(value)
-            if constant is not None:
-                bits, inverse = np.unique(
-                    np.ascontiguousarray(constant.array).view(f"V{constant.array.itemsize}"), return_inverse=True
-                )
-            if constant is not None and len(bits) <= _MOST_LITERALS:
-                literals = [self.terms.literal(np.asarray(x), value.dtype) for x in bits.view(value.dtype.numpy)]
-                self.elements[value] = np.asarray(element(np.array(literals)[inverse])).reshape(shape)
-            else:
+            elements = self._as_literals(constant) if constant else None
+            if elements is None:
                 array = self.terms.add(id(value), Term("array", value.dtype, detail=constant or value))
-                self.elements[value] = np.asarray(element(array, np.arange(math.prod(shape)).reshape(shape)))
+                elements = element(array, np.arange(math.prod(shape)))
+            self.elements[value] = np.asarray(elements).reshape(shape)
         return self.elements[value]
+
+    def _as_literals(self, constant: Constant) -> Array | None:
+        """None if it has too many different numbers. They are told apart by their bits, as -0.0 is not 0.0."""
+        as_bits = np.ascontiguousarray(constant.array).view(f"V{constant.array.itemsize}")
+        bits, inverse = np.unique(as_bits, return_inverse=True)
+        if len(bits) > _MOST_LITERALS:
+            return None
+        literals = [self.terms.literal(np.asarray(x), constant.dtype) for x in bits.view(constant.dtype.numpy)]
+        return np.asarray(element(np.array(literals)[inverse]))
 
     def _followed(self, op: Op[Any]) -> Array | None:
         dtype, shape = op.output.dtype, static_shape(op.output)
-        if op.name in MOVES:
+        if op.name == "unsigned_zeros":
+            return self.of(op.inputs[0])
+        if op.name in RUN_IN_NUMPY:
             return self._moved(op)
         if OPS[op.name].elementwise:
             return self._mapped(op.name, dtype, [np.broadcast_to(self.of(x), shape) for x in op.inputs], op.attrs)
@@ -78,37 +93,32 @@ class Tracker:
             return self._reduced("add", self.of(op.inputs[0]), op.attrs.axes, dtype)
         if op.name == "reduce_or" and dtype.kind == "bool":
             return self._reduced("or", self.of(op.inputs[0]), op.attrs.axes, dtype)
-        if op.name != "dot" or dtype.kind != "float":
-            return None
-        spec, count = op.attrs, len(op.attrs.lhs_batch)
-        sides = zip(op.inputs, (spec.lhs_batch, spec.rhs_batch), (spec.lhs_contracting, spec.rhs_contracting))
-        left, right = (
-            self.of(x).transpose([*batch, *(k for k in range(len(x.shape)) if k not in batch + inner), *inner])
-            for x, batch, inner in sides
-        )
-        middle = left.ndim - len(spec.lhs_contracting)
+        return self._dot(op) if op.name == "dot" and dtype.kind == "float" else None
+
+    def _dot(self, op: Op[a.Dot]) -> Array | None:
+        """As all its products, with the result's axes and then the contracted ones, and their sums."""
+        (lhs, rhs), dtype, shape = factors(op), op.output.dtype, static_shape(op.output)
+        left, right = (self.of(factor.value).transpose(factor.order) for factor in (lhs, rhs))
+        middle = len(lhs.batch) + len(lhs.free)
         if math.prod(shape + left.shape[middle:]) >= _LARGEST_ARRAY:
             return None
-        factors = (
+        aligned = (
             np.expand_dims(left, tuple(range(middle, len(shape)))),
-            np.expand_dims(right, tuple(range(count, middle))),
+            np.expand_dims(right, tuple(range(len(lhs.batch), middle))),
         )
-        products = self._mapped("mul", dtype, np.broadcast_arrays(*factors))
+        products = self._mapped("mul", dtype, np.broadcast_arrays(*aligned))
         return None if products is None else self._reduced("add", products, range(len(shape), products.ndim), dtype)
 
     def _moved(self, op: Op[Any]) -> Array | None:
-        count, dtype = INDEXED.get(op.name, len(op.inputs)), op.output.dtype
+        count, dtype = len(data_positions(op)), op.output.dtype
         indices = [constant.array for x in op.inputs[count:] if (constant := self.constant(x))]
-        combine = getattr(op.attrs, "combine", "set")
+        combine = combiner(op)
         if len(indices) < len(op.inputs) - count or (combine != "set" and dtype.kind != "float"):
             return None
         data = [self.of(x) for x in op.inputs[:count]]
         if combine == "set":
-            self.dense_cost += (
-                math.prod(static_shape(op.output))
-                * (op.name in ("pad", "concatenate", "take", "put"))
-                / machine.SHORT_LOOP
-            )
+            if op.name in ("pad", "concatenate", "take", "put"):
+                self.dense_cost += fixed(op.output.type.size) / _COPIES_AT_ONCE
             return moved(op, [*data, *indices], element(self.terms.number(getattr(op.attrs, "fill", None) or 0, dtype)))
         targets = places(op, indices)
         if targets.min() < 0 or len(np.unique(targets)) < targets.size:
@@ -119,7 +129,7 @@ class Tracker:
     def _reduced(self, name: str, terms: Array, axes: Sequence[int], dtype: DType) -> Array | None:
         shape = [size for axis, size in enumerate(terms.shape) if axis not in axes]
         total, *rest = np.moveaxis(terms, tuple(axes), range(len(axes))).reshape(-1, *shape)
-        if len(rest) >= machine.MOST_UNROLLED_TERMS or (self._lane_axis([terms]) in axes):
+        if len(rest) >= current_machine().most_unrolled_terms or (self._lane_axis([terms]) in axes):
             return None
         for term in rest:
             if (total := self._mapped(name, dtype, [np.asarray(total), np.asarray(term)])) is None:
@@ -132,10 +142,8 @@ class Tracker:
         for axis in axes if len(axes) > 1 else ():
             for x in operands:
                 first, second = (np.take(x, k, axis) for k in (0, 1))
-                if any(
-                    self.terms.all[term].kind != "literal"
-                    for term in np.unique(term_of(first[(term_of(first) == term_of(second)) & (first != second)]))
-                ):
+                advancing = term_of(first[(term_of(first) == term_of(second)) & (first != second)])
+                if any(self.terms.all[term].kind != "literal" for term in np.unique(advancing)):
                     return axis
         return axes[-1] if axes else None
 
@@ -175,9 +183,8 @@ class Tracker:
         found = term_of(lines[:, 0]).tolist()
         for row, number in enumerate(found):
             term = self.terms.all[number]
-            if term.kind == "array" or not (
-                is_aligned[row] and not is_uniform[row] if term.has_lanes else is_uniform[row]
-            ):
+            fits = is_aligned[row] and not is_uniform[row] if term.has_lanes else is_uniform[row]
+            if term.kind == "array" or not fits:
                 loaded = lines[row, :1] if is_uniform[row] else lines[row].copy()
                 found[row] = self.terms.add(
                     loaded.tobytes(), Term("load", term.dtype, not is_uniform[row], detail=loaded)

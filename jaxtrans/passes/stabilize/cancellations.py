@@ -8,17 +8,20 @@ So the rounding error of each such `t` is followed, to see if some other op magn
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxtrans.ir import Constant, Module, Op, Region, Value
-from jaxtrans.passes.stabilize.hazards import Hazards
+from jaxtrans.ir import Constant, Global, Module, Op, Value
+from jaxtrans.ir.control import Loop, Operands
+from jaxtrans.ir.interpretation import AbstractInterpreter
+from jaxtrans.ir.ops import MOVES
+from jaxtrans.passes.stabilize.intervals import Intervals
 
-MOVES = frozenset("reshape transpose rev slice dynamic_slice take gather".split())
-"""The ops whose elements are those of their first input."""
 ASSEMBLING = frozenset("where pad concatenate stack put update_slice".split())
 """The ops whose elements are those of their float inputs."""
-_COPYING = MOVES | {"broadcast", "convert", "optimization_barrier"}
+SELECTING = MOVES - ASSEMBLING - {"broadcast", "scatter"}
+"""The ops whose elements are those of their first input."""
+_COPYING = SELECTING | {"broadcast", "convert", "optimization_barrier"}
 _KEEP_RELATIVE_ERRORS = _COPYING | ASSEMBLING | {*"mul div neg abs square integer_pow sqrt rsqrt max min".split()}
 _SUMS = frozenset(["add", "reduce_sum", "cumsum"])
 
@@ -33,26 +36,26 @@ class _Errors:
     """Through a cancellation that could be rewritten."""
 
 
-def balanced_cancellations(module: Module, hazards: Hazards) -> set[Op[Any]]:
+def balanced_cancellations(module: Module, intervals: Intervals) -> set[Op[Any]]:
     """The logarithms and the differences from 1 that must keep their rounding errors."""
-    return _Analysis(module, hazards).run()
+    return _Analysis(module, intervals).run()
 
 
-class _Analysis:
-    def __init__(self, module: Module, hazards: Hazards) -> None:
-        self._module, self._hazards = module, hazards
+class _Analysis(AbstractInterpreter[_Errors]):
+    def __init__(self, module: Module, intervals: Intervals) -> None:
+        super().__init__(module)
+        self._intervals = intervals
         self._producers = {output: op for op in module.walk() for output in op.outputs}
         self._bits: dict[Value, int] = {}
         self._cancellations: dict[Op[Any], int] = {}
-        self._errors: dict[Value, _Errors] = {}
         self._balanced = 0
 
     def run(self) -> set[Op[Any]]:
-        for op in self._module.walk():
+        for op in self.module.walk():
             if rounded := self._cancelled(op):
                 self._cancellations[op] = self._bits.setdefault(rounded, 1 << len(self._bits))
-        for function in (*self._module.functions.values(), self._module.main):
-            self._region(function.body, [])
+        for function in (*self.module.functions.values(), self.module.main):
+            self.region(function.body, [_Errors()] * len(function.body.params))
         return {op for op, bit in self._cancellations.items() if bit & self._balanced}
 
     def _cancelled(self, op: Op[Any]) -> Value | None:
@@ -89,24 +92,29 @@ class _Analysis:
         op = self._producers.get(self._source(value))
         return op if op and op.name in names else None
 
-    def _region(self, region: Region, given: Sequence[_Errors]) -> list[_Errors]:
-        """`given` is for the last parameters. What one step of a loop hands to the next is not followed."""
-        self._bind(region.params[::-1], given[::-1])
-        for op in region.ops:
-            inputs = [self._errors.get(x, _Errors()) for x in op.inputs]
-            if op.name == "cond":
-                outputs = list(map(_union, zip(*(self._region(branch, []) for branch in op.regions))))
-            elif op.name in ("for", "while", "scan"):
-                *_, outputs = (self._region(inner, inputs) for inner in op.regions)
-            else:
-                outputs = [self._through(op, _union(inputs))] * len(op.outputs)
-            self._bind(op.outputs, outputs)
-        return [self._errors.get(y, _Errors()) for y in region.results]
+    def of_global(self, value: Global) -> _Errors:
+        return _Errors()
 
-    def _bind(self, values: Sequence[Value], errors: Sequence[_Errors]) -> None:
-        for value, known in zip(values, errors):
-            if value.dtype.is_inexact:
-                self._errors[value] = _Errors(known.small | self._bits.get(value, 0), known.magnified, known.repaired)
+    def bind(self, values: Sequence[Value], abstract: Sequence[_Errors]) -> None:
+        for value, known in zip(values, abstract, strict=True):
+            with_own = replace(known, small=known.small | self._bits.get(value, 0))
+            self.values[value] = with_own if value.dtype.is_inexact else _Errors()
+
+    def plain(self, op: Op[Any], inputs: Sequence[_Errors]) -> list[_Errors]:
+        return [self._through(op, _union(inputs))] * len(op.outputs)
+
+    def call(self, op: Op[Any], inputs: Sequence[_Errors]) -> list[_Errors]:
+        return self.plain(op, inputs)
+
+    def cond(self, op: Op[None], index: _Errors) -> list[_Errors]:
+        return list(map(_union, zip(*(self.region(branch, ()) for branch in op.regions))))
+
+    def loop(self, loop: Loop, operands: Operands[_Errors]) -> list[_Errors]:
+        """What one step hands to the next is not followed."""
+        if loop.test:
+            self.region(loop.test, operands.carries)
+        step = self.step(loop, _Errors(), operands.carries, operands.stacks)
+        return [*step.carries, *step.rows]
 
     def _through(self, op: Op[Any], errors: _Errors) -> _Errors:
         if op.name in _COPYING or op.name in ASSEMBLING:
@@ -115,7 +123,7 @@ class _Analysis:
         repaired = errors.repaired | self._cancellations.get(op, 0)
         # Beside the result of the cancellation, a small error counts for nothing.
         small = errors.small & ~repaired
-        has_one_sign = op.name in _SUMS and all(self._hazards[x].low >= 0 for x in op.inputs)
+        has_one_sign = op.name in _SUMS and all(self._intervals[x].low >= 0 for x in op.inputs)
         if op.name in _KEEP_RELATIVE_ERRORS or has_one_sign:
             return _Errors(small, errors.magnified, repaired)
         return _Errors(0, errors.magnified | small, repaired)

@@ -10,12 +10,13 @@ from typing import Any
 
 from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.passes.stabilize.cancellations import ASSEMBLING, MOVES
-from jaxtrans.passes.stabilize.hazards import Hazard
+from jaxtrans.ir.shapes import factors, sizes_along
+from jaxtrans.passes.stabilize.cancellations import ASSEMBLING, SELECTING
+from jaxtrans.passes.stabilize.intervals import Interval
 from jaxtrans.passes.stabilize.products import Base, Product, Traits, exponential_base, plain
+from jaxtrans.passes.stabilize.rebuilding import padded
 from jaxtrans.passes.stabilize.scaling import Scaling
 from jaxtrans.passes.stabilize.sums import Sums
-from jaxtrans.passes.stabilize.walker import padded
 
 _LARGEST_EXPONENT = 12
 # That of a sum whose largest term is 1, for up to some 20,000 terms. More of them only come nearer to overflow.
@@ -28,7 +29,7 @@ class Operand:
 
     value: Value
     followed: Product | None
-    hazard: Hazard
+    interval: Interval
 
 
 class Follower:
@@ -87,18 +88,18 @@ class Follower:
         return {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(op.name, 0)
 
     def _source(self, x: Operand) -> Product | None:
-        op, scaling, may_be_nan = self._op, self._scaling, x.hazard.is_unsafe
+        op, scaling, may_be_nan = self._op, self._scaling, x.interval.is_unsafe
         if op.name in ("exp", "expm1", "cosh", "sinh"):
             # As in `logaddexp`, which is stable as it is.
             negation = self._b.match(x.value, "neg")
             is_harmless = negation and self._b.match(negation.inputs[0], "abs")
-            return None if is_harmless else scaling.exponential(op.name, x.value, may_be_nan, x.hazard.reaches_high)
+            return None if is_harmless else scaling.exponential(op.name, x.value, may_be_nan, x.interval.reaches_high)
         if op.name == "logistic":
             exponential = scaling.exponential("exp", x.value, may_be_nan)
             return exponential / scaling.one_plus(*exponential.powers)
         halves = 2 * self._exponent()
-        if halves % 2 == 1 and x.hazard.low <= 0:
-            may_be_nan |= x.hazard.low < 0
+        if halves % 2 == 1 and x.interval.low <= 0:
+            may_be_nan |= x.interval.low < 0
             root = Base(self._b.elementwise("sqrt", x.value), is_root=True, may_be_nan=may_be_nan)
             return Product(1.0, {root: int(halves)})
         return None
@@ -147,12 +148,12 @@ class Follower:
 
     def _summed(self, x: Operand) -> Product | None:
         op, term = self._op, self._of(x)
-        if x.hazard.reaches_high and x.hazard.high >= 1 and x.hazard.low >= 0 and term.traits.has_ceiling:
+        if x.interval.reaches_high and x.interval.high >= 1 and x.interval.low >= 0 and term.traits.has_ceiling:
             # The maximum has been taken out already, though perhaps along other axes.
             total = Base(
                 self._b.op(op.name, [x.value], op.output.type, op.attrs),
                 is_positive=True,
-                may_be_nan=x.hazard.is_unsafe,
+                may_be_nan=x.interval.is_unsafe,
                 traits=replace(term.traits, signs=frozenset()),
             )
             return Product(1.0, {replace(total, spread=_SHIFTED_SUM_SPREAD) if self._is_shifted(x.value) else total: 1})
@@ -269,16 +270,13 @@ class _DotLayout:
     """
 
     def __init__(self, scaling: Scaling, op: Op[a.Dot], operands: Sequence[Value]) -> None:
-        self._b, self._op, spec = scaling.b, op, op.attrs
-        paired = [(spec.lhs_batch, spec.lhs_contracting), (spec.rhs_batch, spec.rhs_contracting)]
-        free = [
-            [k for k in range(len(x.shape)) if k not in batch + inner] for x, (batch, inner) in zip(operands, paired)
-        ]
-        self._orders = [[*batch, *own, *inner] for (batch, inner), own in zip(paired, free)]
-        rank, middle = len(op.output.shape), len(spec.lhs_batch) + len(free[0])
-        self.shape: Shape = (*op.output.shape, *(operands[0].shape[axis] for axis in spec.lhs_contracting))
+        self._b, self._op = scaling.b, op
+        lhs, rhs = factors(op)
+        self._orders = [list(lhs.order), list(rhs.order)]
+        rank, middle = len(op.output.shape), len(lhs.batch) + len(lhs.free)
+        self.shape: Shape = (*op.output.shape, *sizes_along(operands[0], lhs.contracted))
         self.contracted = range(rank, len(self.shape))
-        self.own = range(len(spec.lhs_batch), middle), range(middle, rank)
+        self.own = range(len(lhs.batch), middle), range(middle, rank)
         """For each side, the axes that only it has."""
         self._foreign = self.own[::-1]
 
@@ -332,7 +330,7 @@ _RULES: dict[str, Callable[..., Product | None]] = {
     **dict.fromkeys(("mul", "div", "square", "integer_pow", "pow"), Follower._multiplied),
     **dict.fromkeys(("add", "sub"), Follower._added),
     **dict.fromkeys(("broadcast", "optimization_barrier"), lambda follower, x: x.followed),
-    **dict.fromkeys(MOVES, Follower._moved),
+    **dict.fromkeys(SELECTING, Follower._moved),
     **dict.fromkeys(ASSEMBLING, Follower._assembled),
     "convert": Follower._converted,
     "neg": lambda follower, x: -x.followed,

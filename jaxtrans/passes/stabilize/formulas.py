@@ -23,9 +23,9 @@ from jaxtrans.passes.stabilize import values
 from jaxtrans.passes.stabilize.cancellations import balanced_cancellations
 from jaxtrans.passes.stabilize.following import Follower, Operand
 from jaxtrans.passes.stabilize.products import LARGEST_NUMBER, Base, Product
+from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder
 from jaxtrans.passes.stabilize.rewrites import Rewrite
 from jaxtrans.passes.stabilize.scaling import Scaling
-from jaxtrans.passes.stabilize.walker import Change, Item, Walker
 
 # These keep the pass linear, and a formula from spreading over a whole model.
 _DEEPEST_SUM = 10
@@ -52,10 +52,10 @@ class _Repair(NamedTuple):
 _Item: TypeAlias = Item[Formula]
 
 
-class FormulaWalker(Walker[Formula]):
+class FormulaRebuilder(Rebuilder[Formula]):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self._balanced = balanced_cancellations(module, self.hazards)
+        self._balanced = balanced_cancellations(module, self.intervals)
         self._uses = Counter(value for op in module.walk() for value in op.inputs)
         self._uses.update(value for op in module.walk() for region in op.regions for value in region.results)
 
@@ -63,9 +63,11 @@ class FormulaWalker(Walker[Formula]):
         b, value = self.b, self.again(op, [x.value for x in items])
         if op.output.dtype.kind != "float" or 0 in op.output.shape or any(0 in x.value.shape for x in items):
             return value, None
-        original = self.again(op, [b.broadcast(x.note.original, x.value.shape) if x.note else x.value for x in items])
+        original = self.again(
+            op, [b.broadcast(x.abstract.original, x.value.shape) if x.abstract else x.value for x in items]
+        )
         scaling = Scaling(b, op.output.dtype)
-        operands = [Operand(x.value, x.note.product if x.note else None, x.hazard) for x in items]
+        operands = [Operand(x.value, x.abstract.product if x.abstract else None, x.interval) for x in items]
         follower = Follower(
             scaling, op, operands, keeps_rounding=op in self._balanced, is_used_once=self._uses[op.output] <= 1
         )
@@ -73,7 +75,7 @@ class FormulaWalker(Walker[Formula]):
         if op.name in ("log", "log1p") and (argument := operands[0].followed):
             argument = follower.sum(Product(), argument) if op.name == "log1p" else argument
             repair = self._logarithm(scaling, op, items[0], argument, original) if argument else None
-        elif product and any(x.note for x in items):
+        elif product and any(x.abstract for x in items):
             repair = self._quotient(scaling, op, follower.factors(), product, original)
         if repair := repair or self._cancellation(op, items):
             value = repair.rewrite.mark(b, b.broadcast(b.convert(repair.value, value.dtype), value.shape))
@@ -82,14 +84,14 @@ class FormulaWalker(Walker[Formula]):
     def crossing(self, item: _Item) -> Formula | None:
         if item.value.dtype.kind != "float":
             return None
-        return item.note or Formula(Product(1.0, {Base(item.value): 1}), item.value)
+        return item.abstract or Formula(Product(1.0, {Base(item.value): 1}), item.value)
 
-    def merged(self, notes: Sequence[Formula]) -> Formula | None:
-        product = functools.reduce(operator.mul, [note.product for note in notes])
+    def merged(self, formulas: Sequence[Formula]) -> Formula | None:
+        product = functools.reduce(operator.mul, [formula.product for formula in formulas])
         if product.is_plain:
             return None
         multiply = functools.partial(self.b.elementwise, "mul")
-        return Formula(product, functools.reduce(multiply, [note.original for note in notes]))
+        return Formula(product, functools.reduce(multiply, [formula.original for formula in formulas]))
 
     def _quotient(
         self, scaling: Scaling, op: Op[Any], factors: Sequence[Product], product: Product, original: Value

@@ -20,9 +20,11 @@ from typing import Any, TypeAlias
 from jaxtrans.ir import Constant, Global, Module, Op, Span, Type, Value, Weight, broadcast_shapes
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.excerpts import expression_at
+from jaxtrans.ir.ops import OPS, Algebra, combiner, data_positions
+from jaxtrans.ir.shapes import Factor, factors
 from jaxtrans.ir.types import BOOL
+from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder, padded
 from jaxtrans.passes.stabilize.rewrites import Rewrite
-from jaxtrans.passes.stabilize.walker import Change, Item, Walker, padded
 
 _TRUE, _FALSE = Constant(True), Constant(False)
 _LONGEST_QUOTE = 40
@@ -49,7 +51,18 @@ _Item: TypeAlias = Item[Mask]
 _Visited: TypeAlias = tuple[Value, Mask | None]
 
 
-class MaskWalker(Walker[Mask]):
+@dataclass
+class _Side:
+    """A factor of `dot`."""
+
+    item: _Item
+    factor: Factor
+    output_axes: list[int]
+    """Where its batch axes and its free ones lie in the result."""
+    guarded: Value
+
+
+class MaskRebuilder(Rebuilder[Mask]):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         # A guard in the middle of a product is not needed once there is one at its end.
@@ -57,9 +70,9 @@ class MaskWalker(Walker[Mask]):
         self._has_weights = any(isinstance(x, Weight) for op in module.walk() for x in op.inputs)
 
     def visit(self, op: Op[Any], items: Sequence[_Item]) -> _Visited:
-        if op.name in _PRODUCTS and any(x.note for x in items):
+        if op.name in _PRODUCTS and any(x.abstract for x in items):
             return _PRODUCTS[op.name](self, op, *items)
-        rule = _MASKS.get(op.name)
+        rule = _MASKS.get(op.name) or _BY_ALGEBRA.get(OPS[op.name].algebra)
         return self.again(op, [x.value for x in items]), rule(self, op, *items) if rule else None
 
     def of_constant(self, constant: Constant) -> Mask | None:
@@ -71,10 +84,10 @@ class MaskWalker(Walker[Mask]):
     def crossing(self, item: _Item) -> Mask | None:
         """A constant zero counts where it is chosen or written, but not as a factor: it may be a variable's value."""
         is_zero = item.value.dtype.is_inexact and self.b.is_all(item.value, 0)
-        return item.note or (Mask(_TRUE) if is_zero else None)
+        return item.abstract or (Mask(_TRUE) if is_zero else None)
 
-    def merged(self, notes: Sequence[Mask]) -> Mask | None:
-        return self._mask(self._combined("or", [note.zeros for note in notes]), notes)
+    def merged(self, masks: Sequence[Mask]) -> Mask | None:
+        return self._mask(self._combined("or", [mask.zeros for mask in masks]), masks)
 
     def carried(self, old: Mask | None, new: Mask | None) -> Mask | None:
         if new is None:
@@ -93,8 +106,8 @@ class MaskWalker(Walker[Mask]):
             return None
         known = [mask for mask in sources if mask]
         padding = functools.reduce(int.__or__, [mask.padding for mask in known], 0)
-        if self.b.span and self.b.span.backward and any(x.hazard.arguments for x in chooser):
-            padding |= self.hazards.floats & ~functools.reduce(int.__or__, [x.hazard.compared for x in chooser])
+        if self.b.span and self.b.span.backward and any(x.interval.arguments for x in chooser):
+            padding |= self.intervals.floats & ~functools.reduce(int.__or__, [x.interval.compared for x in chooser])
         span = next((mask.span for mask in known if mask.span), self.b.span)
         return Mask(self.b.unbroadcast(zeros), span, padding)
 
@@ -135,35 +148,28 @@ class MaskWalker(Walker[Mask]):
         return mask and replace(mask, is_indicator=is_indicator)
 
     def _convert(self, op: Op[Any], x: _Item) -> Mask | None:
-        return Mask(self._not(x.value), op.span, is_indicator=True) if x.value.dtype is BOOL else x.note
+        return Mask(self._not(x.value), op.span, is_indicator=True) if x.value.dtype is BOOL else x.abstract
 
     def _eye(self, op: Op[Any]) -> Mask:
         return Mask(self._not(self.b.op("eye", [], Type(op.output.shape, BOOL))), op.span, is_indicator=True)
 
     def _sum(self, op: Op[Any], left: _Item, right: _Item) -> Mask | None:
-        if op.name == "sub" and self.b.is_all(left.value, 1) and right.note and right.note.is_indicator:
-            return replace(right.note, zeros=self._ones(right))
+        if op.name == "sub" and self.b.is_all(left.value, 1) and right.abstract and right.abstract.is_indicator:
+            return replace(right.abstract, zeros=self._ones(right))
         first, second = self.crossing(left), self.crossing(right)
         return first and second and self._mask(self._combined("and", [first.zeros, second.zeros]), [first, second])
 
     def _ones(self, x: _Item) -> Value:
         """Where an indicator is 1. A weight that looks like one may be replaced by anything."""
-        assert x.note
+        assert x.abstract
         if self._has_weights:
             return self.b.unbroadcast(self.b.elementwise("eq", x.value, 1))
-        return self._not(x.note.zeros)
-
-    def _reduce_sum(self, op: Op[Any], x: _Item) -> Mask | None:
-        if x.note is None:
-            return None
-        mask = self._all_along(x.note, len(x.value.shape), op.attrs.axes)
-        shape = [size for axis, size in enumerate(mask.zeros.shape) if axis not in op.attrs.axes]
-        return self._mask(self.b.reshape(mask.zeros, shape), [mask])
+        return self._not(x.abstract.zeros)
 
     def _moved(self, op: Op[Any], *items: _Item) -> Mask | None:
         """An op that moves or adds up elements does the same to their masks, with `and` for the sum."""
-        places, combine = _DATA[op.name] or range(len(items)), getattr(op.attrs, "combine", "set")
-        masks = {k: self.crossing(items[k]) if len(places) > 1 else items[k].note for k in places}
+        places, combine = data_positions(op), combiner(op)
+        masks = {k: self.crossing(items[k]) if len(places) > 1 else items[k].abstract for k in places}
         fills_zero = getattr(op.attrs, "bounds", None) == "drop" and getattr(op.attrs, "fill", None) == 0
         if combine not in ("set", "add", "sub") or not (any(masks.values()) or fills_zero):
             return None
@@ -176,29 +182,43 @@ class MaskWalker(Walker[Mask]):
         indices = [x for k, x in enumerate(items) if k not in masks and len(places) > 1]
         mask = self._mask(zeros, masks.values(), indices)
         fills_other = getattr(op.attrs, "bounds", None) == "drop" and getattr(op.attrs, "fill", None) not in (0, 1)
-        is_indicator = len(places) == 1 and items[0].note is not None and items[0].note.is_indicator
+        is_indicator = len(places) == 1 and items[0].abstract is not None and items[0].abstract.is_indicator
         return mask and replace(mask, is_indicator=is_indicator and not fills_other)
 
     def _spread(self, op: Op[Any], x: _Item, *others: _Item) -> Mask | None:
         """The gradient of pooling, and running or sliding sums: zero where no live element arrives."""
-        if x.note is None and op.name != "select_and_scatter_add":
+        if x.abstract is None and op.name != "select_and_scatter_add":
             return None
         arrived = self.again(op, [self._live(x), *(other.value for other in others)])
-        return self._mask(self.b.elementwise("eq", arrived, 0), [x.note])
+        return self._mask(self.b.elementwise("eq", arrived, 0), [x.abstract])
+
+    def _linear(self, op: Op[Any], *items: _Item) -> Mask | None:
+        """For any linear op on one array: zero wherever all that its axes let in is zero."""
+        x, *others = items
+        if others or x.abstract is None:
+            return None
+        places = {
+            old: new
+            for (old,), (new,), *_ in OPS[op.name].axes(op)
+            if old is not None and new is not None and x.value.shape[old] == op.output.shape[new]
+        }
+        rank = len(x.value.shape)
+        lines = self._all_along(x.abstract, rank, set(range(rank)).difference(places))
+        return self._mask(self._laid_out(lines.zeros, places, len(op.output.shape)), [lines])
 
     def _live(self, x: _Item) -> Value:
         """1 where `x` is not masked, and else 0."""
-        flags = self._not(x.note.zeros if x.note else _FALSE)
+        flags = self._not(x.abstract.zeros if x.abstract else _FALSE)
         return self.b.broadcast(self.b.convert(flags, x.value.dtype), x.value.shape)
 
     # Guards
 
     def _is_exposed(self, mask: Mask, other: _Item, axes: Iterable[int | None]) -> bool:
         """Whether `other` may be NaN or inf under the mask, which varies along these of its axes."""
-        suspects = mask.padding & other.hazard.arguments
+        suspects = mask.padding & other.interval.arguments
         for axis in axes:
-            suspects &= other.hazard.along[axis] if axis is not None and len(other.hazard.along) >= -axis else 0
-        return other.hazard.is_unsafe or bool(suspects)
+            suspects &= other.interval.along[axis] if axis is not None and len(other.interval.along) >= -axis else 0
+        return other.interval.is_unsafe or bool(suspects)
 
     def _may_guard(self, op: Op[Any], mask: Mask) -> bool:
         span = self.b.span
@@ -223,11 +243,13 @@ class MaskWalker(Walker[Mask]):
         return guarded
 
     def _product(self, op: Op[Any], left: _Item, right: _Item) -> _Visited:
-        pairs = [(x, x.note, y) for x, y in [(left, right), (right, left)][: 1 + (op.name == "mul")] if x.note]
+        # A masked divisor makes no zero.
+        orders = [(left, right), (right, left)] if op.name == "mul" else [(left, right)]
+        pairs = [(x, x.abstract, other) for x, other in orders if x.abstract]
         inputs, needed, is_left_open = {x.value: x.value for x in (left, right)}, [], False
         for x, mask, other in pairs:
             axes = [axis for axis in range(-len(mask.zeros.shape), 0) if mask.zeros.shape[axis] != 1]
-            if not (self._is_exposed(mask, other, axes) or (op.name == "div" and other.hazard.may_be_zero)):
+            if not (self._is_exposed(mask, other, axes) or (op.name == "div" and other.interval.may_be_zero)):
                 continue
             if self._may_guard(op, mask):
                 needed.append(mask)
@@ -237,56 +259,64 @@ class MaskWalker(Walker[Mask]):
                 is_left_open = True
         value, masks = self.again(op, [inputs[x.value] for x in (left, right)]), [mask for _, mask, _ in pairs]
         guard = self.merged(needed) if needed else None
-        value, note = self._guarded(value, guard) if guard else value, self.merged(masks) if masks else None
-        return value, self._where_still_zero(value, note) if is_left_open else note
+        value, of_result = self._guarded(value, guard) if guard else value, self.merged(masks) if masks else None
+        return value, self._where_still_zero(value, of_result) if is_left_open else of_result
 
-    def _dot(self, op: Op[a.Dot], *items: _Item) -> _Visited:
-        spec, rank = op.attrs, len(op.output.shape)
-        paired = [spec.lhs_batch + spec.lhs_contracting, spec.rhs_batch + spec.rhs_contracting]
-        free = [[axis for axis in range(len(x.value.shape)) if axis not in used] for x, used in zip(items, paired)]
-        inputs, count = [x.value for x in items], len(spec.lhs_batch)
-        rows, guards, careful, is_left_open = list[Mask](), list[Mask](), list[int](), False
-        for side, (x, other) in enumerate((items, items[::-1])):
-            if x.note is None:
+    def _dot(self, op: Op[a.Dot], left: _Item, right: _Item) -> _Visited:
+        (lhs, rhs), rank = factors(op), len(op.output.shape)
+        batch, middle = range(len(lhs.batch)), len(lhs.batch) + len(lhs.free)
+        sides = [
+            _Side(left, lhs, [*batch, *range(len(batch), middle)], left.value),
+            _Side(right, rhs, [*batch, *range(middle, rank)], right.value),
+        ]
+        rows: list[Mask] = []
+        guards: list[Mask] = []
+        careful: list[int] = []
+        is_left_open = False
+        for position, (own, other) in enumerate([sides, sides[::-1]]):
+            if (mask := own.item.abstract) is None:
                 continue
-            zeros, partners = (
-                padded(self.b, x.note.zeros, len(x.value.shape)),
-                dict(zip(paired[side], paired[1 - side])),
-            )
-            lines = self._all_along(x.note, len(x.value.shape), paired[side][count:])
-            places = [*range(count), *range(count + side * len(free[0]), rank)]
-            laid_out = self._laid_out(lines.zeros, dict(zip([*paired[side][:count], *free[side]], places)), rank)
-            rows.append(replace(lines, zeros=laid_out))
+            axes, own_rank = own.factor, len(own.item.value.shape)
+            zeros = padded(self.b, mask.zeros, own_rank)
+            partners = dict(zip(axes.batch + axes.contracted, other.factor.batch + other.factor.contracted))
+            lines = self._all_along(mask, own_rank, axes.contracted)
+            in_output = self._laid_out(lines.zeros, dict(zip(axes.batch + axes.free, own.output_axes)), rank)
+            rows.append(replace(lines, zeros=in_output))
             varying = [axis for axis, size in enumerate(zeros.shape) if size != 1]
-            if not self._is_exposed(x.note, other, [partners.get(axis) for axis in varying]):
+            if not self._is_exposed(mask, other.item, [partners.get(axis) for axis in varying]):
                 continue
-            if not self._may_guard(op, x.note):
+            if not self._may_guard(op, mask):
                 is_left_open = True
-            elif set(varying).isdisjoint(paired[side][count:]):
+            elif set(varying).isdisjoint(axes.contracted):
+                # Whole rows are masked, so the guard goes on the result.
                 guards.append(rows[-1])
-            elif set(varying).isdisjoint(free[side]):
-                flags = self._laid_out(zeros, partners, len(other.value.shape))
-                inputs[1 - side] = self._guarded(inputs[1 - side], replace(x.note, zeros=flags))
+            elif set(varying).isdisjoint(axes.free):
+                # Whole terms are masked, so it goes on the other factor.
+                flags = self._laid_out(zeros, partners, len(other.item.value.shape))
+                other.guarded = self._guarded(other.guarded, replace(mask, zeros=flags))
             else:
-                careful.append(side)
-        value, guard = self._bilinear(op, items, inputs, careful), self.merged(guards) if guards else None
-        value, note = self._guarded(value, guard) if guard else value, self.merged(rows)
-        return value, self._where_still_zero(value, note) if is_left_open else note
+                careful.append(position)
+        value = self._bilinear(op, (left, right), [side.guarded for side in sides], careful)
+        if guards and (guard := self.merged(guards)):
+            value = self._guarded(value, guard)
+        return value, self._where_still_zero(value, self.merged(rows)) if is_left_open else self.merged(rows)
 
     def _conv(self, op: Op[a.Conv], *items: _Item) -> _Visited:
         pairs = enumerate((items, items[::-1]))
-        exposed = {side: x.note for side, (x, y) in pairs if x.note and self._is_exposed(x.note, y, [0])}
+        exposed = {side: x.abstract for side, (x, y) in pairs if x.abstract and self._is_exposed(x.abstract, y, [0])}
         careful = [side for side, mask in exposed.items() if self._may_guard(op, mask)]
-        value, note = self._bilinear(op, items, [x.value for x in items], careful), self._conv_mask(op, *items)
-        return value, self._where_still_zero(value, note) if len(careful) < len(exposed) else note
+        value, of_result = self._bilinear(op, items, [x.value for x in items], careful), self._conv_mask(op, *items)
+        return value, self._where_still_zero(value, of_result) if len(careful) < len(exposed) else of_result
 
     def _conv_mask(self, op: Op[a.Conv], *items: _Item) -> Mask | None:
         spec, (image, _), rank = op.attrs, items, len(op.output.shape)
-        zeros, batch = image.note and padded(self.b, image.note.zeros, rank), spec.lhs_spec[0]
+        zeros, batch = image.abstract and padded(self.b, image.abstract.zeros, rank), spec.lhs_spec[0]
         if zeros and zeros.type.size == zeros.shape[batch] and spec.batch_groups == 1:
-            return self._mask(self._laid_out(zeros, {batch: spec.out_spec[0]}, rank), [image.note])
+            return self._mask(self._laid_out(zeros, {batch: spec.out_spec[0]}, rank), [image.abstract])
         arrived = self.again(op, map(self._live, items))
-        return self._mask(self.b.elementwise("eq", arrived, 0), [replace(x.note, padding=0) for x in items if x.note])
+        return self._mask(
+            self.b.elementwise("eq", arrived, 0), [replace(x.abstract, padding=0) for x in items if x.abstract]
+        )
 
     def _bilinear(self, op: Op[Any], items: Sequence[_Item], inputs: list[Value], sides: Sequence[int]) -> Value:
         """The product without the terms that the masks of these `sides` leave out. That is rarely needed, and slow."""
@@ -296,12 +326,16 @@ class MaskWalker(Walker[Mask]):
 
         def carefully() -> list[Value]:
             cleaned, hits = list(inputs), []
-            for side in sides:
-                other = inputs[1 - side]
-                is_finite = b.elementwise("is_finite", other)
-                cleaned[1 - side] = b.elementwise("where", is_finite, other, 0)
-                counted = [self._live(items[side]), b.convert(self._not(is_finite), other.dtype)]
-                hits.append(b.elementwise("gt", self.again(op, counted[:: 1 - 2 * side]), 0))
+            for masked in sides:
+                other = 1 if masked == 0 else 0
+                is_finite = b.elementwise("is_finite", inputs[other])
+                cleaned[other] = b.elementwise("where", is_finite, inputs[other], 0)
+                # This product counts the terms in which a live element meets a NaN or an inf.
+                counted = {
+                    masked: self._live(items[masked]),
+                    other: b.convert(self._not(is_finite), inputs[other].dtype),
+                }
+                hits.append(b.elementwise("gt", self.again(op, [counted[0], counted[1]]), 0))
             return [b.elementwise("where", self._combined("or", hits), plain, self.again(op, cleaned))]
 
         every = a.Axes(tuple(range(len(plain.shape))))
@@ -309,13 +343,12 @@ class MaskWalker(Walker[Mask]):
         (value,) = b.emit(
             "cond", [is_fine], [plain.type], None, [b.region((), carefully), b.region((), lambda: [plain])]
         )
-        return self._marked(value, next(filter(None, (items[side].note for side in sides))))
+        return self._marked(value, next(filter(None, (items[side].abstract for side in sides))))
 
     def _solve(self, op: Op[a.TriangularSolve], matrix: _Item, rhs: _Item) -> _Visited:
         value, rank = self.again(op, [matrix.value, rhs.value]), len(rhs.value.shape)
-        mask = rhs.note and self._mask(
-            self._all_along(rhs.note, rank, [rank - 1 - op.attrs.left_side]).zeros, [rhs.note]
-        )
+        mixed = rank - 2 if op.attrs.left_side else rank - 1
+        mask = rhs.abstract and self._mask(self._all_along(rhs.abstract, rank, [mixed]).zeros, [rhs.abstract])
         if mask and self._may_guard(op, mask):
             return self._guarded(value, mask), mask
         return value, self._where_still_zero(value, mask)
@@ -329,29 +362,27 @@ def _holds_a_mask(value: Global) -> bool:
 
 
 _PRODUCTS: dict[str, Callable[..., _Visited]] = {
-    "mul": MaskWalker._product,
-    "div": MaskWalker._product,
-    "dot": MaskWalker._dot,
-    "conv": MaskWalker._conv,
-    "triangular_solve": MaskWalker._solve,
+    "mul": MaskRebuilder._product,
+    "div": MaskRebuilder._product,
+    "dot": MaskRebuilder._dot,
+    "conv": MaskRebuilder._conv,
+    "triangular_solve": MaskRebuilder._solve,
 }
-# Which inputs hold the elements; () for all.
-_DATA: dict[str, Sequence[int]] = {
-    **dict.fromkeys("reshape transpose rev slice dynamic_slice take gather".split(), (0,)),
-    **dict.fromkeys(("pad", "put", "update_slice"), (0, 1)),
-    **dict.fromkeys(("concatenate", "stack"), ()),
-    "scatter": (0, 2),
+_BY_ALGEBRA: dict[Algebra, Callable[..., Mask | None]] = {
+    Algebra.IDENTITY: lambda w, op, x: x.abstract,
+    Algebra.VIEW: MaskRebuilder._moved,
+    Algebra.MOVE: MaskRebuilder._moved,
+    Algebra.LINEAR: MaskRebuilder._linear,
 }
+# These can say more, or more simply, than their algebra does.
 _MASKS: dict[str, Callable[..., Mask | None]] = {
-    **dict.fromkeys(_DATA, MaskWalker._moved),
+    "broadcast": lambda w, op, x: x.abstract,
     **dict.fromkeys(
-        ("broadcast", "stop_gradient", "sharding_constraint", "optimization_barrier"), lambda w, op, x: x.note
+        ("neg", "conj", "real", "imag"), lambda w, op, x: x.abstract and replace(x.abstract, is_indicator=False)
     ),
-    **dict.fromkeys(("neg", "conj", "real", "imag"), lambda w, op, x: x.note and replace(x.note, is_indicator=False)),
-    **dict.fromkeys(("add", "sub", "complex"), MaskWalker._sum),
-    **dict.fromkeys(("cumsum", "window_sum", "select_and_scatter_add"), MaskWalker._spread),
-    "where": MaskWalker._where,
-    "convert": MaskWalker._convert,
-    "eye": MaskWalker._eye,
-    "reduce_sum": MaskWalker._reduce_sum,
+    **dict.fromkeys(("add", "sub", "complex"), MaskRebuilder._sum),
+    **dict.fromkeys(("cumsum", "window_sum", "select_and_scatter_add"), MaskRebuilder._spread),
+    "where": MaskRebuilder._where,
+    "convert": MaskRebuilder._convert,
+    "eye": MaskRebuilder._eye,
 }

@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxtrans.ir import Constant, Value
 from jaxtrans.ir.types import F32
-from jaxtrans.passes.stabilize.walker import Change
+from jaxtrans.passes.stabilize.rebuilding import Change
 
 # A larger or smaller number is a base of its own, so that its powers never overflow here.
 LARGEST_NUMBER = 1e20

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from jaxtrans.ir import Dim, Op, Shape, Type, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.passes.stabilize.products import MODERATE_SPREAD, Base, Product, Traits, sum_traits
+from jaxtrans.passes.stabilize.rebuilding import padded
 from jaxtrans.passes.stabilize.scaling import ROUNDINGS, Scaled, Scaling
-from jaxtrans.passes.stabilize.walker import padded
 
 Combine: TypeAlias = Callable[[Sequence[Value]], Value]
 """Gets an array for each term, and adds up or picks their elements."""

@@ -13,20 +13,20 @@ from typing import Any
 from jaxtrans.ir import Function, Module, Op
 from jaxtrans.passes.structure.functions import Outliner, without_small_functions
 from jaxtrans.passes.structure.loops import Roller
-from jaxtrans.passes.structure.patterns import Patterns, Wishes
+from jaxtrans.passes.structure.patterns import Capabilities, Patterns
 from jaxtrans.spmd.meshes import is_parallel
 
-__all__ = ["Wishes", "recover_structure"]
+__all__ = ["Capabilities", "recover_structure"]
 
 # The regions of other ops hold scalar functions.
 _CONTROL_FLOW = ("cond", "for", "repeat", "scan", "while")
 
 
-def recover_structure(module: Module, wishes: Wishes) -> Module:
+def recover_structure(module: Module, capabilities: Capabilities) -> Module:
     """`module` with calls and `repeat` ops. A program for several devices or ranks stays as it is."""
     if module.ranks or any(map(is_parallel, module.walk())):
         return module
-    patterns = Patterns(module, wishes)
+    patterns = Patterns(module, capabilities)
     outliner, roller = Outliner(patterns), Roller(patterns)
     for step in (roller.over_leaves, outliner.repeated, roller.over_steps, outliner.large):
         module = _everywhere(module, patterns, step)

@@ -5,7 +5,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtrans.ir import Constant, Function, Module, Op, Region, Value, Weight, dims, sizes
 from jaxtrans.ir import attrs as a
@@ -25,10 +25,22 @@ _LEAST_SPARED = 4
 _SMALLEST_ALONE = 12
 """For a function that has a single call."""
 _SMALLEST_DIVIDED = 40
-"""For a function to be divided into such functions, none of which has more than three quarters of it."""
+"""For a function to be divided into such functions, none of which has more than the `_LARGEST_SHARE` of it."""
+_LARGEST_SHARE = 0.75
 
-_Input = tuple[Value, Sequence[Value]]
-"""A parameter, and the argument of each call."""
+
+class _Input(NamedTuple):
+    param: Value
+    arguments: Sequence[Value]
+    """One for each call."""
+
+
+class _Run(NamedTuple):
+    """An invocation, with the ops that it has once those inside it are calls."""
+
+    invocation: Invocation
+    ops: list[Op[Any]]
+    pattern: Pattern
 
 
 class Outliner:
@@ -46,8 +58,8 @@ class Outliner:
 
         def is_wanted(each: Invocation) -> bool:
             size, count = patterns.size(ops[each.start : each.stop]), counts[each.routine, each.backward]
-            if patterns.wishes.least_ops:
-                return (count - 1) * size >= patterns.wishes.least_ops and size >= _SMALLEST_ALONE
+            if patterns.capabilities.least_ops:
+                return (count - 1) * size >= patterns.capabilities.least_ops and size >= _SMALLEST_ALONE
             if each.routine.owner == "jax":
                 is_part = each.stop - each.start < len(ops) and not counts[each.routine, True]
                 return size >= _SMALLEST_HELPER and (is_part or count > 1)
@@ -58,16 +70,19 @@ class Outliner:
     def large(self, region: Region) -> Region:
         """With calls for the large parts of a long function."""
         patterns = self._patterns
-        if patterns.wishes.least_ops or patterns.size(region.ops) < _SMALLEST_DIVIDED:
+        if patterns.capabilities.least_ops or patterns.size(region.ops) < _SMALLEST_DIVIDED:
             return region
         ops, root = invocations(region.ops, may_reorder=False)
 
-        def parts(parent: Invocation, whole: dict[bool, int]) -> Iterator[Invocation]:
+        def parts(parent: Invocation, size_of_pass: dict[bool, int]) -> Iterator[Invocation]:
+            """`size_of_pass` is for the innermost function so far: its forward pass, and with True its backward one."""
             for each in parent.children:
-                size = patterns.size(ops[each.start : each.stop])
-                is_part = _SMALLEST_ALONE <= size <= 0.75 * whole[each.backward] >= 0.75 * _SMALLEST_DIVIDED
-                yield from parts(each, whole | {each.backward: size} if is_part else whole)
-                yield from [each] * is_part
+                size, whole = patterns.size(ops[each.start : each.stop]), size_of_pass[each.backward]
+                if whole >= _SMALLEST_DIVIDED and _SMALLEST_ALONE <= size <= _LARGEST_SHARE * whole:
+                    yield from parts(each, size_of_pass | {each.backward: size})
+                    yield each
+                else:
+                    yield from parts(each, size_of_pass)
 
         passes = {side: patterns.size(op for op in ops if _is_backward(op) == side) for side in (False, True)}
         return self._outlined(region, list(parts(root, passes)))
@@ -82,38 +97,37 @@ class Outliner:
             heights[each.start] = 1 + max(heights[each.start : each.stop])
             levels[heights[each.start]].append(each)
         for height in sorted(levels):
-            classes = defaultdict[Hashable, list[tuple[Invocation, list[Op[Any]], Pattern]]](list)
+            classes = defaultdict[Hashable, list[_Run]](list)
             for each in levels[height]:
                 ops = list(filter(None, slots[each.start : each.stop]))
                 if not any(op.name == "repeat" and op.attrs.any_shape for op in ops):
                     pattern = self._patterns.read(ops)
-                    classes[each.routine, each.backward, pattern.key].append((each, ops, pattern))
+                    classes[each.routine, each.backward, pattern.key].append(_Run(each, ops, pattern))
             for members in classes.values():
                 for (each, *_), call in zip(members, self._calls(members, last)):
                     slots[each.start : each.stop] = [call, *[None] * (each.stop - each.start - 1)]
         return replace(region, ops=tuple(filter(None, slots)))
 
-    def _calls(
-        self, members: Sequence[tuple[Invocation, list[Op[Any]], Pattern]], last: dict[Value, int]
-    ) -> list[Op[Any]]:
+    def _calls(self, members: Sequence[_Run], last: dict[Value, int]) -> list[Op[Any]]:
         """One for each member, or none if there can be no such function."""
         # The first call's values may be named after what came before.
         model, ops, pattern = members[min(1, len(members) - 1)]
-        params: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
+        params: dict[Hashable, _Input] = {}
         operands = []
-        for column in zip(*(each.operands for _, _, each in members)):
+        for column in zip(*(run.pattern.operands for run in members)):
             key = tuple(map(identity, column))
             if not (isinstance(column[0], Constant) and len(set(key)) == 1):
-                params.setdefault(key, (Value(column[0].type), column))
-            operands.append(params[key][0] if key in params else column[0])
+                params.setdefault(key, _Input(Value(column[0].type), column))
+            operands.append(params[key].param if key in params else column[0])
         inputs = self._named(list(params.values()), model)
-        self._patterns.share_names([own for _, _, own in members])
+        self._patterns.share_names([run.pattern for run in members])
         used = {k for each, _, own in members for k, x in enumerate(own.defined) if last.get(x, -1) >= each.stop}
         places = sorted(used)
         body = self._patterns.body(ops, operands, [param for param, _ in inputs], [pattern.defined[k] for k in places])
         if not places or not self._can_know_sizes(body):
             return []
-        name = self._define(Function(f"{model.routine.name}{'_backward' * model.backward}", body), model.routine)
+        suffix = "_backward" if model.backward else ""
+        name = self._define(Function(f"{model.routine.name}{suffix}", body), model.routine)
         calls = [
             Op(
                 "call",
@@ -125,35 +139,46 @@ class Outliner:
             )
             for n, (each, _, own) in enumerate(members)
         ]
-        return calls if self._patterns.wishes.supports(calls[0]) else []
+        return calls if self._patterns.capabilities.supports(calls[0]) else []
 
     def _named(self, inputs: list[_Input], invocation: Invocation) -> list[_Input]:
         """The parameters in the routine's own order, and under its own names where it is clear which is which."""
-        routine, free, strangers = invocation.routine, list(invocation.routine.parameters), []
-        for param, column in inputs:
-            roles = [role_name(op) for x in column[:1] if (op := self._producers.get(x))]
-            own = next((name for name in (*(x.name for x in column), *roles) if name in free), None)
-            param.name = own or common_name(column) or (roles[0] if roles == ["mask"] else None)
+        routine = invocation.routine
+        free, strangers = self._take_own_names(inputs, routine)
+        if invocation.backward:
+            for param, arguments in inputs:
+                if param.name is None and (op := self._producers.get(arguments[0])):
+                    param.name = "d_out" if _is_backward(op) else role_name(op)
+            return sorted(inputs, key=self._place_in_a_backward_pass)
+        named_count = len(routine.parameters) - len(free)
+        if routine.owner == "user" and len(inputs) - len(strangers) > named_count:
+            free = free[1:]  # A function of the user's takes its tree of weights first.
+        unnamed = [param for param in strangers if param.name != "mask"]
+        if len(unnamed) == 1 and free and (routine.owner != "user" or len(free) == 1):
+            unnamed[0].name = free[0]
+        order = {name: place for place, name in enumerate(routine.parameters)}
+        return sorted(inputs, key=lambda entry: order.get(entry.param.name or "", len(order)))
+
+    def _take_own_names(self, inputs: Sequence[_Input], routine: Routine) -> tuple[list[str], list[Value]]:
+        """Names each parameter. Gives the routine's names that are left, and the parameters that may be those."""
+        free, strangers = list(routine.parameters), []
+        for param, arguments in inputs:
+            maker = self._producers.get(arguments[0])
+            role = role_name(maker) if maker else None
+            own = next((name for name in (*(x.name for x in arguments), role) if name in free), None)
+            param.name = own or common_name(arguments) or (role if role == "mask" else None)
             if own:
                 free.remove(own)
-            elif column[0] not in self._patterns.leaves and not isinstance(column[0], Weight):
+            elif arguments[0] not in self._patterns.leaves and not isinstance(arguments[0], Weight):
                 strangers.append(param)
-        # A function of the user's takes its weights first.
-        has_tree = len(inputs) - len(strangers) > len(routine.parameters) - len(free) and routine.owner == "user"
-        unnamed = [param for param in strangers if param.name != "mask"]
-        if not invocation.backward and len(unnamed) == 1 and free[has_tree:]:
-            unnamed[0].name = (
-                free[has_tree] if routine.owner != "user" or len(free) == 1 + has_tree else unnamed[0].name
-            )
-        for param, column in inputs if invocation.backward else ():
-            if param.name is None and (op := self._producers.get(column[0])):
-                param.name = "d_out" if _is_backward(op) else role_name(op)
-        order = {name: place for place, name in enumerate(routine.parameters)}
-        if invocation.backward:  # The weights, then the residuals, and the cotangents last.
-            return sorted(
-                inputs, key=lambda entry: 1 + _is_backward(op) if (op := self._producers.get(entry[1][0])) else 0
-            )
-        return sorted(inputs, key=lambda entry: order.get(entry[0].name or "", len(order)))
+        return free, strangers
+
+    def _place_in_a_backward_pass(self, entry: _Input) -> int:
+        """The weights, then the residuals, and the cotangents last."""
+        maker = self._producers.get(entry.arguments[0])
+        if maker is None:
+            return 0
+        return 2 if _is_backward(maker) else 1
 
     def _define(self, function: Function, routine: Routine) -> str:
         known = function.name, fingerprint(function.body, {}, {})
@@ -164,13 +189,12 @@ class Outliner:
         return self._known[known]
 
     def _can_know_sizes(self, body: Region) -> bool:
+        """Whether each symbolic size that it uses follows from the shapes of its parameters."""
         types = [param.type for param in body.params]
         needed = {
             name for op in body.walk() for name in _sizes_in((op.attrs, *(x.shape for x in op.inputs + op.outputs)))
         }
-        known = (
-            {rule.name for rule in sizes.definitions(types, partial=True)} if self._patterns.wishes.is_current else ()
-        )
+        known = {rule.name for rule in sizes.definitions(types, partial=True)}
         return needed.issubset(known)
 
 

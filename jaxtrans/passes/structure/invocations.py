@@ -6,7 +6,6 @@ moves back, and none of its own loops explains that. The backward pass runs thro
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +26,10 @@ class Invocation:
     stop: int = 0
     """It has the ops from `start` up to here."""
     children: list[Invocation] = field(default_factory=list)
+
+    @property
+    def places(self) -> range:
+        return range(self.start, self.stop)
 
     @property
     def span(self) -> Span | None:
@@ -64,15 +67,10 @@ def invocations(ops: Sequence[Op[Any]], may_reorder: bool) -> tuple[list[Op[Any]
 def _merge_wrappers(parent: Invocation) -> None:
     """Of the invocations that have the very same ops, the one with the most telling name stays."""
     for place, child in enumerate(parent.children):
-        while len(child.children) == 1 and (child.children[0].start, child.children[0].stop) == (
-            child.start,
-            child.stop,
-        ):
+        while len(child.children) == 1 and child.children[0].places == child.places:
             (inner,) = child.children
-            is_wrapper = parent.routine.name is None or (child.routine.owner, inner.routine.owner) != (
-                "user",
-                "library",
-            )
+            user_calls_library = (child.routine.owner, inner.routine.owner) == ("user", "library")
+            is_wrapper = parent.routine.name is None or not user_calls_library
             is_better = is_wrapper and inner.routine.owner != "jax"
             child = replace(inner, callers=child.callers, routine=(inner if is_better else child).routine)
         parent.children[place] = child
@@ -80,6 +78,7 @@ def _merge_wrappers(parent: Invocation) -> None:
 
 
 def _paths(ops: Sequence[Op[Any]]) -> list[_Path]:
+    """For each op, the invocations that it is part of, from the outermost."""
     paths: list[_Path] = []
     path: _Path = ()
     before = Span("", 0)
@@ -102,34 +101,48 @@ def _continued(before: Span, now: Span) -> int:
     for depth, (old, new) in enumerate(zip(before.stack, now.stack)):
         if old is not new:
             advances = (new.offset > old.offset) != now.backward or (new.loop is not None and new.loop == old.loop)
-            return depth + (old.routine is new.routine and advances)
+            return depth + 1 if old.routine is new.routine and advances else depth
     return min(len(before.stack), len(now.stack))
 
 
 def _role(op: Op[Any]) -> Hashable:
+    """Equal for the ops that one instruction makes in several calls."""
     return op.name, op.span and (op.span.stack[-2:], op.span.backward)
 
 
-def _with_shared_ops_outside(ops: Sequence[Op[Any]], paths: list[_Path]) -> tuple[list[Op[Any]], list[_Path]]:
-    """What every call computes alike is left only in the first, as a common subexpression. It moves in front of it."""
+def _own_depths(ops: Sequence[Op[Any]], paths: Sequence[_Path]) -> list[int]:
+    """For each op, how many of the invocations on its path it really belongs to. It is shared by the deeper ones."""
     counts, users = Counter(map(_role, ops)), defaultdict[Value, list[int]](list)
     for place, op in enumerate(ops):
         for value in op.uses:
             users[value].append(place)
     depths = list(map(len, paths))
     for place, op in reversed(list(enumerate(ops))):
-        path, own = paths[place], [user for value in op.outputs for user in users[value]]
-        firsts: dict[Hashable, int] = {}
-        for user in own if path else ():
-            other = paths[user]
-            if depths[user] < min(len(other), len(path)) and other[depths[user]] is path[depths[user]]:
-                depths[place] = min(depths[place], depths[user])
-            first = firsts.setdefault(_role(ops[user]), user)
+        path, first_with_role = paths[place], dict[Hashable, int]()
+        for user in (user for value in op.outputs for user in users[value]):
+            depth, other = depths[user], paths[user]
+            if depth < min(len(other), len(path)) and other[depth] is path[depth]:
+                # What a shared op needs is shared too.
+                depths[place] = min(depths[place], depth)
+            first = first_with_role.setdefault(_role(ops[user]), user)
             if first != user and counts[_role(op)] < counts[_role(ops[user])]:
-                trio = itertools.takewhile(
-                    lambda t: len({each.routine for each in t}) == 1, zip(path, paths[first], other)
-                )
-                depths[place] = min([depths[place], *(k for k, (_, x, y) in enumerate(trio) if x is not y)])
+                depths[place] = min(depths[place], _parting_depth(path, paths[first], other))
+    return depths
+
+
+def _parting_depth(own: _Path, first_user: _Path, second_user: _Path) -> int:
+    """Where two users are in different invocations of a routine that the op is in too; else its own depth."""
+    for depth, (each, first, second) in enumerate(zip(own, first_user, second_user)):
+        if not each.routine is first.routine is second.routine:
+            break
+        if first is not second:
+            return depth
+    return len(own)
+
+
+def _with_shared_ops_outside(ops: Sequence[Op[Any]], paths: list[_Path]) -> tuple[list[Op[Any]], list[_Path]]:
+    """What every call computes alike is left only in the first, as a common subexpression. It moves in front of it."""
+    depths = _own_depths(ops, paths)
     starts: dict[Invocation, int] = {}
     for place, path in reversed(list(enumerate(paths))):
         starts.update(dict.fromkeys(path, place))

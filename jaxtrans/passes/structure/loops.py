@@ -9,7 +9,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxtrans.ir import OPS, Constant, Global, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
@@ -34,13 +34,12 @@ class Roller:
     def over_leaves(self, region: Region) -> Region:
         """Rolls what `jax.tree.map` did to leaves of different shapes."""
         probe = Op("repeat", (), (), a.Repeat(_FEWEST_STEPS, 0, any_shape=True))
-        wishes = self._patterns.wishes
-        return (
-            _Search(self._patterns, region, True).rolled() if wishes.is_current and wishes.supports(probe) else region
-        )
+        return _Search(self._patterns, region, True).rolled() if self._patterns.capabilities.supports(probe) else region
 
     def over_steps(self, region: Region) -> Region:
         """Rolls steps of equal types, the inner loops first."""
+        if not self._patterns.capabilities.has_loops:
+            return region
         for _ in range(_DEEPEST_NESTING):
             count, region = len(region.ops), _Search(self._patterns, _with_rows_at_their_users(region), False).rolled()
             if len(region.ops) == count:
@@ -67,47 +66,67 @@ def _with_rows_at_their_users(region: Region) -> Region:
     return replace(region, ops=tuple(each for op in region.ops if op not in places for each in with_rows(op)))
 
 
+class _RolledLoop(NamedTuple):
+    """What takes the place of the ops up to `stop`."""
+
+    before: list[Op[Any]]
+    """Those that stay in front of the loop."""
+    ops: list[Op[Any]]
+    stop: int
+
+
 class _Search:
+    """Finds periods in a region's ops. Each has a token, which is equal for ops of one form from one call stack."""
+
     def __init__(self, patterns: Patterns, region: Region, any_shape: bool) -> None:
         self._patterns, self._region, self._any_shape = patterns, region, any_shape
         self._ops, self._last = list(region.ops), last_uses(region)
         numbers: dict[Hashable, int] = {}
         self._tokens = [numbers.setdefault(self._token(op), len(numbers)) for op in self._ops]
+        self._next_alike = _next_places(self._tokens)
+        self._tried_until: dict[int, int] = {}
+        """By period: the place up to which it has been tried in vain."""
         self._final: dict[Value, Value] = {}
         """The last item of a list, and the carry that ends as the same."""
 
     def _token(self, op: Op[Any]) -> Hashable:
         if self._any_shape and not (
-            (OPS[op.name].elementwise or is_whole_reduction(op)) and self._patterns.wishes.supports(op)
+            (OPS[op.name].elementwise or is_whole_reduction(op)) and self._patterns.capabilities.supports(op)
         ):
             return op
         return self._patterns.form(op, self._any_shape), op.span, op.span and op.span.stack
 
     def rolled(self) -> Region:
-        ops, tokens, done = self._ops, self._tokens, list[Op[Any]]()
-        following, latest = [len(ops)] * (len(ops) + 1), dict[int, int]()
-        for place in reversed(range(len(ops))):
-            following[place], latest[tokens[place]] = latest.get(tokens[place], len(ops)), place
-        # By period: the place up to which it has been tried in vain.
-        place, taken, tried = 0, 0, dict[int, int]()
-        while place < len(ops):
-            other = place
-            for _ in range(_PERIODS_TRIED):
-                period = (other := following[other]) - place
-                if place + _FEWEST_STEPS * period > len(ops):
-                    break
-                if tried.get(period, 0) > place or tokens[place : other + period] != tokens[other : other + 2 * period]:
-                    continue
-                end = next((k for k in range(other, len(ops)) if tokens[k] != tokens[k - period]), len(ops))
-                if found := self._loop(taken, place, end, period):
-                    before, loop, stop = found
-                    done += [*before, *loop]
-                    taken, place = stop, stop - 1
-                    break
-                tried[period] = end
-            place += 1
-        done += ops[taken:]
-        return replace(self._region, ops=tuple(map(self._with_final_carries, done))) if taken else self._region
+        """The region with a `repeat` for each run of like steps."""
+        done: list[Op[Any]] = []
+        place = first_free = 0
+        while place < len(self._ops):
+            if loop := self._loop_at(place, first_free):
+                done += [*loop.before, *loop.ops]
+                place = first_free = loop.stop
+            else:
+                place += 1
+        if not first_free:
+            return self._region
+        return replace(self._region, ops=tuple(map(self._with_final_carries, [*done, *self._ops[first_free:]])))
+
+    def _loop_at(self, place: int, first_free: int) -> _RolledLoop | None:
+        """Tries as the period the distance to each of the next ops with the same token."""
+        tokens, other = self._tokens, place
+        for _ in range(_PERIODS_TRIED):
+            other = self._next_alike[other]
+            period = other - place
+            if place + _FEWEST_STEPS * period > len(tokens):
+                break
+            if self._tried_until.get(period, 0) > place:
+                continue
+            if tokens[place : other + period] != tokens[other : other + 2 * period]:
+                continue
+            end = next((k for k in range(other, len(tokens)) if tokens[k] != tokens[k - period]), len(tokens))
+            if loop := self._loop(first_free, place, end, period):
+                return loop
+            self._tried_until[period] = end
+        return None
 
     def _with_final_carries(self, op: Op[Any]) -> Op[Any]:
         is_forward = not (op.span and op.span.backward)
@@ -119,41 +138,40 @@ class _Search:
             return replace(op, inputs=tuple(self._final.get(x, x) for x in op.inputs))
         return op
 
-    def _loop(self, free: int, start: int, end: int, period: int) -> tuple[list[Op[Any]], list[Op[Any]], int] | None:
-        """The ops from `free` up to a loop within `start` and `end`, those of the loop, and where it ends."""
-        ops, patterns = self._ops, self._patterns
+    def _loop(self, free: int, start: int, end: int, period: int) -> _RolledLoop | None:
+        """A loop within `start` and `end`, where the tokens have this period. The ops from `free` on may move."""
+        patterns = self._patterns
+        firsts = [self._top_of_the_body(start, period), start] if (end - start) % period else [start]
+        for first in dict.fromkeys(firsts):
+            steps = [self._ops[k : k + period] for k in range(first, end - period + 1, period)]
+            stops = [first + period * (number + 1) for number in range(len(steps))]
+            before, earlier = self._step_before(free, first, period)
+            if earlier:
+                steps, stops = [earlier, *steps], [first, *stops]
+            reads = [patterns.read(step, self._any_shape) for step in steps]
+            if patterns.capabilities.least_ops and _is_map(reads):
+                return None
+            alike, size = _longest_run([read.key for read in reads]), max(patterns.size(steps[0], deep=True), 1)
+            stop, least_spared = stops[alike[-1]], max(_LEAST_SPARED_OPS, patterns.capabilities.least_ops)
+            # The first step often takes its carries from elsewhere, and then has to stay outside.
+            for low in alike[:2]:
+                count = alike.stop - low
+                if count < _FEWEST_STEPS or (count - 1) * size < least_spared:
+                    break
+                if loop := self._repeat(steps[low : alike.stop], reads[low : alike.stop], stop):
+                    return _RolledLoop([*before, *itertools.chain(*steps[:low])], loop, stop)
+        return None
+
+    def _top_of_the_body(self, start: int, period: int) -> int:
+        """The tokens repeat from wherever an odd first step ends. A true step starts where the source jumps back."""
 
         def position(place: int) -> list[int]:
-            span = ops[place].span
+            span = self._ops[place].span
             return [-site.offset if span.backward else site.offset for site in span.stack] if span else []
 
-        # The tokens repeat from wherever an odd first step ends. A true step starts at the top of the loop's body.
-        top = min(
-            range(start, start + period),
-            key=lambda place: (position(place) >= position(place + period - 1), position(place)),
-        )
-        for first in dict.fromkeys([top if (end - start) % period else start, start]):
-            steps = [ops[k : k + period] for k in range(first, end - period + 1, period)]
-            before, earlier = self._step_before(free, first, period)
-            steps = [earlier] * bool(earlier) + steps
-            reads = [patterns.read(step, self._any_shape) for step in steps]
-            alike = max(
-                (
-                    list(run)
-                    for _, run in itertools.groupby(range(len(steps)), [read.key for read in reads].__getitem__)
-                ),
-                key=len,
-            )
-            size = max(patterns.size(steps[0], deep=True), 1)
-            if patterns.wishes.least_ops and _is_map(reads):
-                return None
-            for low in alike[:2]:
-                count, stop = alike[-1] + 1 - low, first + (alike[-1] + 1 - bool(earlier)) * period
-                if count < _FEWEST_STEPS or (count - 1) * size < max(_LEAST_SPARED_OPS, patterns.wishes.least_ops):
-                    break
-                if loop := self._repeat(steps[low : low + count], reads[low : low + count], stop):
-                    return [*before, *itertools.chain(*steps[:low])], loop, stop
-        return None
+        places = range(start, start + period)
+        jumps_back = [place for place in places if position(place) < position(place + period - 1)]
+        return min(jumps_back or places, key=position)
 
     def _step_before(self, free: int, start: int, period: int) -> tuple[list[Op[Any]], list[Op[Any]]]:
         """The first step also computes what all steps share. Gives the ops from `free` without that step, and it."""
@@ -189,6 +207,22 @@ class _Search:
         return [*loop.setup, Op("repeat", inputs, outputs, attrs, (body,), _shared_span(steps[0]))]
 
 
+def _next_places(tokens: Sequence[int]) -> list[int]:
+    """For each place, the next one with the same token, or else the end. The end leads to itself."""
+    following, latest = [len(tokens)] * (len(tokens) + 1), dict[int, int]()
+    for place in reversed(range(len(tokens))):
+        following[place] = latest.get(tokens[place], len(tokens))
+        latest[tokens[place]] = place
+    return following
+
+
+def _longest_run(keys: Sequence[Hashable]) -> range:
+    """The places of the first of the longest runs of equal keys."""
+    runs = [list(run) for _, run in itertools.groupby(range(len(keys)), keys.__getitem__)]
+    longest = max(runs, key=len)
+    return range(longest[0], longest[-1] + 1)
+
+
 def _is_map(reads: Sequence[Pattern]) -> bool:
     """Whether the steps treat separate arrays element by element. In flat code, such loops fuse with the next."""
     earlier, (*_, before, last) = {x for read in reads[:-1] for x in read.defined}, reads
@@ -210,7 +244,8 @@ def _with_sums_in_place(body: Region, carries: Sequence[_Carry], setup: list[Op[
         total = makers.get(result)
         if not (total and total.name == "add" and carry.param in total.inputs and uses[carry.param] == 1):
             continue
-        update = makers.get(total.inputs[total.inputs[0] is carry.param])
+        (term,) = (x for x in total.inputs if x is not carry.param)
+        update = makers.get(term)
         if not (update and update.name in ("put", "update_slice") and update.attrs.combine == "set"):
             continue
         zeros = makers.get(update.inputs[0])
@@ -300,7 +335,8 @@ class _Loop:
         elif are_used[-1]:
             if carry is None:
                 zero, first = Constant(0, source.dtype), Value(source.type)
-                self.setup += [Op("broadcast", (zero,), (first,), None)] * bool(source.shape)
+                if source.shape:
+                    self.setup.append(Op("broadcast", (zero,), (first,), None))
                 carry = self.carries[place] = _Carry(first if source.shape else zero, source, source.name)
             carry.last = column[-1]
 

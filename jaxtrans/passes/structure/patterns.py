@@ -8,14 +8,14 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtrans.ir import OPS, Constant, Function, Module, Op, Region, Value, leaf_paths
+from jaxtrans.ir import OPS, Constant, Function, Module, Op, Region, Type, Value, leaf_paths
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
-from jaxtrans.ir.ops import REDUCTIONS
+from jaxtrans.ir.ops import REDUCTIONS, VIEWS
 from jaxtrans.ir.types import I32
 from jaxtrans.simplify.simplifier import Simplifier
 
-_LAYOUT = frozenset("reshape broadcast transpose slice rev convert stop_gradient dimension".split())
+_LAYOUT = VIEWS | {"convert", "stop_gradient", "dimension"}
 _REDUCTIONS = frozenset(f"reduce_{name}" for name in REDUCTIONS)
 # A product or a reduction is a whole loop nest in a language without arrays.
 _NESTS = _REDUCTIONS | {"dot", "conv", "reduce_window"}
@@ -23,14 +23,23 @@ _NEST_WEIGHT = 10
 
 
 @dataclass(frozen=True)
-class Wishes:
+class Capabilities:
     """What a backend can take, and what it gains from."""
 
     supports: Callable[[Op[Any]], bool]
     least_ops: int = 0
     """A function or a loop has to spare this many ops."""
-    is_current: bool = True
-    """Whether it takes `repeat` ops, and functions with symbolic sizes."""
+
+    @property
+    def has_loops(self) -> bool:
+        """Whether it takes a `repeat`, or else a `for` that reads and writes rows, which stands in for one."""
+        counter, rows = Value(Type((), I32)), Value(Type((2,), I32))
+        stand_ins: list[Op[Any]] = [
+            Op("for", (counter, counter), (), a.For(), (Region((counter,), (), ()),)),
+            Op("take", (rows, counter), (counter,), a.Take(0, "inside")),
+            Op("put", (rows, counter, counter), (rows,), a.Put(0, "inside")),
+        ]
+        return self.supports(Op("repeat", (), (), a.Repeat(2, 0))) or all(map(self.supports, stand_ins))
 
 
 @dataclass(frozen=True)
@@ -46,8 +55,8 @@ class Pattern:
 class Patterns:
     """Serves one module."""
 
-    def __init__(self, module: Module, wishes: Wishes) -> None:
-        self.wishes = wishes
+    def __init__(self, module: Module, capabilities: Capabilities) -> None:
+        self.capabilities = capabilities
         self.functions: dict[str, Function] = dict(module.functions)
         self.made: set[str] = set()
         """The keys of the functions that were recovered."""
@@ -79,6 +88,7 @@ class Patterns:
         return (*op.uses, *map(self._index, _corner(op) or ()))
 
     def read(self, ops: Sequence[Op[Any]], any_shape: bool = False) -> Pattern:
+        """The pattern of a run. Its wiring has for each use the number of the value within the run, or -1."""
         numbers: dict[Value, int] = {}
         operands, wiring = [], []
         for op in ops:
@@ -117,8 +127,10 @@ class Patterns:
         """Roughly the statements that they take; with `deep`, those of the recovered functions that they call too."""
         total = 0
         for op in ops:
-            is_nest = self.wishes.least_ops and op.name in _NESTS
-            total += _NEST_WEIGHT if is_nest else op.name not in _LAYOUT
+            if self.capabilities.least_ops and op.name in _NESTS:
+                total += _NEST_WEIGHT
+            elif op.name not in _LAYOUT:
+                total += 1
             is_opened = deep and op.name == "call" and op.attrs.function in self.made
             for region in [self.functions[op.attrs.function].body] if is_opened else op.regions:
                 total += self.size(region.ops, deep=deep)
@@ -144,6 +156,7 @@ def last_uses(region: Region) -> dict[Value, int]:
 
 
 def _corner(op: Op[Any]) -> Sequence[int] | None:
+    """Where a plain slice or a padded part starts. None for any other op."""
     if op.name not in ("slice", "pad") or not (op.inputs[0].type.is_static and op.output.type.is_static):
         return None
     if op.name == "slice":
@@ -153,6 +166,7 @@ def _corner(op: Op[Any]) -> Sequence[int] | None:
 
 
 def _again(b: Simplifier, op: Op[Any], operands: Sequence[Value]) -> Sequence[Value]:
+    """`op` on other operands. If its corner is no longer constant, it becomes an op with indices."""
     inputs, rest = operands[: len(op.inputs)], operands[len(op.inputs) :]
     if _corner(op) is not None and not all(isinstance(start, Constant) for start in rest):
         axes = tuple(range(len(rest)))
