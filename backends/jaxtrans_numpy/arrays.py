@@ -21,7 +21,7 @@ _RUNNING = {"cumsum": "cumsum", "cumprod": "cumprod", "cummax": "maximum.accumul
 
 
 def needs_wide_sum(x: Value, terms: Dim, longest_plain: int = _LONGEST_PLAIN_SUM) -> bool:
-    return x.dtype.name in ("float32", "complex64") and terms not in range(longest_plain + 1)
+    return x.dtype.name in ("float32", "complex64") and not dims.is_at_most(terms, longest_plain)
 
 
 def _reduction(p: Printer, op: Op[a.Axes]) -> Expr:
@@ -70,7 +70,7 @@ def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
         return call("_long_sum", binary(p.expr(lhs), "*", p.expr(rhs)))
     if product := shared.matrix_product(p, op):
         return product
-    if op.output.type.size * inner in range(_LARGEST_EINSUM):
+    if dims.is_at_most(op.output.type.size * inner, _LARGEST_EINSUM - 1):
         return p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
     if not numbers.lhs_batch:
         return p.library("tensordot", *p.exprs_of(op.inputs), repr((numbers.lhs_contracting, numbers.rhs_contracting)))
@@ -103,7 +103,7 @@ def _bitcast(p: Printer, op: Op[None]) -> Expr:
 def _iota(p: Printer, op: Op[None]) -> Expr | None:
     """NumPy's arange refuses to wrap around."""
     (size,), dtype = op.output.shape, op.output.dtype
-    if dtype.bits >= 32 or size in range(128):
+    if dtype.bits >= 32 or dims.is_at_most(size, 127):
         return shared.RULES["iota"](p, op)
     return method(p.library("arange", p.dim(size)), "astype", p.dtype(dtype))
 

@@ -28,7 +28,7 @@ def _parallel_for(p: Printer, op: Op[a.Scan]) -> None:
         shard = p.rules["call"](p, work)
     rows = f"[{shard}]" if len(op.outputs) == 1 else shard
     mapped = call("_on_threads", f"lambda {device}: {rows}", p.dim(op.attrs.length))
-    targets = p.targets(op.outputs, "shards") + "," * (len(op.outputs) == 1)
+    targets = p.targets(op.outputs, "shards") + ("," if len(op.outputs) == 1 else "")
     p.write(f"{targets} = {mapped}" if op.outputs else mapped.text)
 
 

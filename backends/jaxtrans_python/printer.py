@@ -94,7 +94,7 @@ if jax.__version_info__ < (0, 10, 2):
         name = self.block.namer.fresh(hint)
         targets = [self.name(value, value_hint) if value and self.uses[value] else "_" for value in values]
         if set(targets) - {"_"}:
-            self.write(f"{', '.join(targets)}{',' * (len(targets) == 1)} = {name}")
+            self.write(f"{', '.join(targets)}{',' if len(targets) == 1 else ''} = {name}")
         return name
 
     def _rule(self, name: str, parameters: Sequence[str], result: str) -> str:

@@ -93,7 +93,7 @@ def _library(p: Printer, op: Op[a.Library]) -> Expr:
 
 def _triangular_solve(p: Printer, op: Op[a.TriangularSolve]) -> Expr:
     (matrix, right), solve = p.exprs_of(op.inputs), op.attrs
-    matrix = Expr(matrix.atom + ".conj()" * solve.conjugate_a + ".mT" * solve.transpose_a)
+    matrix = Expr(matrix.atom + (".conj()" if solve.conjugate_a else "") + (".mT" if solve.transpose_a else ""))
     options = {"left": None if solve.left_side else "False", "unitriangular": "True" if solve.unit_diagonal else None}
     return p.library("linalg.solve_triangular", matrix, right, upper=repr(solve.lower == solve.transpose_a), **options)
 

@@ -398,4 +398,4 @@ def _element(output: Comparison, index: tuple[int, ...]) -> str:
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"

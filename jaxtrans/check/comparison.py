@@ -56,7 +56,7 @@ class Comparison:
             last_bits = float(limits.eps) * self._typical * (1 if dtype.is_narrow_float else 8)
             # XLA flushes subnormals, which shows in sums up to 1 / eps times as large. Narrow ranges are not flushed.
             flushed = float(limits.tiny) / (float(limits.eps) if limits.nexp >= 8 else 1)
-            self._atol = flushed + last_bits * self.allows_for_rounding
+            self._atol = flushed + last_bits if self.allows_for_rounding else flushed
         self.is_direct = self._matches(want)
         self.unexplained: Mask = ~self.is_direct
         self.repaired = np.zeros(want.shape, bool)

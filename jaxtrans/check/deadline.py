@@ -1,4 +1,4 @@
-"""Runs edited code, which may never return, for a limited time."""
+"""Gives edited code, which may never return, a limited time."""
 
 import contextvars
 import ctypes
@@ -21,12 +21,27 @@ _SLOWDOWN = 10
 
 
 class NoAnswerError(WrongResultError):
-    """The code is still running, and nothing more should be asked of it."""
+    """The code has hung or crashed, and nothing more should be asked of it."""
+
+
+def wait_in_time(wait_for: Callable[[float], object], unedited: Callable[[], object]) -> None:
+    """Waits some seconds and, if that is not enough, a multiple of what `unedited` takes.
+
+    `wait_for(seconds)` tells whether the answer has come.
+    """
+    seconds = _seconds()
+    if wait_for(seconds):
+        return
+    unedited()  # This builds it.
+    start = time.perf_counter()
+    unedited()
+    if not wait_for(_SLOWDOWN * (time.perf_counter() - start)):
+        raise NoAnswerError(f"it has not returned after {seconds:g} seconds; if it is only slow, raise {_VARIABLE}")
 
 
 def in_time(edited: Callable[[], T], unedited: Callable[[], object]) -> T:
-    """The result of `edited`. It gets some seconds and, if it needs more, a multiple of what `unedited` takes."""
-    seconds, future = _seconds(), Future[T]()
+    """The result of edited Python. It runs in this process, which has JAX's devices, and is stopped by an exception."""
+    future = Future[T]()
 
     def work() -> None:
         try:
@@ -34,18 +49,12 @@ def in_time(edited: Callable[[], T], unedited: Callable[[], object]) -> T:
         except BaseException as error:
             future.set_exception(error)
 
-    # Compiled code cannot be stopped, so its thread must not keep the process alive.
+    # An endless loop inside XLA takes no exception, so its thread must not keep the process alive.
     thread = threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True)
     thread.start()
     try:
-        if not wait([future], seconds).done:
-            unedited()  # This builds it.
-            start = time.perf_counter()
-            unedited()
-            wait([future], _SLOWDOWN * (time.perf_counter() - start))
-        if future.done():
-            return future.result()
-        raise NoAnswerError(f"it has not returned after {seconds:g} seconds; if it is only slow, raise {_VARIABLE}")
+        wait_in_time(lambda seconds: wait([future], seconds).done, unedited)
+        return future.result()
     finally:
         if not future.done():
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit))

@@ -90,7 +90,7 @@ class Judge:
         found = {
             position: np.full((2, *y.want.shape), np.nan) for position, y in enumerate(outputs) if y.repaired.any()
         }
-        for position, index in self._sample(left(), _MOST_DIFFERENCES * self._trusts_differences):
+        for position, index in self._sample(left(), _MOST_DIFFERENCES if self._trusts_differences else 0):
             low, high = self._differences.slopes(arrays, position, index) or (np.nan, np.nan)
             found[position][(0, *index)], found[position][(1, *index)] = low, high
         for position, (low, high) in found.items():

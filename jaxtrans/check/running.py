@@ -13,6 +13,7 @@ import numpy as np
 from jaxtrans.check import checker
 from jaxtrans.check.comparison import Tolerance
 from jaxtrans.check.deadline import NoAnswerError, in_time
+from jaxtrans.check.isolation import Isolated
 from jaxtrans.check.job import Job
 from jaxtrans.check.report import Report
 from jaxtrans.check.together import CheckerInStep
@@ -43,7 +44,9 @@ def check(
             job.start()
             run = job.run
         elif path and not ranks:
-            run, unedited = _with_deadline(emitted, path, load), lambda arrays: load().run(arrays)
+            is_python = emitted.backend.language == "python"
+            run = _in_this_process(emitted, path, load) if is_python else _isolated(emitted, path, load, stack)
+            unedited = functools.partial(_run_to_the_end, emitted, load)
         else:
             run = (Caller(emitted, emitted.load_file(path)) if path else load()).run
         if ranks and ranks.rank is not None:
@@ -94,17 +97,23 @@ def _with_gradient(
     return replace(second, message=f"{report.message}\nwith its backward pass, as result[1]: {second.message}")
 
 
-def _with_deadline(emitted: Emitted, path: Path, load: Callable[[], Caller]) -> Callable[[Sequence[Any]], Any]:
+def _run_to_the_end(emitted: Emitted, load: Callable[[], Caller], arrays: Sequence[Any]) -> Any:
+    with emitted.program.trace.settings.applied():
+        return jax.block_until_ready(load().run(arrays))
+
+
+def _in_this_process(emitted: Emitted, path: Path, load: Callable[[], Caller]) -> checker.Run:
     try:
-        # Loading runs a Python file. For other languages it runs a compiler, which may take any time but does end.
-        is_python = emitted.backend.language == "python"
-        loaded = in_time(lambda: emitted.load_file(path), emitted.load) if is_python else emitted.load_file(path)
+        # Loading runs the file.
+        edited = Caller(emitted, in_time(lambda: emitted.load_file(path), emitted.load))
     except NoAnswerError as error:
         raise BuildError(f"cannot load {path}: {error}") from None
-    edited = Caller(emitted, loaded)
+    return lambda arrays: in_time(
+        lambda: _run_to_the_end(emitted, lambda: edited, arrays), lambda: _run_to_the_end(emitted, load, arrays)
+    )
 
-    def run(caller: Caller, arrays: Sequence[Any]) -> Any:
-        with emitted.program.trace.settings.applied():
-            return jax.block_until_ready(caller.run(arrays))
 
-    return lambda arrays: in_time(lambda: run(edited, arrays), lambda: run(load(), arrays))
+def _isolated(emitted: Emitted, path: Path, load: Callable[[], Caller], stack: contextlib.ExitStack) -> checker.Run:
+    edited = stack.enter_context(contextlib.closing(Isolated(emitted)))
+    edited.load(path)
+    return lambda arrays: edited.run(arrays, lambda: _run_to_the_end(emitted, load, arrays))

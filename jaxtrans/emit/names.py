@@ -59,7 +59,7 @@ class Namer:
         suffix = self._first_suffix(stem)
         while self.is_taken(name):
             # `d_x_2` would read as the cotangent of `x_2`.
-            name, suffix = f"{stem}_{'v' * stem.startswith('d_')}{suffix}", suffix + 1
+            name, suffix = f"{stem}_{'v' if stem.startswith('d_') else ''}{suffix}", suffix + 1
         self._next_suffix[stem] = suffix
         return self.reserve(name)
 

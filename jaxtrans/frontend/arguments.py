@@ -180,7 +180,7 @@ def identifiers(texts: Iterable[str]) -> list[str]:
         if not base.isidentifier():
             base = "_".join(re.findall(r"[A-Za-z0-9]+", base))
             base = base if base.isidentifier() else f"arg{base}"
-        name, count = base + "_" * keyword.iskeyword(base), 1
+        name, count = f"{base}_" if keyword.iskeyword(base) else base, 1
         while name in names:
             count += 1
             name = f"{base}_{count}"

@@ -19,7 +19,7 @@ from jaxtrans.ir.nodes import (
     Value,
     Weight,
 )
-from jaxtrans.ir.ops import MPI_OPS, OPS, REDUCTIONS
+from jaxtrans.ir.ops import MPI_OPS, OPS, REDUCTIONS, data_inputs
 from jaxtrans.ir.printer import show
 from jaxtrans.ir.ranks import Ranks
 from jaxtrans.ir.shapes import taken_shape
@@ -56,6 +56,7 @@ __all__ = [
     "Weight",
     "attrs",
     "broadcast_shapes",
+    "data_inputs",
     "dims",
     "dtype_of",
     "leaf_paths",

@@ -128,8 +128,8 @@ def render(dim: Dim, factor_text: Callable[[Factor], str], times: str = " * ") -
         parts = [factor_text(factor) for factor in monomial]
         if abs(coefficient) != 1 or not parts:
             parts.insert(0, str(abs(coefficient)))
-        signs = (" + ", " - ") if text else ("", "-")
-        text += signs[coefficient < 0] + times.join(parts)
+        plus, minus = (" + ", " - ") if text else ("", "-")
+        text += (minus if coefficient < 0 else plus) + times.join(parts)
     return text or "0"
 
 
@@ -216,3 +216,8 @@ def fixed(size: Dim) -> int:
     if not isinstance(size, int):
         raise ValueError(f"the size {size} is symbolic")
     return size
+
+
+def is_at_most(size: Dim, limit: int) -> bool:
+    """A symbolic size may be any larger."""
+    return isinstance(size, int) and size <= limit

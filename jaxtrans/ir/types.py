@@ -70,7 +70,7 @@ class DType:
         """The scalar that `add`, `mul`, `min`, `max`, `and`, `or` or `xor` makes of no elements."""
         if combiner in ("min", "max"):
             ends = (-np.inf, np.inf) if self.is_inexact else self.limits
-            return np.asarray(ends[combiner == "min"], self.numpy)
+            return np.asarray(ends[1] if combiner == "min" else ends[0], self.numpy)
         if combiner == "and":
             return np.asarray(np.invert(np.zeros((), self.numpy)))
         return np.asarray(int(combiner == "mul"), self.numpy)

@@ -82,7 +82,7 @@ def axes_of(offset: Dim) -> list[tuple[Dim, Dim]]:
         shift = rest if stride == 1 else shift
         axes.append((stride, index + shift))
         rest -= stride * shift
-    return axes + [(1, rest)] * (rest != 0)
+    return [*axes, (1, rest)] if rest != 0 else axes
 
 
 def row_major(shape: Shape) -> Index:

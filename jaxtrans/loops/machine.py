@@ -151,7 +151,8 @@ class Machine:
     """Bytes. Up to one page, a buffer goes on the stack, where the C++ compiler knows that nothing aliases it."""
 
 
-_current: ContextVar[Machine] = ContextVar("machine")
+_DEFAULT = Machine()
+_current = ContextVar("machine", default=_DEFAULT)
 
 
 def current_machine() -> Machine:

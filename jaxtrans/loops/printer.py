@@ -15,7 +15,7 @@ def show(procedure: n.Procedure) -> str:
     """One statement a line. Each variable and buffer has a name of its own."""
     p = _Printer()
     head = f"procedure {procedure.name}({p.typed(procedure.inputs)}) -> ({p.typed(procedure.outputs)}):"
-    workspace = [f"  workspace {procedure.workspace_bytes} bytes"] * (procedure.workspace_bytes != 0)
+    workspace = [f"  workspace {procedure.workspace_bytes} bytes"] if procedure.workspace_bytes != 0 else []
     pairs = [(procedure.outputs[result], procedure.inputs[given]) for result, given in procedure.updates.items()]
     updates = [f"  {p.name(output)} starts as {p.name(given)}" for output, given in pairs]
     return "\n".join([head, *workspace, *updates, *p.block(procedure.body)]) + "\n"
@@ -46,7 +46,7 @@ class _Printer:
             case n.Position(index, dtype):
                 return f"{dtype}({self.index(index)})"
             case n.Load(buffer, offset) | n.Pointer(buffer, offset):
-                return f"{'&' * isinstance(value, n.Pointer)}{self.name(buffer)}[{self.index(offset)}]"
+                return f"{'&' if isinstance(value, n.Pointer) else ''}{self.name(buffer)}[{self.index(offset)}]"
             case n.Apply(op, operands) if op in _INFIX:
                 text = f" {_INFIX[op]} ".join(self.text(operand, True) for operand in operands)
                 return f"({text})" if is_operand else text

@@ -107,7 +107,7 @@ def _double_where(around: list[ast.expr], mask: Span) -> str | None:
         case _:
             return None
     note = f"\nwith `unused` true for the operands that {expression_at(mask)} leaves out"
-    return _instead_of(fault, mended) + note * (condition is None)
+    return _instead_of(fault, mended) + (note if condition is None else "")
 
 
 def _match(pattern: ast.expr, node: ast.expr, parts: dict[str, ast.expr]) -> dict[str, ast.expr] | None:

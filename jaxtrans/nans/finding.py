@@ -55,7 +55,8 @@ class Finding:
         if self.results:
             rest = len(self.results) - _MOST_LISTED_RESULTS
             lines.append(
-                f"It reaches {', '.join(self.results[:_MOST_LISTED_RESULTS])}" + f" and {rest} more" * (rest > 0)
+                f"It reaches {', '.join(self.results[:_MOST_LISTED_RESULTS])}"
+                + (f" and {rest} more" if rest > 0 else "")
             )
             lines.append(f"{_KINDS[self.kind]}; --stabilize {'mends' if self.stabilize_mends else 'does not mend'} it")
         return "\n".join(filter(None, [*lines, self.advice]))

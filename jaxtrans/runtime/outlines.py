@@ -23,7 +23,8 @@ def _outline(
     return Module(Function(name, body), signature, ranks=ranks, is_outline=True)
 
 
-def _outline_of(module: Module) -> Module:
+def outline_of(module: Module) -> Module:
+    """Its signature and types, without ops."""
     body = module.main.body
     types = [x.type for x in body.params], [y.type for y in body.results]
     return replace(_outline(module.main.name, module.signature, *types, module.ranks), aliases=module.aliases)
@@ -39,9 +40,9 @@ def without_original(emitted: Emitted) -> Emitted:
     program, old = emitted.program, emitted.program.trace
     settings = Settings({**old.settings.values, "enable_x64": runs_in_x64(emitted)})
     trace = Trace(old.name, None, old.arguments, old.result, lacks_original, (), settings, constraints=old.constraints)
-    module = _outline_of(program.module)
+    module = outline_of(program.module)
     stripped = Transformed(replace(trace, origin=old.origin), module, program.rewrites, module, program.has_user_passes)
-    return Emitted(stripped, emitted.backend, _outline_of(emitted.lowered), replace(emitted.output, standalone=None))
+    return Emitted(stripped, emitted.backend, outline_of(emitted.lowered), replace(emitted.output, standalone=None))
 
 
 def described(emitted: Emitted) -> dict[str, Any]:

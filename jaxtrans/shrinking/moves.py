@@ -111,7 +111,7 @@ def open_calls_and_loops(case: Case) -> Candidates:
 
         return case.retraced(step).pruned()
 
-    groups = [nested] * (len(nested) > 1) + [[eqn] for eqn in nested + loops]
+    groups = ([nested] if len(nested) > 1 else []) + [[eqn] for eqn in nested + loops]
     return (functools.partial(opened, group) for group in groups)
 
 

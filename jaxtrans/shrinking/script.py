@@ -90,7 +90,7 @@ def _source(case: Case, builder: type[Simplifier]) -> str:
             [
                 f'"""Fails with {versions} and Python {platform.python_version()}, on {jax.default_backend()}."""',
                 *dict.fromkeys([*_IMPORTS, *imports]),
-                *['\njax.config.update("jax_enable_x64", True)'] * x64_enabled(),
+                *(['\njax.config.update("jax_enable_x64", True)'] if x64_enabled() else []),
                 *lines[check.end_lineno :],
                 *jits,
                 f"ARGS = ({''.join(f'{_array_text(array)}, ' for array in case.args)})",

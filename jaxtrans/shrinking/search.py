@@ -56,7 +56,9 @@ def shrink_case(case: Case, fails: Fails, name: str, report: Callable[[int], Non
     with stage(f"Shrinking {name}") as show, contextlib.suppress(KeyboardInterrupt):
         while found := smaller(case):
             # Opening a loop makes a case larger for a while.
-            records += [case := found] * (found.size <= records[-1].size)
+            case = found
+            if found.size <= records[-1].size:
+                records.append(found)
             show(f"Shrinking {name}: {records[-1].size} operations left")
             if 2 * records[-1].size <= reported:
                 report(reported := records[-1].size)

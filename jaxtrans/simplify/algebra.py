@@ -159,7 +159,7 @@ def _clamp(b: FactBuilder, op: Op[None]) -> Value | None:
 
 def _real_only(b: FactBuilder, op: Op[None]) -> Value | None:
     pair = b.match(op.inputs[0], "complex")
-    return pair.inputs[op.name == "imag"] if pair else None
+    return pair.inputs[1 if op.name == "imag" else 0] if pair else None
 
 
 def _dot(b: FactBuilder, op: Op[a.Dot]) -> Value | None:

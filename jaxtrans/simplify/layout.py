@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.dims import is_at_most
+from jaxtrans.ir.moves import static_shape
 from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import without_units
 from jaxtrans.simplify.algebra import Simplification
@@ -142,8 +144,8 @@ def _join(b: FactBuilder, op: Op[a.Axis]) -> Value | None:
 
 
 def _small_constant(b: FactBuilder, value: Value) -> Constant | None:
-    if (scalar := b.uniform(value)) and value.shape and value.type.size in range(_LARGEST_JOINED_PART + 1):
-        return Constant(np.full([int(str(dim)) for dim in value.shape], scalar.array))
+    if (scalar := b.uniform(value)) and value.shape and is_at_most(value.type.size, _LARGEST_JOINED_PART):
+        return Constant(np.full(static_shape(value), scalar.array))
     return value if isinstance(value, Constant) else None
 
 

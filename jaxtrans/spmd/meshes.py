@@ -216,8 +216,8 @@ def _spread(module: Module, devices: Devices, region: Region, found: set[Value])
                 flow(body.results[:count], body.params, op.outputs)
                 flow(body.results[count:], op.outputs[count:])
             else:
-                carries = [each.params[op.name == "for" :] for each in op.regions]
-                flow(op.inputs[2 * (op.name == "for") :], op.outputs, *carries)
+                carries = [each.params[1:] if op.name == "for" else each.params for each in op.regions]
+                flow(op.inputs[2:] if op.name == "for" else op.inputs, op.outputs, *carries)
                 flow(body.results, op.outputs, *carries)
             if not found.isdisjoint(deciders(op)):
                 found.update(op.outputs, *(each.params for each in op.regions))

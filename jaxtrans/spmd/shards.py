@@ -137,7 +137,7 @@ class _Map:
         last_effect = 0
         for op in region.ops:
             has_effect = has_effects(self._module, op)
-            time = max([last_effect * has_effect, *(ready.get(value, 0) for value in op.uses)])
+            time = max([last_effect if has_effect else 0, *(ready.get(value, 0) for value in op.uses)])
             varies = has_effect or not self._varying.isdisjoint(op.outputs)
             is_apart = varies and not communicates(op) and (op.name != "reshape" or time % 2 == 1)
             time += time % 2 != is_apart
@@ -163,7 +163,7 @@ class _Map:
             return b.emit("cond", rows[-1:], [x.type for x in results], None, [skip, b.region([], lambda: work(*rows))])
 
         inputs = [*map(self.read, stacked), *([self._active] if self._active else [])]
-        params = [Value(x.type, x.name) for x in stacked] + [Value(Type((), BOOL), "active")] * bool(self._active)
+        params = [Value(x.type, x.name) for x in stacked] + ([Value(Type((), BOOL), "active")] if self._active else [])
         body = b.region(params, work_if_active if self._active else work)
         outputs = b.emit("parallel_for", inputs, map(self._type, results), a.Scan(self.devices.count, 0), [body])
         stacks = dict(zip(results, outputs))
@@ -257,7 +257,7 @@ class _Map:
         inputs = [goes_on(self._among_active(b.full(Type((self.devices.count,), BOOL), True)), initial), *initial]
         builds: list[Callable[..., Sequence[Value]]] = [lambda mask, *_: [self._any(mask)], step]
         regions = [b.region([Value(x.type, x.name) for x in inputs], build) for build in builds]
-        return b.emit("while", inputs, [x.type for x in inputs], None, regions)[1 + 2 * is_counted :]
+        return b.emit("while", inputs, [x.type for x in inputs], None, regions)[3 if is_counted else 1 :]
 
     # Collectives
 

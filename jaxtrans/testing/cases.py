@@ -42,7 +42,7 @@ def _floats(dtype: Any) -> Any:
 def _integers(dtype: Any) -> Any:
     limits = np.iinfo(dtype)
     values = [0, 1, 2, 7, limits.bits - 1, limits.bits, limits.max // 3, limits.max, limits.min]
-    return np.array(values + [-1, -7] * (limits.min < 0), dtype)
+    return np.array([*values, -1, -7] if limits.min < 0 else values, dtype)
 
 
 def _each(names: str, *operands: Any) -> dict[str, Any]:

@@ -121,5 +121,5 @@ class BackendSuite:
 
     @contextlib.contextmanager
     def _needing(self, feature: str | None) -> Iterator[None]:
-        with contextlib.suppress(*[UnsupportedError] * (feature in self.lacks)):
+        with contextlib.suppress(UnsupportedError) if feature in self.lacks else contextlib.nullcontext():
             yield

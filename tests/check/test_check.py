@@ -1,4 +1,5 @@
 import re
+import threading
 from dataclasses import replace
 
 import equinox as eqx
@@ -259,3 +260,20 @@ def test_an_edit_that_never_returns_differs(tmp_path, monkeypatch, target):
     path.write_text(f"{program.source}\nwhile True:\n    pass\n")
     with pytest.raises(BuildError, match="has not returned"):
         program.verify(path)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ("for (volatile int i = 1; i;) {}", "has not returned"),
+        ("__builtin_abort();", "ended its process: Aborted"),
+        ("const_cast<float*>(x)[0] += 1;", "changes its argument x"),
+    ],
+)
+def test_edited_cpp_that_misbehaves_differs_and_is_gone(tmp_path, monkeypatch, edit, message):
+    monkeypatch.setenv("JAXTRANS_VERIFY_SECONDS", "0.5")
+    program = transpile(lambda x: 2 * x, np.ones(3, F32), target="cpp", name="f")
+    path, threads = program.save(tmp_path / "f.cpp"), threading.active_count()
+    path.write_text(program.source.replace("  return ", f"  {edit}\n  return ", 1))
+    report = program.verify(path)
+    assert report.status == "differs" and message in report.message and threading.active_count() == threads

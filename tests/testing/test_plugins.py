@@ -1,6 +1,7 @@
 """The ready-made suite on the built-in targets, and the example plugin as a third party would install it."""
 
 import ast
+import dataclasses
 import os
 import re
 import subprocess
@@ -16,6 +17,7 @@ from support import ROOT
 from jaxtrans import UnsupportedError, loops, testing, transpile
 from jaxtrans.loops import compiler, traverse
 from jaxtrans.testing.cases import CASES
+from jaxtrans_cpp import CppBackend
 from jaxtrans_numpy import NumpyBackend
 
 PLUGIN = ROOT / "examples" / "jaxtrans-js"
@@ -108,7 +110,7 @@ def features(procedure):
 
 
 def test_suite_reaches_every_node_that_a_plugin_can_meet(monkeypatch, capfd):
-    monkeypatch.setattr(loops, "Target", lambda *_, plain=loops.Target, **__: plain())
+    monkeypatch.setattr(CppBackend, "loop_target", loops.Target())
     seen, suite = set(), TestCpp()
     with compiler.observing(lambda stage: stage.name == compiler.LAST_STAGE and seen.update(features(stage.procedure))):
         for case in (case for case in CASES if case.needs in (None, "symbolic_sizes") and case.name != "library"):
@@ -129,7 +131,7 @@ def test_an_argument_that_no_op_touches_is_offered_to_the_backend(monkeypatch):
 
 @pytest.mark.parametrize("total", [jnp.sum, lambda x: jnp.cumsum(x)[-1], lambda x: x.reshape(-1, 2).sum(0)[0] * 2])
 def test_a_long_sum_is_accurate_without_float64(monkeypatch, total):
-    monkeypatch.setattr(loops, "Target", lambda *given, float64, real=loops.Target, **options: real(*given, **options))
+    monkeypatch.setattr(CppBackend, "loop_target", dataclasses.replace(CppBackend.loop_target, float64=False))
     x = np.full(1 << 22, 0.1, np.float32)
     program = transpile(total, x, target="cpp")
     assert "double" not in program.source

@@ -53,7 +53,7 @@ _OPTIONAL_FLAGS = [
     ["-fuse-ld=gold", "-fuse-ld=lld"],
 ]
 # For a library whose missing symbols are those of the process that loads it.
-LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] * (sys.platform == "darwin")
+LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []
 _PROBE_SOURCE = "inline constexpr int needs_cpp17 = 17;\n"
 _LIBRARY = "kernel.so"
 _ARCHIVE = "routines.a"

@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import Any
 
 from jaxtrans import loops
-from jaxtrans.ir import Dim, DType, Op, dims, dtype_of
+from jaxtrans.ir import Dim, DType, Op, data_inputs, dims, dtype_of
 from jaxtrans.loops import INDEX, Apply, Buffer, Expression, Literal, Variable
 from jaxtrans_cpp.codegen.spelling import number, type_name
 
@@ -64,7 +64,7 @@ _OPS_BY_KIND = {
 
 def can_print(op: Op[Any]) -> bool:
     """Whether an elementwise op has a spelling."""
-    dtype = op.inputs[op.name == "where"].dtype
+    dtype = data_inputs(op)[0].dtype
     return op.name in (_ANY.split() if dtype.is_narrow_float else _OPS_BY_KIND.get(dtype.kind, ()))
 
 

@@ -30,7 +30,7 @@ class Parameter:
 
     @property
     def c_type(self) -> str:
-        return self.element if self.is_by_value else f"{'const ' * (self.role == 'argument')}{self.element}*"
+        return self.element if self.is_by_value else f"{'const ' if self.role == 'argument' else ''}{self.element}*"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Interface:
     @property
     def headers(self) -> list[str]:
         """What a caller in a saved project includes."""
-        return [f"{self.name}.h", *[f"{self.name}_weights.h"] * bool(self.weights_file)]
+        return [f"{self.name}.h", f"{self.name}_weights.h"] if self.weights_file else [f"{self.name}.h"]
 
 
 def weights_name(module: Module) -> str:

@@ -67,7 +67,7 @@ def includes(program: loops.Program, has_ranks: bool) -> list[str]:
     needs |= {x.op for x in values if isinstance(x, loops.Apply) and not (x.op == "pow" and plain_halves(x))}
     needs |= {s.callee if isinstance(s, loops.Call) else type(s) for s in statements}
     needs |= {"threads" for s in statements if isinstance(s, loops.For) and s.threads is not None}
-    headers = {"kernel.h", *["ranks.h"] * has_ranks, *(_HEADERS[need] for need in needs if need in _HEADERS)}
+    headers = {"kernel.h", *(["ranks.h"] if has_ranks else []), *(_HEADERS[need] for need in needs if need in _HEADERS)}
     return [f"jaxtrans/{header}" for header in sorted(headers)]
 
 

@@ -116,11 +116,11 @@ class _Writer:
         )
         self._passed_on[procedure] = [word for word in shared if word not in unused]
         has_workspace = procedure.workspace_bytes != 0
-        parameters += ["void* workspace"] * has_workspace + [
-            f"{shared[word]} {word}" for word in self._passed_on[procedure]
-        ]
+        if has_workspace:
+            parameters.append("void* workspace")
+        parameters += [f"{shared[word]} {word}" for word in self._passed_on[procedure]]
         # Its caller may use the same workspace for other types, and those accesses must not be mixed with its own.
-        head = f"{'JT_NOINLINE ' * has_workspace}{'int' if procedure.can_fail else 'void'} {name}"
+        head = f"{'JT_NOINLINE ' if has_workspace else ''}{'int' if procedure.can_fail else 'void'} {name}"
         return _function(head, parameters, body.lines, unused)
 
     def _unused(self, procedure: Procedure, body: Body) -> set[str]:
@@ -193,7 +193,7 @@ class _Writer:
         return _function(f'extern "C" {self._head()}', parameters, [w for x in guard for w in wrapped(x, "  ")])
 
     def _unwrap(self, body: Body, parameter: Parameter, storage: Variable | Buffer, namer: Namer) -> None:
-        name = self._name(storage, f"{parameter.name}_value{'s' * isinstance(storage, Buffer)}", namer)
+        name = self._name(storage, parameter.name + ("_values" if isinstance(storage, Buffer) else "_value"), namer)
         pointer = f"static_cast<{parameter.c_type.replace('void', type_name(storage.dtype))}>({parameter.name})"
         body.line(
             f"auto* const {name} = {pointer};" if isinstance(storage, Buffer) else f"const auto {name} = *{pointer};"
@@ -219,8 +219,9 @@ class _Writer:
             return arguments
         results = [f"{p.c_type} {result_qualifier}{p.name}" for p in interface.results]
         sizes = [f"int64_t {size}" for size in interface.sizes]
-        last = ["void* workspace"] + [f"MPI_Comm {mpi.COMMUNICATOR}"] * bool(interface.ranks)
-        return arguments + results + sizes + ["const void* weights"] * self.has_weights + last
+        weights = ["const void* weights"] if self.has_weights else []
+        communicator = [f"MPI_Comm {mpi.COMMUNICATOR}"] if interface.ranks else []
+        return [*arguments, *results, *sizes, *weights, "void* workspace", *communicator]
 
     def prototype(self, last_default: str = "") -> str:
         *parameters, last = self.parameters() or ["void"]
@@ -235,8 +236,9 @@ class _Writer:
             for k, p in enumerate(interface.arguments)
         ]
         results = [f"static_cast<{p.c_type}>(outputs[{k}])" for k, p in enumerate(interface.results)]
-        rest = [f"sizes[{k}]" for k in range(len(interface.sizes))] + [f"inputs[{len(arguments)}]"] * self.has_weights
-        handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + self.has_weights}]))"
+        weights = [f"inputs[{len(arguments)}]"] if self.has_weights else []
+        rest = [f"sizes[{k}]" for k in range(len(interface.sizes))] + weights
+        handle = f"MPI_Comm_f2c(*static_cast<const MPI_Fint*>(inputs[{len(arguments) + len(weights)}]))"
         rest += ["workspace", handle] if interface.ranks else ["workspace"]
         if interface.is_plain:
             lines = [f"*{results[0]} = ::{interface.symbol}({', '.join(arguments)});", "return 0;"]
@@ -301,7 +303,9 @@ def write(module: Module, program: loops.Program, solver: str | None = None, is_
     interface, name = replace(writer.interface, is_column_major=is_column_major), module.main.name
     helpers = [*(["\n".join(writer.tables)] if writer.tables else []), *writer.procedures]
     functions = {"main": writer.main(), "entry": writer.entry(), "workspace_bytes": writer.workspace_bytes()}
-    includes = runtime.includes(program, bool(module.ranks)) + ["jaxtrans/casadi.h"] * for_casadi
+    includes = runtime.includes(program, bool(module.ranks))
+    if for_casadi:
+        includes.append("jaxtrans/casadi.h")
     if writer.has_weights:
         includes.append("jaxtrans/weights.h")
     parameters = interface.arguments + interface.results

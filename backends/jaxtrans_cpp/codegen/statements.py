@@ -36,7 +36,10 @@ def wrapped(line: str, indent: str = "") -> list[str]:
     while len(prefix) + len(line) > _WIDTH and '"' not in line.removeprefix('extern "C"'):
         depth, breaks = 0, []
         for place, char in enumerate(line[: _WIDTH - len(prefix)]):
-            depth += (char in "([") - (char in ")]")
+            if char in "([":
+                depth += 1
+            elif char in ")]":
+                depth -= 1
             if char == " " and place > _WIDTH // 3 and line[place - 1] in ",+-*/?:&|":
                 breaks.append((-depth, line[place - 1] not in "*/", place))
         if not breaks:
@@ -158,9 +161,8 @@ class Body:
         if s.variable in self._declared:
             self.line(f"{self._names[s.variable]} = {value};")
         else:
-            self.line(
-                f"{'const ' * isinstance(s, loops.Let)}{self._type(s.variable)} {self._name(s.variable)} = {value};"
-            )
+            qualifier = "const " if isinstance(s, loops.Let) else ""
+            self.line(f"{qualifier}{self._type(s.variable)} {self._name(s.variable)} = {value};")
 
     def _set(self, target: str, old: Expression, value: Expression) -> None:
         code = self._expressions.code(value)
@@ -195,7 +197,8 @@ class Body:
         if s.offset is None:
             assert isinstance(s.buffer.size, int)
             self._on_stack.add(s.buffer)
-            self.line(f"{'alignas(16) ' * (s.buffer.dtype is loops.SCRATCH)}{element} {name}[{max(s.buffer.size, 1)}];")
+            alignment = "alignas(16) " if s.buffer.dtype is loops.SCRATCH else ""
+            self.line(f"{alignment}{element} {name}[{max(s.buffer.size, 1)}];")
         else:
             pointer = f"{element}*" if s.buffer in self._swapped else f"{element}* const"
             memory = self._names[s.within] if s.within else "workspace"
@@ -322,7 +325,7 @@ class Body:
         name, first = fresh(self._namer, given.name), given.options[0]
         options = ", ".join(map(self._expressions.argument, given.options))
         self.line(
-            f"{'const ' * (not first.is_written)}{type_name(first.buffer.dtype)}* const {name}[] = {{{options}}};"
+            f"{'' if first.is_written else 'const '}{type_name(first.buffer.dtype)}* const {name}[] = {{{options}}};"
         )
         return f"{name}[{self.index(given.index)}]"
 

@@ -33,7 +33,9 @@ def with_project(output: Output, module: Module, interface: Interface) -> Output
     """`output` with its build scripts, its Python module, and the files that link its weights in."""
     name = interface.name
     files = {path: (TEMPLATES / template).read_text(encoding="utf-8") for path, template in _COPIED.items()}
-    options = " WEIGHTS" * bool(interface.weights_file) + (f" RANKS {interface.ranks.size}" if interface.ranks else "")
+    options = " WEIGHTS" if interface.weights_file else ""
+    if interface.ranks:
+        options += f" RANKS {interface.ranks.size}"
     files[f"programs/{name}.cmake"] = f"_jaxtrans_add_program({name}{options})\n"
     files[f"{name}_python.cpp"] = binding_source(module, interface)
     for suffix in ("h", "cpp") if interface.weights_file else ():
@@ -44,5 +46,5 @@ def with_project(output: Output, module: Module, interface: Interface) -> Output
     if not interface.is_plain:
         files[f"{name}_structs.h"] = structs_header(module, interface)
     has_bfloat16 = any(x.type.dtype.name == "bfloat16" for x in interface.arguments + interface.results)
-    requirements = ("numpy", *["ml-dtypes"] * has_bfloat16, *["mpi4py>=4"] * bool(interface.ranks))
+    requirements = ("numpy", *(["ml-dtypes"] if has_bfloat16 else []), *(["mpi4py>=4"] if interface.ranks else []))
     return dataclasses.replace(output, project_files=files, requirements=requirements)

@@ -49,7 +49,8 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
             if positions is None
             else f"{recording}.compare_some({given}, {positions.size});"
         )
-    headers = ["jaxtrans/half.h"] * any(dtype_of(array.dtype).is_narrow_float for array in arguments + results)
+    has_narrow_floats = any(dtype_of(array.dtype).is_narrow_float for array in arguments + results)
+    headers = ["jaxtrans/half.h"] if has_narrow_floats else []
     source = render(
         "jaxtrans_templates",
         "project/example.cpp.jinja",
@@ -139,7 +140,7 @@ def _call(interface: Interface, recording: str) -> list[str]:
 
 
 def _passed(parameter: Parameter) -> str:
-    return f"{'*' * parameter.is_by_value}{parameter.name}.data"
+    return f"{'*' if parameter.is_by_value else ''}{parameter.name}.data"
 
 
 def _as_real(array: NDArray[Any]) -> NDArray[Any]:

@@ -29,7 +29,7 @@ def number_text(number: Any, dtype: DType, module: str) -> str:
 def _float_text(number: Any, module: str) -> str:
     exact = float(number)
     if not math.isfinite(exact):
-        return f"{'-' * (math.copysign(1, exact) < 0)}{module}.{'nan' if math.isnan(exact) else 'inf'}"
+        return f"{'-' if math.copysign(1, exact) < 0 else ''}{module}.{'nan' if math.isnan(exact) else 'inf'}"
     short = float(str(number))
     with np.errstate(all="ignore"):
         survives = all(float(type(number)(via(short))) == exact for via in (float, np.float32))

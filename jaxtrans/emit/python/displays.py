@@ -151,13 +151,13 @@ def _entries(display: Display, counters: Sequence[str]) -> Iterator[str]:
     for _, group in itertools.groupby(display.entries, outline):
         run = list(group)
         if (
-            len(run) >= _SHORTEST_RUN * (1 + (display.kind is tuple and run[0][1] == run[-1][1]))
+            len(run) >= (2 if display.kind is tuple and run[0][1] == run[-1][1] else 1) * _SHORTEST_RUN
             and counters
             and (whole := _comprehension(display.kind, run, counters))
         ):
             yield whole
             continue
-        yield from (f"{key_text(key)}: " * (display.kind is dict) + text(node, counters) for key, node in run)
+        yield from ((f"{key_text(key)}: " if display.kind is dict else "") + text(node, counters) for key, node in run)
 
 
 def _outline(node: Node) -> object:

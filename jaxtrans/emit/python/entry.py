@@ -50,7 +50,7 @@ def receive_arguments(p: Printer, names: Sequence[str], result: Any) -> str:
 def _abridged(tree: Any, described: Callable[[Any], str]) -> str:
     """A result often has trees like those of the arguments."""
     parts = [described(part) for part in tree] if isinstance(tree, tuple) else []
-    return min([described(tree), *[sequence(parts)] * bool(parts)], key=len)
+    return min(described(tree), sequence(parts), key=len) if parts else described(tree)
 
 
 def _docstring(given: list[str], result: str, notes: Sequence[str]) -> str:

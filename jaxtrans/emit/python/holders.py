@@ -74,7 +74,7 @@ def containers(tree: Any) -> Iterator[Any]:
     """All in the tree, each after those within it."""
     for _, part in (parts := children(tree)) or ():
         yield from containers(part)
-    yield from [tree] * bool(parts)
+    yield from [tree] if parts else []
 
 
 def numbered(tree: Any) -> Any:

@@ -28,7 +28,8 @@ def with_backward_pass(p: Printer) -> str:
     kept = sorted(p.reads(needed).difference(p.size_names.values()))
     p.write(f"return {p.packed(result)}, {sequence(kept)}")
     forward_pass, residuals = p.finish(p.block), p.block.namer.fresh("residuals")
-    p.block.statements, p.block.is_backward = [f"{sequence(kept)[1:-1]} = {residuals}"] * bool(kept), True
+    p.block.statements = [f"{sequence(kept)[1:-1]} = {residuals}"] if kept else []
+    p.block.is_backward = True
     if isinstance(seeds.tree, Value):
         p.exprs[seeds.tree] = named(names[-1])
     else:

@@ -61,7 +61,7 @@ class FileScope:
         self._has_weights_file = bool(options["weights_file"])
         self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
         self.namer = Namer(
-            [*_RESERVED, *imported, module.main.name, *["ROWS", "COLUMNS", "SHAPE"] * bool(module.pattern)]
+            [*_RESERVED, *imported, module.main.name, *(["ROWS", "COLUMNS", "SHAPE"] if module.pattern else [])]
         )
         self.function_names: dict[str, str] = {}
         # Statements that run once, on import.

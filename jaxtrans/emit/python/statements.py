@@ -54,14 +54,14 @@ def _write_loop(p: Printer, op: Op[Any], names: Sequence[str], build: Callable[[
         return
     function, carries = p.block.namer.fresh("inner_loop"), ", ".join(names)
     p.write(indented(f"def {function}({carries}):", [loop, f"return {carries}"]))
-    p.write(f"{carries}{' = ' * bool(names)}{function}({carries})")
+    p.write(f"{carries} = {function}({carries})" if names else f"{function}({carries})")
 
 
 def _for(p: Printer, op: Op[a.For]) -> None:
     (start, stop), (body,) = op.inputs[:2], op.regions
     bounds = [p.weak(start), p.weak(stop)]
     names = start_carries(p, op, 2, body.params[1:])
-    steps = call("range", *bounds[bounds[0].limits == (0, 0) :])
+    steps = call("range", *(bounds[1:] if bounds[0].limits == (0, 0) else bounds))
     is_fixed = isinstance(start, Constant) and isinstance(stop, Constant)
     limits = (bounds[0].limits[0], bounds[1].limits[0]) if is_fixed and bounds[0].limits and bounds[1].limits else None
 
@@ -120,7 +120,7 @@ def _scan(p: Printer, op: Op[a.Scan]) -> None:
 
     _write_loop(p, op, names, build)
     for name in lists:
-        p.write(f"{name} = {p.library('stack', name + '[::-1]' * scan.reverse)}")
+        p.write(f"{name} = {p.library('stack', name + '[::-1]' if scan.reverse else name)}")
 
 
 def _check(p: Printer, op: Op[a.Messages]) -> None:

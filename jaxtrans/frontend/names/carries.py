@@ -38,7 +38,9 @@ def name_loop_values(module: Module) -> None:
 
 def _carries(op: Op[Any]) -> Sequence[Value]:
     params = op.regions[-1].params
-    return params[: op.attrs.carries] if op.name == "scan" else params[op.name == "for" :]
+    if op.name == "scan":
+        return params[: op.attrs.carries]
+    return params[1:] if op.name == "for" else params
 
 
 def _descendants(body: Region, param: Value) -> set[Value]:

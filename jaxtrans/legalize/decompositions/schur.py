@@ -44,7 +44,9 @@ def eig(
 ) -> tuple[Array, ...]:
     dtype = jnp.result_type(a.dtype, jnp.complex64)
     if a.size == 0:
-        return jnp.zeros(0, dtype), *[a.astype(dtype)] * (compute_left_eigenvectors + compute_right_eigenvectors)
+        return jnp.zeros(0, dtype), *(
+            a.astype(dtype) for is_wanted in (compute_left_eigenvectors, compute_right_eigenvectors) if is_wanted
+        )
     is_real = not jnp.iscomplexobj(a)
     scale = safe_scale(a)
     order, is_coupled = _isolate_eigenvalues(a)

@@ -183,14 +183,15 @@ def _private_bytes(statement: Statement) -> int:
 
 def aligned(size: Dim) -> Dim:
     """Bytes, rounded up to whole cache lines."""
-    return (size + current_machine().cache_line - 1) // current_machine().cache_line * current_machine().cache_line
+    line = current_machine().cache_line
+    return (size + line - 1) // line * line
 
 
 def _padded(size: int) -> int:
     """A whole number of pages gets an odd number of lines more, so that the next buffer falls on other cache sets."""
-    return typical(aligned(size)) + 5 * current_machine().cache_line * (
-        size > current_machine().page and size % current_machine().page == 0
-    )
+    machine = current_machine()
+    is_whole_pages = size > machine.page and size % machine.page == 0
+    return typical(aligned(size)) + (5 * machine.cache_line if is_whole_pages else 0)
 
 
 def place(

@@ -105,7 +105,7 @@ class _Survey:
         for access in accesses:
             if access.loop and access.step == 1:
                 others = self._in_loop[access.loop.counter]
-                added += access.runs * any(a.buffer not in chosen and a.step == 1 for a in others)
+                added += access.runs if any(a.buffer not in chosen and a.step == 1 for a in others) else 0
         return saved > current_machine().layout_gain * added
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 
 from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.ops import combiner, data_positions
 from jaxtrans.ir.shapes import factors, sizes_along
 from jaxtrans.passes.stabilize.cancellations import ASSEMBLING, SELECTING
 from jaxtrans.passes.stabilize.intervals import Interval
@@ -217,7 +219,7 @@ class Follower:
     def _moved(self, x: Operand, *indices: Operand) -> Product | None:
         op, b = self._op, self._b
         fills = getattr(op.attrs, "bounds", None) == "drop"
-        if fills and op.attrs.fill == op.attrs.fill:
+        if fills and not math.isnan(op.attrs.fill):
             return None
 
         def moved(part: Value, _: float) -> Value:
@@ -235,8 +237,8 @@ class Follower:
 
     def _assembled(self, *operands: Operand) -> Product | None:
         op, b = self._op, self._b
-        places = [k for k, x in enumerate(operands) if x.value.dtype.kind == "float"]
-        sources, combine = [self._of(operands[k]) for k in places], getattr(op.attrs, "combine", "set")
+        places = data_positions(op)
+        sources, combine = [self._of(operands[k]) for k in places], combiner(op)
 
         def build(arrays: Sequence[Value], attrs: object = op.attrs) -> Value:
             inputs = [x.value for x in operands]

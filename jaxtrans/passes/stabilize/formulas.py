@@ -163,9 +163,11 @@ def _overflow_meets_underflow(factors: Sequence[Product]) -> bool:
     if len(factors) != 2:
         return False
     left, right = (factor.traits for factor in factors)
-    bounded = left.has_ceiling + right.has_ceiling
     is_opposed = any(-sign in right.signs for sign in left.signs)
-    return is_opposed and (bounded == 0 or (bounded == 1 and not left.origins.isdisjoint(right.origins)))
+    if not is_opposed or (left.has_ceiling and right.has_ceiling):
+        return False
+    is_one_bounded = left.has_ceiling or right.has_ceiling
+    return not is_one_bounded or not left.origins.isdisjoint(right.origins)
 
 
 def _is_sigmoid(product: Product, divisor: Product) -> bool:

@@ -25,4 +25,4 @@ class Rewrite:
         if self.span is None:
             return self.change
         expression = expression_at(self.span) or self.span.function
-        return f"{self.span}: {self.change}, in {'the gradient of ' * self.span.backward}{expression}"
+        return f"{self.span}: {self.change}, in {'the gradient of ' if self.span.backward else ''}{expression}"
