@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxtrans.dialect import Expr, Rule, binary, call, method, sequence
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import Dim, Op, Value, dims
+from jaxtrans.ir import Dim, Factor, Op, Value, dims, factors
 from jaxtrans.ir import attrs as a
 from jaxtrans_numpy.base import Printer
 
@@ -74,14 +74,15 @@ def _dot(p: Printer, op: Op[a.Dot]) -> Expr:
         return p.library("einsum", shared.einsum_formula(op), *p.exprs_of(op.inputs))
     if not numbers.lhs_batch:
         return p.library("tensordot", *p.exprs_of(op.inputs), repr((numbers.lhs_contracting, numbers.rhs_contracting)))
-    left = _as_matrices(p, lhs, numbers.lhs_batch, numbers.lhs_contracting, inner_first=False)
-    right = _as_matrices(p, rhs, numbers.rhs_batch, numbers.rhs_contracting, inner_first=True)
-    return method(binary(left, "@", right), "reshape", p.shape(op.output.shape))
+    left, right = factors(op)
+    product = binary(
+        _as_matrices(p, left, left.free, left.contracted), "@", _as_matrices(p, right, right.contracted, right.free)
+    )
+    return method(product, "reshape", p.shape(op.output.shape))
 
 
-def _as_matrices(p: Printer, x: Value, batch: a.Ints, contracting: a.Ints, inner_first: bool) -> Expr:
-    free = tuple(axis for axis in range(len(x.shape)) if axis not in batch + contracting)
-    groups = [*((axis,) for axis in batch), *((contracting, free) if inner_first else (free, contracting))]
+def _as_matrices(p: Printer, factor: Factor, rows: a.Ints, columns: a.Ints) -> Expr:
+    x, groups = factor.value, [*((axis,) for axis in factor.batch), rows, columns]
     matrices = shared.transposed(p.expr(x), [axis for group in groups for axis in group])
     if all(len(group) == 1 for group in groups):
         return matrices

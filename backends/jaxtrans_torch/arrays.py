@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxtrans.dialect import Expr, Printer, Rule, binary, call, method, sequence
 from jaxtrans.dialect import rules as shared
-from jaxtrans.ir import REDUCTIONS, Constant, Dim, Op, Value
+from jaxtrans.ir import REDUCTIONS, Constant, Dim, Op, Value, factors
 from jaxtrans.ir import attrs as a
 
 _REDUCTIONS = {"reduce_sum": "sum", "reduce_max": "amax", "reduce_min": "amin", "reduce_and": "all", "reduce_or": "any"}
@@ -114,14 +114,11 @@ def _sort(p: Printer, op: Op[a.Sort]) -> Expr:
 
 def _batched_product(p: Printer, op: Op[a.Dot]) -> Expr | None:
     """Matrices whose batch axes lie anywhere."""
-    (lhs, rhs), spec = op.inputs, op.attrs
-    batch, rank = spec.lhs_batch, len(lhs.shape)
-    if not (batch and len(spec.lhs_contracting) == 1 and rank == len(rhs.shape) == len(batch) + 2):
+    lhs, rhs = factors(op)
+    if not (lhs.batch and len(lhs.contracted) == len(lhs.free) == len(rhs.free) == 1):
         return None
-    rows = set(range(rank)).difference(batch, spec.lhs_contracting)
-    columns = set(range(rank)).difference(spec.rhs_batch, spec.rhs_contracting)
-    left = _permuted(p.expr(lhs), [*batch, *rows, *spec.lhs_contracting])
-    return binary(left, "@", _permuted(p.expr(rhs), [*spec.rhs_batch, *spec.rhs_contracting, *columns]))
+    left = _permuted(p.expr(lhs.value), list(lhs.order))
+    return binary(left, "@", _permuted(p.expr(rhs.value), [*rhs.batch, *rhs.contracted, *rhs.free]))
 
 
 def _dense_layer(p: Printer, op: Op[a.Dot]) -> Expr | None:

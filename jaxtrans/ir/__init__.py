@@ -22,7 +22,7 @@ from jaxtrans.ir.nodes import (
 from jaxtrans.ir.ops import MPI_OPS, OPS, REDUCTIONS, data_inputs
 from jaxtrans.ir.printer import show
 from jaxtrans.ir.ranks import Ranks
-from jaxtrans.ir.shapes import taken_shape
+from jaxtrans.ir.shapes import Factor, factors, taken_shape
 from jaxtrans.ir.signature import Parameter, Signature, Tree, leaf_paths, map_tree
 from jaxtrans.ir.types import DType, Shape, Type, broadcast_shapes, dtype_of
 from jaxtrans.ir.verifier import verify
@@ -38,6 +38,7 @@ __all__ = [
     "CustomVjp",
     "DType",
     "Dim",
+    "Factor",
     "Function",
     "Global",
     "Module",
@@ -59,6 +60,7 @@ __all__ = [
     "data_inputs",
     "dims",
     "dtype_of",
+    "factors",
     "leaf_paths",
     "map_tree",
     "rewrite",

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jaxtrans.ir import Constant, Dim, Module, Op, Region, Shape, Value, dims, taken_shape
+from jaxtrans.ir.control import Carry, as_loop
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.types import without_units
 from jaxtrans.loops.indices import Index, at_most, dot, row_major
@@ -27,15 +28,6 @@ class Origin(NamedTuple):
 
     value: Value
     is_updated: bool = False
-
-
-class Carry(NamedTuple):
-    """An array that a loop takes, hands to its body, gets back, and gives. An item of a `repeat` counts as one."""
-
-    initial: Value
-    parameter: Value
-    next: Value
-    result: Value
 
 
 @dataclass(frozen=True)
@@ -78,10 +70,10 @@ class Window:
 
 def carries(op: Op[Any]) -> list[Carry]:
     """Those of one of `LOOPS`."""
-    body = op.regions[-1]
-    count = op.attrs.carries if op.name == "repeat" else len(op.outputs)
-    first_input, first_param = (2, 1) if op.name == "for" else (0, 0)
-    return list(map(Carry, op.inputs[first_input:], body.params[first_param:], body.results, op.outputs[:count]))
+    if loop := as_loop(op):
+        return loop.carries
+    (body,) = op.regions
+    return list(map(Carry, op.inputs, body.params, body.results, op.outputs[: op.attrs.carries]))
 
 
 def is_large(value: Value) -> bool:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 from jaxtrans.ir import Builder, Constant, Dim, Global, Module, Op, Region, Value, dims
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.control import Carry
 from jaxtrans.ir.types import I32
 from jaxtrans.loops.indices import row_major
-from jaxtrans.loops.updates import UPDATES, Carry, Lineage, carries, is_large
+from jaxtrans.loops.updates import UPDATES, Lineage, carries, is_large
 from jaxtrans.simplify.dead_code import remove_dead_code
 
 _JOINS = ("concatenate", "stack")

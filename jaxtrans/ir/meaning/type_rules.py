@@ -260,8 +260,9 @@ def conv(op: Op[a.Conv]) -> bool:
 
 def fft(op: Op[a.Fft]) -> bool:
     lengths = list(op.attrs.lengths)
-    if op.attrs.kind == "rfft" and lengths[-1] != 0:
-        lengths[-1] = lengths[-1] // 2 + 1
+    if op.attrs.kind == "rfft":
+        # JAX's versions differ on the spectrum of no points.
+        lengths[-1] = op.output.shape[-1] if lengths[-1] == 0 else lengths[-1] // 2 + 1
     batch = op.inputs[0].shape[: len(op.inputs[0].shape) - len(lengths)]
     return _has_shape(op.output, [*batch, *lengths])
 

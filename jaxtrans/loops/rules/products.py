@@ -13,12 +13,10 @@ from jaxtrans.loops.rules.routines import call_routine
 
 
 def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array:
-    spec, shape = op.attrs, op.output.shape
-    left, right = factors(op)
-    lhs_free, rhs_free = [*left.free], [*right.free]
+    (left, right), shape = factors(op), op.output.shape
     lhs_order, rhs_order = [*left.order], [*right.batch, *right.contracted, *right.free]
-    batch, inner = pick(lhs.shape, spec.lhs_batch), pick(lhs.shape, spec.lhs_contracting)
-    m, n, k = (dims.product(sizes) for sizes in (pick(lhs.shape, lhs_free), pick(rhs.shape, rhs_free), inner))
+    batch, inner = pick(lhs.shape, left.batch), pick(lhs.shape, left.contracted)
+    m, n, k = map(dims.product, (pick(lhs.shape, left.free), pick(rhs.shape, right.free), inner))
     if (
         "matmul" in lowering.context.target.routines
         and lhs.dtype.is_inexact
@@ -26,7 +24,7 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
     ):
         a, b = _matrices(lhs, lhs_order, (*batch, m, k)), _matrices(rhs, rhs_order, (*batch, k, n))
         return reshaped(_by_library(lowering, a, b), shape, lowering.name)
-    writer, rank, middle = lowering.writer, len(shape), len(batch) + len(lhs_free)
+    writer, rank, middle = lowering.writer, len(shape), len(batch) + len(left.free)
 
     def term(index: Index) -> Expression:
         left = lhs.at(unpick(index[:middle] + index[rank:], lhs_order))

@@ -18,7 +18,7 @@ import numpy as np
 from jaxtrans.ir import OPS, Constant, Global, Module, Op, Region, Value, Weight
 from jaxtrans.ir.control import Loop, Operands
 from jaxtrans.ir.interpretation import AbstractInterpreter
-from jaxtrans.ir.ops import COMPARISONS, MOVES, combiner, data_positions
+from jaxtrans.ir.ops import COMPARISONS, MOVES, Algebra, combiner, data_positions
 
 INF = math.inf
 _LARGEST_EXPONENT = {2: 11.0, 4: 88.0}
@@ -79,7 +79,7 @@ class Intervals(AbstractInterpreter[Interval]):
             self._run_on_anything(region)
         if op.name == "optimization_barrier":
             return inputs
-        own = self._range(op, inputs) if len(op.outputs) == 1 else Interval(is_unsafe=op.name not in _SAFE)
+        own = self._range(op, inputs) if len(op.outputs) == 1 else Interval(is_unsafe=not _stays_finite(op))
         arguments = _union(x.arguments for x in inputs)
         compared = arguments if _compares_numbers(op) else _union(x.compared for x in inputs)
         is_unsafe = own.is_unsafe or any(x.is_unsafe for x in inputs)
@@ -109,7 +109,7 @@ class Intervals(AbstractInterpreter[Interval]):
     def _range(self, op: Op[Any], inputs: Sequence[Interval]) -> Interval:
         keeps_range = op.name in MOVES or op.name in _KEEP_THE_RANGE
         if any(x.dtype.kind == "complex" for x in (*op.inputs, op.output)):
-            return Interval(is_unsafe=not keeps_range and op.name not in _SAFE | _COMPLEX_SAFE)
+            return Interval(is_unsafe=not (keeps_range or _stays_finite(op) or op.name in _COMPLEX_SAFE))
         if op.output.dtype.kind == "bool":
             is_peak = op.name == "eq" and inputs[1].maximum_of is op.inputs[0]
             return Interval(0, 1, reaches_high=is_peak)
@@ -120,7 +120,7 @@ class Intervals(AbstractInterpreter[Interval]):
         if op.name == "library":
             return Interval(is_unsafe=not op.attrs.path.startswith(("jax.nn.", "jax.random.")))
         rule = _RULES.get(op.name)
-        return rule(op, *inputs) if rule and op.output.dtype.is_inexact else Interval(is_unsafe=op.name not in _SAFE)
+        return rule(op, *inputs) if rule and op.output.dtype.is_inexact else Interval(is_unsafe=not _stays_finite(op))
 
     def _where(self, op: Op[Any], _: Interval, *branches: Interval) -> Interval:
         """A test such as `x > 0` narrows `x` where it is chosen, which is what makes a double `where` safe."""
@@ -331,10 +331,13 @@ _RULES: dict[str, _Rule] = {
 _KEEP_THE_RANGE = frozenset(
     "convert stop_gradient unsigned_zeros reduce_min window_max window_min cummax cummin".split()
 )
-# These give finite results for finite inputs.
+# Beside sums and products, these give finite results for finite inputs.
 _SAFE = frozenset(
-    """iota eye empty dimension floor ceil round round_even cbrt atan atan2 asinh erfc fma conv fft sort top_k
-    reduce_prod cumsum cumprod cumlogsumexp window_sum select_and_scatter_add select_and_gather_add reduce_precision
-    nextafter sharding_constraint bitcast""".split()
+    """iota eye empty dimension floor ceil round round_even cbrt atan atan2 asinh erfc fma sort top_k reduce_prod
+    cumprod cumlogsumexp select_and_scatter_add select_and_gather_add reduce_precision nextafter bitcast""".split()
 )
-_COMPLEX_SAFE = frozenset("add sub mul neg abs dot real imag conj complex where reduce_sum square".split())
+_COMPLEX_SAFE = frozenset(["abs", "square"])
+
+
+def _stays_finite(op: Op[Any]) -> bool:
+    return OPS[op.name].algebra is not Algebra.GENERAL or op.name in _SAFE
