@@ -45,9 +45,7 @@ class Simplifier(FactBuilder):
             return self._add_control_flow(op)
         if op.name in _NEVER_SHARED or OPS[op.name].has_effect:
             return self.keep(op)
-        commutes = op.name in ("add", "mul") and op.output.dtype.kind != "complex"
-        operands = (frozenset if commutes else tuple)(map(identity, op.inputs))
-        key = (op.name, op.attrs, operands, *[output.type for output in op.outputs])
+        key = self._identity(op)
         if (outputs := self._available.get(key)) is None:
             simpler = self._simplified(op) if len(op.outputs) == 1 else None
             outputs = self.keep(op) if simpler is None else (self.broadcast(simpler, op.output.shape),)
@@ -57,6 +55,12 @@ class Simplifier(FactBuilder):
     def keep(self, op: Op[Any]) -> tuple[Value, ...]:
         """Adds an op that has no simpler form."""
         return super().add(op)
+
+    def _identity(self, op: Op[Any]) -> Hashable:
+        """Equal for ops that can share their results."""
+        commutes = op.name in ("add", "mul") and op.output.dtype.kind != "complex"
+        operands = (frozenset if commutes else tuple)(map(identity, op.inputs))
+        return op.name, op.attrs, operands, *[output.type for output in op.outputs]
 
     def _simplified(self, op: Op[Any]) -> Value | None:
         output = op.outputs[0]

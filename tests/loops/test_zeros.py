@@ -9,6 +9,8 @@ from support.modules import module_of
 
 import jaxtrans
 from jaxtrans.frontend.marks import UNSIGNED_ZEROS
+from jaxtrans.ir import Constant, Type, Value, dtype_of
+from jaxtrans.loops.zeros.scalars import ScalarSimplifier
 from jaxtrans.loops.zeros.signs import ops_with_unsigned_zeros
 
 Z = np.float32([0.0, -0.0, np.inf, 2, -1.5, 3, 0.5, 1])
@@ -45,3 +47,26 @@ def test_a_zero_of_the_users_own_still_makes_nan_in_a_sparse_derivative():
 
     entries = jaxtrans.sparse.jacobian(f, Z)
     assert np.isnan(entries(Z)).all() and np.isnan(jaxtrans.transpile(entries, Z, target="cpp")(Z)).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_simplified_scalars_keep_their_bits(seed):
+    random = np.random.default_rng(seed)
+    arithmetic = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "neg": np.negative}
+    simplifier = ScalarSimplifier(drops_products=False)
+    inputs = {Value(Type((), dtype_of("float32"))): grid.ravel() for grid in np.meshgrid(Z, Z)}
+
+    def evaluated(value):
+        if op := simplifier.producer(value):
+            return arithmetic[op.name](*map(evaluated, op.inputs))
+        return np.broadcast_to(value.array, Z.size**2) if isinstance(value, Constant) else inputs[value]
+
+    known = [*inputs.items(), *((Constant(x), np.full(Z.size**2, x)) for x in np.float32([0.0, -0.0, 1, -1, 3]))]
+    with np.errstate(all="ignore"):
+        for name in random.choice(list(arithmetic), 40):
+            values, numbers = zip(*(known[k] for k in random.choice(len(known), arithmetic[name].nin)))
+            value, expected = simplifier.elementwise(str(name), *values), arithmetic[name](*numbers)
+            is_number = ~np.isnan(expected)
+            np.testing.assert_array_equal(evaluated(value), expected)
+            np.testing.assert_array_equal(np.signbit(evaluated(value))[is_number], np.signbit(expected)[is_number])
+            known.append((value, expected))

@@ -37,7 +37,8 @@ class Tracker:
         """Of the ops that it has followed, as they were."""
         unsigned = ops_with_unsigned_zeros(region)
         for op in region.ops:
-            self.terms.source, self.terms.has_unsigned_zeros = op, drop_zeros or op in unsigned
+            self.terms.source = op
+            self.terms.simplifier.has_unsigned_zeros = drop_zeros or op in unsigned
             is_small = all(0 < fixed(x.type.size) < _LARGEST_ARRAY for x in op.inputs + op.outputs)
             if not is_small or len(op.outputs) != 1 or op.regions:
                 self.kept.append(op)
@@ -119,7 +120,9 @@ class Tracker:
         if combine == "set":
             if op.name in ("pad", "concatenate", "take", "put"):
                 self.dense_cost += fixed(op.output.type.size) / _COPIES_AT_ONCE
-            return moved(op, [*data, *indices], element(self.terms.number(getattr(op.attrs, "fill", None) or 0, dtype)))
+            return moved(
+                op, [*data, *indices], element(self.terms.literal(getattr(op.attrs, "fill", None) or 0, dtype))
+            )
         targets = places(op, indices)
         if targets.min() < 0 or len(np.unique(targets)) < targets.size:
             return None
