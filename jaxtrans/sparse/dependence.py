@@ -159,15 +159,15 @@ class _Dependences(AbstractInterpreter[Item]):
         count, steps = len(loop.initial), len(loop.positions)
         is_beyond_limit = steps * self._enclosing_steps > MOST_FOLLOWED_STEPS
         if steps <= _SHORT_LOOP and not is_beyond_limit:
-            return self._followed(loop)
+            return self._unrolled(loop)
         results = self._any_number_of(functools.partial(loop.step, None), loop.initial)
         carries, rows = results[:count], results[count:]
-        if is_beyond_limit or not self._is_worth_following(loop, carries, rows):
+        if is_beyond_limit or not self._is_worth_unrolling(loop, carries, rows):
             return carries, [rows]
-        return self._followed(loop)
+        return self._unrolled(loop)
 
-    def _is_worth_following(self, loop: _Loop, carries: Sequence[Item], rows: Sequence[Item]) -> bool:
-        """Judged by the carries and the rows of any number of steps, and by a trial of one step."""
+    def _is_worth_unrolling(self, loop: _Loop, carries: Sequence[Item], rows: Sequence[Item]) -> bool:
+        """Whether going step by step may give fewer entries than "any number of steps" gave, at a fair cost."""
         steps, size = len(loop.positions), sum(x.nodes.size for x in carries if x.nodes is not None)
         if any(row.nodes is not None for row in rows):
             return True
@@ -176,13 +176,15 @@ class _Dependences(AbstractInterpreter[Item]):
         with_values = [
             x._replace(known=first.known) if x.nodes is None else x for x, first in zip(carries, loop.initial)
         ]
-        blind_narrowings, _ = self._trial(loop, None, carries)
+        narrowings_of_any_step, _ = self._trial(loop, None, carries)
         narrowings, edges = self._trial(loop, loop.positions[-1], with_values)
-        if loop.reads_varying_rows or narrowings != blind_narrowings:
+        steps_differ = loop.reads_varying_rows or narrowings != narrowings_of_any_step
+        if steps_differ or not edges:
             return True
-        # All steps are alike. If they mix elements, enough of them spread each about as far as any number would.
+        # Steps that are alike and mix elements spread each about as far as any number would, unless they are few.
         is_quick = steps <= _LONG_LOOP and edges * steps * min(steps, size) <= _QUICK_WORK
-        return not edges or is_quick or (8 * steps < size and edges * steps <= _MOST_EDGES_OF_A_LOOP)
+        stays_banded = 8 * steps < size and edges * steps <= _MOST_EDGES_OF_A_LOOP
+        return is_quick or stays_banded
 
     def _trial(self, loop: _Loop, position: int | None, carries: Sequence[Item]) -> tuple[int, int]:
         """The narrowings and the edges of one step."""
@@ -190,7 +192,7 @@ class _Dependences(AbstractInterpreter[Item]):
         loop.step(position, carries)
         return self._flow.narrowings - narrowings, self._graph.edge_count - edges
 
-    def _followed(self, loop: _Loop) -> tuple[list[Item], list[list[Item]]]:
+    def _unrolled(self, loop: _Loop) -> tuple[list[Item], list[list[Item]]]:
         carries, steps, enclosing = list(loop.initial), [], self._enclosing_steps
         self._enclosing_steps *= len(loop.positions)
         for position in loop.positions:

@@ -24,11 +24,12 @@ _MOST_GROWTH = 64
 
 
 def run(jaxpr: version.Jaxpr, *arrays: Any, step: Step | None = None) -> list[Any]:
-    """With all steps of a `lax.map` at once where that is safe, since the seeds of one step would not be known."""
+    """Evaluates a jaxpr, with `step` for each equation if one is given."""
     return [jnp.asarray(result) for result in interpret(jaxpr, arrays, step or _apply)]
 
 
 def _apply(eqn: version.Equation, operands: list[Any]) -> Sequence[Any]:
+    """Runs all steps of a `lax.map` at once where that is safe, since the seeds of one step would not be known."""
     name = eqn.primitive.name
     if name == "scan" and _means_the_same_under_vmap(eqn):
         constant_count, _ = version.scan_counts(eqn.params)

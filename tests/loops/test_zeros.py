@@ -70,3 +70,11 @@ def test_simplified_scalars_keep_their_bits(seed):
             np.testing.assert_array_equal(evaluated(value), expected)
             np.testing.assert_array_equal(np.signbit(evaluated(value))[is_number], np.signbit(expected)[is_number])
             known.append((value, expected))
+
+
+def test_a_gather_fills_with_the_zero_that_it_was_given():
+    def f(z):
+        filled = z.at[np.array([3, 9])].get(mode="fill", fill_value=-0.0)
+        return jax.grad(lambda z: sum(z[i] * z[(3 * i + 1) % 8] for i in range(7)))(z), 1 / filled
+
+    np.testing.assert_array_equal(jaxtrans.transpile(f, Z, target="cpp")(Z)[1], [0.5, -np.inf])

@@ -131,3 +131,12 @@ def test_a_large_closed_over_mask_still_guards():
     gradient = jax.grad(lambda x: jnp.sum(others * jnp.sqrt((x[:, None] - x) ** 2)))
     x = np.arange(20, dtype=np.float32)
     assert_close(stabilized(gradient, x)(x), 4 * x - 38)
+
+
+def test_an_exponential_over_a_sum_that_does_not_hold_it():
+    def odds(x):
+        e = jnp.exp(x)
+        return e[0] / e[1:].sum()
+
+    x = np.float32([80, -9, -9, -9])
+    np.testing.assert_allclose(stabilized(odds, x)(x), np.exp(89) / 3, rtol=1e-5)

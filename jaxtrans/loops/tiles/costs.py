@@ -80,14 +80,14 @@ class Model:
         """The cost of what goes to memory and back without tiles."""
         self._step_traffic = 0.0
         """The same for what the steps of a loop hand on."""
-        self._copies = 0.0
-        """The cost of copying results out of the tiles' own buffers."""
         self._serial = 0.0
         """Work that one thread does without tiles."""
         self._repeated = 0.0
         """Work that every tile repeats."""
         self._routine_maps: list[_RoutineMap] = []
-        self._count_buffers()
+        stored = self._count_traffic()
+        self._copies = self._copy_cost(stored)
+        """The cost of copying results out of the tiles' own buffers."""
         for op, axis in group.members.items():
             self._count(op, axis, 1)
         partial_results = sum(_bytes(y) for y, axis in group.exports.items() if axis is None)
@@ -105,7 +105,8 @@ class Model:
             x = self._makers[x].inputs[0]
         return x
 
-    def _count_buffers(self) -> None:
+    def _count_traffic(self) -> set[Value]:
+        """Counts the passes over memory that tiles save. Gives the members' results that are stored without tiles."""
         members, exports, byte_cost = self._group.members, self._group.exports, self._machine.byte_cost
         reads = Counter[Value]()
         stored: set[Value] = set()
@@ -128,12 +129,17 @@ class Model:
             self._traffic += saved_passes * _bytes(x) * byte_cost
             if saved_passes > 0:
                 self._buffer_bytes.append(_bytes(x))
-        copied = [y for y, axis in exports.items() if axis is not None and self._source(y) in stored]
-        no_longer_in_place = [op.output for op in members if op.name in _UPDATES and self._is_in_place(op)]
-        self._copies = sum(map(_bytes, copied)) * byte_cost + _PASSES_OF_A_COPY * sum(map(_bytes, no_longer_in_place))
-        # Without tiles, all but one of these would be computed where they are used.
-        lazy = sorted(_bytes(y) for y in exports if self._source(y) not in stored)
-        self._traffic -= sum(lazy[:-1]) * byte_cost
+        # Tiles store every export. Without tiles, all but the largest of these are computed where they are used.
+        computed_on_demand = sorted(_bytes(y) for y in exports if self._source(y) not in stored)[:-1]
+        self._traffic -= sum(computed_on_demand) * byte_cost
+        return stored
+
+    def _copy_cost(self, stored: set[Value]) -> float:
+        group = self._group
+        copied = [y for y, axis in group.exports.items() if axis is not None and self._source(y) in stored]
+        no_longer_in_place = [op.output for op in group.members if op.name in _UPDATES and self._is_in_place(op)]
+        moved_bytes = sum(map(_bytes, copied)) + _PASSES_OF_A_COPY * sum(map(_bytes, no_longer_in_place))
+        return moved_bytes * self._machine.byte_cost
 
     def _is_in_place(self, update: Op[Any]) -> bool:
         return update.inputs[0] not in self._makers and work(update) < elements(update.output)
@@ -169,7 +175,7 @@ class Model:
         self._repeated += times * SCALAR_COST * (1 + len(axis.nested))
 
     def _inlined_work(self, op: Op[Any]) -> float:
-        """Of the operands that lowering computes in the op's own loop."""
+        """The work of the operands that lowering computes in the op's own loop."""
         found = [op]
         for user in found:
             makers = dict.fromkeys(self._makers[x] for x in user.inputs if x in self._makers)
@@ -212,6 +218,7 @@ class Model:
     def _cache_gain(self, size: int) -> float:
         whole, first_level = self._footprint, self._machine.l1_cache
         part = whole * size / self._group.length
+        # The body of a loop over single rows is tiled in turn, along its next axis, until that fits.
         is_cut_again = size == 1 and not any(axis.reduction for axis in self._group.members.values())
         misses_saved = self._misses(whole) - (0 if is_cut_again else self._misses(part))
         first_level_gain = self._step_traffic / 2 * (_spill(whole, first_level) - _spill(part, first_level))

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -35,6 +35,14 @@ _Admission: TypeAlias = Callable[[Op[Any], Axis], bool]
 """Whether a group may take an op that is cut along this axis."""
 
 
+class _Attempt(NamedTuple):
+    """An op that has been in a group already."""
+
+    op: Op[Any]
+    cut: Hashable
+    admission: int
+
+
 @dataclass
 class Group:
     """Ops that are cut along one range. Each reads what the others make along that range alone."""
@@ -60,7 +68,7 @@ class Group:
 
 
 def lengths(axis: Axis) -> set[int]:
-    """Of all that is cut, in an op's regions too."""
+    """The lengths of all the axes that are cut, in an op's regions too."""
     own = {fixed(x.shape[k]) for x, k in (*axis.cuts, *axis.inner.items())}
     return own.union(*map(lengths, axis.nested.values()))
 
@@ -77,7 +85,7 @@ class Graph:
                 self._users[value].append(op)
         self._results = set(region.results)
         self._taken = {op for op in region.ops if op in left_out}
-        self._tried: set[tuple[Op[Any], object, int]] = set()
+        self._tried: set[_Attempt] = set()
         self._place = 0
 
     def seeds(self) -> Iterator[Op[Any]]:
@@ -90,15 +98,16 @@ class Graph:
                 self._place += 1
 
     def groups(self, seed: Op[Any]) -> Iterator[Group]:
-        """Those that start at the latest seed, and that no earlier one had."""
+        """The groups that start at the latest seed, and that no earlier seed had: one for each rule of admission."""
         ahead = self.ops[self._place : self._place + current_machine().most_grouped_ops]
         for axis in axes(seed):
             seen: list[list[Op[Any]]] = []
-            for kind, allows in enumerate([self._may_reduce, _is_parallel, _may_have_halo, _with_one_barrier()]):
-                if (seed, axis.reads + axis.writes, kind) in self._tried or not allows(seed, axis):
+            admissions = [self._is_parallel_or_reduction, _is_parallel, _may_have_halo, _with_one_fusion_end()]
+            for kind, allows in enumerate(admissions):
+                if _Attempt(seed, axis.reads + axis.writes, kind) in self._tried or not allows(seed, axis):
                     continue
                 group = self._grown(ahead, axis, allows)
-                self._tried.update((op, own.reads + own.writes, kind) for op, own in group.members.items())
+                self._tried.update(_Attempt(op, own.reads + own.writes, kind) for op, own in group.members.items())
                 if _measure(group) and [*group.members] not in seen:
                     seen.append([*group.members])
                     yield group
@@ -114,9 +123,9 @@ class Graph:
         for value in {value for op in gone for value in op.uses}:
             self._users[value] = [op for op in self._users[value] if op not in gone]
 
-    def _may_reduce(self, op: Op[Any], axis: Axis) -> bool:
+    def _is_parallel_or_reduction(self, op: Op[Any], axis: Axis) -> bool:
         if op.name == "put" and axis.reduction:
-            # Each tile starts from the operand.
+            # Each tile starts from the operand, so that has to be the identity, as zeros are for a sum.
             maker = self._makers.get(op.inputs[0])
             start = maker.inputs[0] if maker and maker.name == "broadcast" else None
             return isinstance(start, Constant) and bool((start.array == start.dtype.identity(op.attrs.combine)).all())
@@ -134,22 +143,22 @@ class Graph:
                     reached[op] = axis
                     pending += axis.cuts
         group = _in_order(ahead, reached)
-        if idle := _idle(group):
-            group = _in_order(ahead, {op: axis for op, axis in group.members.items() if op not in idle})
+        if expansions := _expansions_used_only_outside(group):
+            group = _in_order(ahead, {op: axis for op, axis in group.members.items() if op not in expansions})
         self._export(group)
         return group
 
     def _export(self, group: Group) -> None:
-        """Finds what is needed after the loop. A view is made again there, if that saves storing it."""
+        """Finds what the loop has to store: for a broadcast its operand, and no view of what it stores anyway."""
         members = group.members
         needed = {y for op in members for y in op.outputs if y in self._results}
         needed.update(y for op in members for y in op.outputs if any(user not in members for user in self._users[y]))
         for op in reversed(members):
             if op.name == "broadcast" and op.output in needed:
                 needed.add(op.inputs[0])
-        again = [op for op in members if op.name in VIEWS and op.output in needed and op.inputs[0] in needed]
-        needed.difference_update(op.output for op in again)
-        group.after[:0] = again
+        recomputed_views = [op for op in members if op.name in VIEWS and op.output in needed and op.inputs[0] in needed]
+        needed.difference_update(op.output for op in recomputed_views)
+        group.after[:0] = recomputed_views
         group.exports = {y: k for axis in members.values() for y, k in axis.writes if y in needed}
 
 
@@ -161,8 +170,8 @@ def _may_have_halo(op: Op[Any], axis: Axis) -> bool:
     return not axis.reduction and not op.regions and (axis.shift is not None or len(lengths(axis)) == 1)
 
 
-def _with_one_barrier() -> _Admission:
-    """A product with what comes just before and after it, for when a larger group has too much that it must export."""
+def _with_one_fusion_end() -> _Admission:
+    """Admits only the first op that ends fusion, such as a product, for when a larger group must export too much."""
     found: list[Op[Any]] = []
 
     def allows(op: Op[Any], axis: Axis) -> bool:
@@ -174,16 +183,16 @@ def _with_one_barrier() -> _Admission:
     return allows
 
 
-def _idle(group: Group) -> set[Op[Any]]:
-    """The members that make data larger for ops outside alone, as the patches of a later convolution do."""
+def _expansions_used_only_outside(group: Group) -> set[Op[Any]]:
+    """The members that make data larger, and that no other member needs: say, the patches of a later convolution."""
     needed: set[Value] = set()
-    idle: set[Op[Any]] = set()
+    expansions: set[Op[Any]] = set()
     for op, axis in reversed(group.members.items()):
         if op.name not in ("pad", "take", *VIEWS) or not needed.isdisjoint(op.outputs):
             needed.update(x for x, _ in axis.reads)
         elif typical(op.output.type.size) > typical(op.inputs[0].type.size):
-            idle.add(op)
-    return idle
+            expansions.add(op)
+    return expansions
 
 
 def _is_free(op: Op[Any]) -> bool:

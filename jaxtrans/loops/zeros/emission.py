@@ -1,5 +1,10 @@
-"""Writes the terms that are needed as ops again: scalar ones in a row, and the others in loops over the lanes."""
+"""Writes the terms that are needed as ops again: scalar ones in a row, and the others in loops over the lanes.
 
+A loop with much work runs *by columns*: each term that it reads or writes is contiguous, and padded to whole vectors.
+A loop with little work reads its operands where they lie, and interleaves its results.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -114,21 +119,22 @@ class Emitter:
         if not roots:
             return
         # With a few scalars in lanes too, one array has all the elements.
-        scalars = [number for number in numbers if not terms[number].has_lanes and terms[number].kind != "array"]
+        scalars = [number for number in numbers if terms[number].is_scalar]
         roots += scalars if len(scalars) <= len(roots) else []
         order = self._pending(roots)
         self._store([terms[number].detail for number in order if terms[number].kind == "load"])
         inside = [number for number in order if terms[number].kind == "op"]
         work = sum(op_cost(terms[number].name) for number in inside)
-        columns = len(self._given(roots, inside)) + len(roots)
-        by_columns = work >= _LEAST_WORK_PER_COLUMN * columns
-        count = lanes + -lanes % current_machine().vector_lanes if by_columns else lanes
-        self.cost += count * (work / _LANE_GAIN + columns / 2)
-        while by_columns and self._store_first_angles(roots, count):
+        column_count = len(self._given(roots, inside)) + len(roots)
+        by_columns = work >= _LEAST_WORK_PER_COLUMN * column_count
+        count = _in_whole_vectors(lanes) if by_columns else lanes
+        self.cost += count * (work / _LANE_GAIN + column_count / 2)
+        while by_columns and self._store_innermost_sines(roots, count):
             pass
         self._loop(roots, count, by_columns)
 
     def _pending(self, roots: Sequence[int]) -> list[int]:
+        """The terms with lanes that the roots need, and that are not stored yet."""
         return self._in_order(roots, lambda number: self._terms[number].has_lanes and number not in self._stored)
 
     def _given(self, roots: Sequence[int], inside: Sequence[int]) -> list[int]:
@@ -136,8 +142,11 @@ class Emitter:
         operands = {*roots, *(x for number in inside for x in self._terms[number].operands)}
         return sorted({number for number in operands if self._terms[number].has_lanes}.difference(inside))
 
-    def _store_first_angles(self, roots: Sequence[int], count: int) -> bool:
-        """Takes the sines and cosines that need no others as whole columns, which can branch on large angles."""
+    def _store_innermost_sines(self, roots: Sequence[int], count: int) -> bool:
+        """Takes the sines and cosines that need no others as whole columns, which can branch on large angles.
+
+        False if none is left.
+        """
         terms, order = self._terms, self._pending(roots)
         late: dict[int, None] = {}
         for number in order:
@@ -157,6 +166,7 @@ class Emitter:
         return bool(first)
 
     def _loop(self, roots: Sequence[int], count: int, by_columns: bool) -> None:
+        """Emits one `lanes` op of `count` trips that computes the roots, and notes where it stores them."""
         terms = self._terms
         inside = [number for number in self._pending(roots) if terms[number].kind == "op"]
         for number in [*roots, *(x for y in inside for x in terms[y].operands)]:
@@ -179,8 +189,7 @@ class Emitter:
             return [values.get(root) or self._scalars[root] for root in roots]
 
         groups = _by_dtype(roots, terms)
-        # Columns a power of two apart would evict each other from the cache.
-        pitch = count | current_machine().vector_lanes if by_columns else count
+        pitch = _column_pitch(count) if by_columns else count
         outputs = [Value(Type((pitch * len(group),), dtype)) for dtype, group in groups.items()]
         places = {
             root: a.LanePlace(k, row * pitch, 1) if by_columns else a.LanePlace(k, row, len(group))
@@ -204,7 +213,7 @@ class Emitter:
         self._padded.update(roots if by_columns else ())
 
     def _reads(self, numbers: Sequence[int], count: int, by_columns: bool) -> list[_Place]:
-        """Where a loop finds these terms. Lanes beyond the last repeat it."""
+        """Where a loop finds these terms. Those that it cannot read in place are copied. Padding repeats a lane."""
         lanes, found, copied = np.minimum(np.arange(count), (self._tracker.lanes or 1) - 1), {}, {}
         for number in numbers:
             term = self._terms[number]
@@ -213,9 +222,10 @@ class Emitter:
             )
             source, steps = int(term_of(elements[0])), np.diff(elements)
             is_stored = self._terms[source].kind == "array" or source in self._stored
+            is_strided = (steps == steps[0]).all() and term_of(elements[-1]) == source
             if number in self._padded:
                 found[number] = self._stored[number]
-            elif not by_columns and is_stored and (steps == steps[0]).all() and term_of(elements[-1]) == source:
+            elif not by_columns and is_stored and is_strided:
                 array, first, step = self._place(source)
                 found[number] = _Place(array, first + step * int(position_of(elements[0])), step * int(steps[0]))
             else:
@@ -226,7 +236,7 @@ class Emitter:
         return [found[number] for number in numbers]
 
     def _assembled(self, elements: Array, dtype: DType) -> Value:
-        """An array of elements whose terms with lanes are all stored."""
+        """An array of elements, by the cheapest means. Their terms with lanes must be stored already."""
         b, flat = self._b, elements.ravel()
         numbers, inverse = np.unique(term_of(flat), return_inverse=True)
         terms = [self._terms[number] for number in numbers]
@@ -234,18 +244,24 @@ class Emitter:
             return Constant(np.array([term.detail.array for term in terms])[inverse].reshape(elements.shape), dtype)
         if len(terms) == 1 and terms[0].kind == "array" and is_whole(flat) and flat.size == terms[0].detail.type.size:
             return b.reshape(terms[0].detail, elements.shape)
-        is_scalar = [term.kind != "array" and not term.has_lanes for term in terms]
-        is_scalar = (
-            is_scalar if all(is_scalar) else [flag and n not in self._stored for flag, n in zip(is_scalar, numbers)]
-        )
-        if all(is_scalar) and flat.size <= 4 * len(terms) + current_machine().most_scalars:
+        if all(term.is_scalar for term in terms) and flat.size <= 4 * len(terms) + current_machine().most_scalars:
             self.cost += flat.size
-            return b.reshape(
-                b.concatenate([b.reshape(self._scalar(int(n)), (1,)) for n in term_of(flat)], 0), elements.shape
-            )
+            scalars = [b.reshape(self._scalar(int(number)), (1,)) for number in term_of(flat)]
+            return b.reshape(b.concatenate(scalars, 0), elements.shape)
+        return b.reshape(self._gathered(flat), elements.shape)
+
+    def _gathered(self, flat: Array) -> Value:
+        """Joins the arrays in which these elements lie, and takes them from there."""
+        b = self._b
+        unique, inverse = np.unique(term_of(flat), return_inverse=True)
+        numbers: list[int] = unique.tolist()
+        scalars = {number for number in numbers if self._terms[number].is_scalar}
+        if len(scalars) < len(numbers):
+            # A scalar that a loop has stored lies in an array that is needed anyway.
+            scalars.difference_update(self._stored)
         places = [
-            _Place(b.reshape(self._scalar(int(n)), (1,)), step=0) if scalar else self._place(int(n))
-            for n, scalar in zip(numbers, is_scalar)
+            _Place(b.reshape(self._scalar(number), (1,)), step=0) if number in scalars else self._place(number)
+            for number in numbers
         ]
         parts = list(dict.fromkeys(array for array, _, _ in places))
         starts = dict(zip(parts, np.cumsum([0, *(part.shape[0] for part in parts)]).tolist()))
@@ -253,10 +269,21 @@ class Emitter:
         positions = firsts[inverse] + steps[inverse] * position_of(flat)
         source = parts[0] if len(parts) == 1 else b.concatenate(parts, 0)
         if source.shape == flat.shape and (positions == np.arange(flat.size)).all():
-            return b.reshape(source, elements.shape)
+            return source
         self.cost += flat.size / 2
         narrowest = dtype_of("int16") if fixed(source.shape[0]) < 1 << 15 else I32
-        return b.reshape(b.take(source, [Constant(positions, narrowest)], a.Take(0, "inside")), elements.shape)
+        return b.take(source, [Constant(positions, narrowest)], a.Take(0, "inside"))
+
+
+def _in_whole_vectors(count: int) -> int:
+    width = current_machine().vector_lanes
+    return math.ceil(count / width) * width
+
+
+def _column_pitch(count: int) -> int:
+    """An odd number of vectors: columns a power of two apart would evict each other from the cache."""
+    width = current_machine().vector_lanes
+    return count if count // width % 2 == 1 else count + width
 
 
 def _with_wide_masks(reads: Sequence[_Place], widest: DType) -> list[_Place]:

@@ -2,6 +2,7 @@
 
 x + 0.0  ->  x             where the sign of a zero is free, or x is never -0.0
 -x * y   ->  -(x * y)      so that a later sum takes the sign
+x / c    ->  x * (1 / c)   where the sign of a zero is free; two constant factors become one, as under XLA
 x * 0.0  ->  0.0           only with `drop_zeros`
 """
 

@@ -38,6 +38,10 @@ class Term:
     source: Op[Any] | None = None
 
     @property
+    def is_scalar(self) -> bool:
+        return self.kind != "array" and not self.has_lanes
+
+    @property
     def span(self) -> Span | None:
         return self.source.span if self.source else None
 

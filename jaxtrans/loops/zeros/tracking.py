@@ -20,7 +20,9 @@ from jaxtrans.loops.zeros.terms import Term, Terms, element, position_of, term_o
 
 _LARGEST_ARRAY = 1 << 21
 _MOST_SCALARS_OF_AN_OP = 4096
+_MOST_SCALARS_BESIDE_LANES = 512
 _MOST_LITERALS = 512
+_MOST_PLACES_SEARCHED = 512
 # Elements that array code copies in the time of one simple operation.
 _COPIES_AT_ONCE = 4
 
@@ -34,7 +36,7 @@ class Tracker:
         self.elements: dict[Value, Array] = {}
         self.constants: dict[Value, Constant] = {}
         self.dense_cost = 0.0
-        """Of the ops that it has followed, as they were."""
+        """The cost of the ops that it has followed, as they were."""
         unsigned = ops_with_unsigned_zeros(region)
         for op in region.ops:
             self.terms.source = op
@@ -63,7 +65,7 @@ class Tracker:
         return fold_constants(Op(op.name, tuple(known), op.outputs, op.attrs), _LARGEST_ARRAY) if known else None
 
     def of(self, value: Value) -> Array:
-        """Its elements."""
+        """The elements of a value."""
         if value not in self.elements:
             shape, constant = static_shape(value), self.constant(value)
             elements = self._as_literals(constant) if constant else None
@@ -89,7 +91,7 @@ class Tracker:
         if op.name in RUN_IN_NUMPY:
             return self._moved(op)
         if OPS[op.name].elementwise:
-            return self._mapped(op.name, dtype, [np.broadcast_to(self.of(x), shape) for x in op.inputs], op.attrs)
+            return self._elementwise(op.name, dtype, [np.broadcast_to(self.of(x), shape) for x in op.inputs], op.attrs)
         if op.name == "reduce_sum" and dtype.kind == "float":
             return self._reduced("add", self.of(op.inputs[0]), op.attrs.axes, dtype)
         if op.name == "reduce_or" and dtype.kind == "bool":
@@ -107,7 +109,7 @@ class Tracker:
             np.expand_dims(left, tuple(range(middle, len(shape)))),
             np.expand_dims(right, tuple(range(len(lhs.batch), middle))),
         )
-        products = self._mapped("mul", dtype, np.broadcast_arrays(*aligned))
+        products = self._elementwise("mul", dtype, np.broadcast_arrays(*aligned))
         return None if products is None else self._reduced("add", products, range(len(shape), products.ndim), dtype)
 
     def _moved(self, op: Op[Any]) -> Array | None:
@@ -120,13 +122,12 @@ class Tracker:
         if combine == "set":
             if op.name in ("pad", "concatenate", "take", "put"):
                 self.dense_cost += fixed(op.output.type.size) / _COPIES_AT_ONCE
-            return moved(
-                op, [*data, *indices], element(self.terms.literal(getattr(op.attrs, "fill", None) or 0, dtype))
-            )
+            fill = getattr(op.attrs, "fill", None)
+            return moved(op, [*data, *indices], element(self.terms.literal(0 if fill is None else fill, dtype)))
         targets = places(op, indices)
         if targets.min() < 0 or len(np.unique(targets)) < targets.size:
             return None
-        combined = self._mapped(combine, dtype, np.broadcast_arrays(data[0].ravel()[targets], data[1]))
+        combined = self._elementwise(combine, dtype, np.broadcast_arrays(data[0].ravel()[targets], data[1]))
         return None if combined is None else moved(op, [data[0], combined, *indices], 0)
 
     def _reduced(self, name: str, terms: Array, axes: Sequence[int], dtype: DType) -> Array | None:
@@ -135,12 +136,12 @@ class Tracker:
         if len(rest) >= current_machine().most_unrolled_terms or (self._lane_axis([terms]) in axes):
             return None
         for term in rest:
-            if (total := self._mapped(name, dtype, [np.asarray(total), np.asarray(term)])) is None:
+            if (total := self._elementwise(name, dtype, [np.asarray(total), np.asarray(term)])) is None:
                 return None
         return np.asarray(total)
 
     def _lane_axis(self, operands: Sequence[Array]) -> int | None:
-        """One along which something already runs through its positions; else the last of the right length."""
+        """The axis along which an operand already has its lanes; else the last one that is as long as the lanes."""
         axes = [axis for axis, size in enumerate(operands[0].shape) if size == self.lanes]
         for axis in axes if len(axes) > 1 else ():
             for x in operands:
@@ -151,47 +152,49 @@ class Tracker:
         return axes[-1] if axes else None
 
     def _lane_stride(self, operands: Sequence[Array], rest: int) -> int:
-        """In a last axis of `rest` times the lanes, into which they have been flattened."""
+        """The distance from one lane to the next in a flattened last axis of `rest` times the lanes; else `rest`."""
         for x in operands:
-            for line in x.reshape(-1, x.shape[-1])[:_MOST_LITERALS]:
-                for first in np.flatnonzero(position_of(line) == 0)[:_MOST_LITERALS]:
+            for line in x.reshape(-1, x.shape[-1])[:_MOST_PLACES_SEARCHED]:
+                for first in np.flatnonzero(position_of(line) == 0)[:_MOST_PLACES_SEARCHED]:
                     if self.terms.all[term_of(line[first])].has_lanes:
-                        stride = int(np.argmax(line[first:] == line[first] + 1))
+                        second_lane = element(term_of(line[first]), 1)
+                        stride = int(np.argmax(line[first:] == second_lane))
                         return stride if stride and rest % stride == 0 else rest
         return rest
 
-    def _mapped(self, name: str, dtype: DType, operands: Sequence[Array], attrs: Any = None) -> Array | None:
+    def _elementwise(self, name: str, dtype: DType, operands: Sequence[Array], attrs: Any = None) -> Array | None:
+        """The elements of an elementwise op's result, with one term for each row of lanes; None if too many."""
         axis, size, shape = self._lane_axis(operands), operands[0].size, operands[0].shape
         if axis is None and self.lanes and shape and shape[-1] % self.lanes == 0:
-            unfolded = (*shape[:-1], -1, self.lanes, self._lane_stride(operands, shape[-1] // self.lanes))
-            result = self._mapped(name, dtype, [x.reshape(unfolded) for x in operands], attrs)
+            unflattened = (*shape[:-1], -1, self.lanes, self._lane_stride(operands, shape[-1] // self.lanes))
+            result = self._elementwise(name, dtype, [x.reshape(unflattened) for x in operands], attrs)
             return None if result is None else result.reshape(shape)
-        lines = [
+        rows = [
             x.reshape(-1, 1) if axis is None else np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in operands
         ]
-        if len(lines[0]) > (_MOST_LITERALS if axis is None and self.lanes else _MOST_SCALARS_OF_AN_OP):
+        if len(rows[0]) > (_MOST_SCALARS_BESIDE_LANES if axis is None and self.lanes else _MOST_SCALARS_OF_AN_OP):
             return None
         self.dense_cost += op_cost(name) * (size / 2 + 1)
-        results = np.array([self.terms.op(name, dtype, given, attrs) for given in zip(*map(self._line_terms, lines))])
+        results = np.array([self.terms.op(name, dtype, given, attrs) for given in zip(*map(self._row_terms, rows))])
         if axis is None:
-            return np.asarray(element(results)).reshape(operands[0].shape)
+            return np.asarray(element(results)).reshape(shape)
         has_lanes = np.array([self.terms.all[result].has_lanes for result in results])
-        elements = element(results[:, None], has_lanes[:, None] * np.arange(lines[0].shape[1]))
+        elements = element(results[:, None], np.where(has_lanes[:, None], np.arange(shape[axis]), 0))
         return np.asarray(np.moveaxis(elements.reshape(np.moveaxis(operands[0], axis, -1).shape), -1, axis))
 
-    def _line_terms(self, lines: Array) -> list[int]:
-        """For each row of elements, the term that has them in its lanes."""
-        is_uniform = (lines == lines[:, :1]).all(1).tolist()
-        is_aligned = (lines == element(term_of(lines[:, :1]), np.arange(lines.shape[1]))).all(1).tolist()
-        found = term_of(lines[:, 0]).tolist()
+    def _row_terms(self, rows: Array) -> list[int]:
+        """For each row of elements, the term that has them in its lanes. Where there is none, it makes a load."""
+        is_uniform = (rows == rows[:, :1]).all(1).tolist()
+        is_in_order = (rows == element(term_of(rows[:, :1]), np.arange(rows.shape[1]))).all(1).tolist()
+        found = term_of(rows[:, 0]).tolist()
         for row, number in enumerate(found):
             term = self.terms.all[number]
-            fits = is_aligned[row] and not is_uniform[row] if term.has_lanes else is_uniform[row]
-            if term.kind == "array" or not fits:
-                loaded = lines[row, :1] if is_uniform[row] else lines[row].copy()
-                found[row] = self.terms.add(
-                    loaded.tobytes(), Term("load", term.dtype, not is_uniform[row], detail=loaded)
-                )
+            if term.has_lanes and is_in_order[row] and not is_uniform[row]:
+                continue
+            if is_uniform[row] and not term.has_lanes and term.kind != "array":
+                continue
+            loaded = rows[row, :1] if is_uniform[row] else rows[row].copy()
+            found[row] = self.terms.add(loaded.tobytes(), Term("load", term.dtype, not is_uniform[row], detail=loaded))
         return list(found)
 
 

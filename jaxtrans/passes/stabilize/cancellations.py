@@ -31,7 +31,9 @@ class _Errors:
     """How a value depends on the rounding of some others. Each of these sets has a bit for each of them."""
 
     small: int = 0
+    """Still as a relative error of a few roundings."""
     magnified: int = 0
+    """Through an op that can make much of a small error, such as a difference."""
     repaired: int = 0
     """Through a cancellation that could be rewritten."""
 
@@ -101,7 +103,12 @@ class _Analysis(AbstractInterpreter[_Errors]):
             self.values[value] = with_own if value.dtype.is_inexact else _Errors()
 
     def plain(self, op: Op[Any], inputs: Sequence[_Errors]) -> list[_Errors]:
-        return [self._through(op, _union(inputs))] * len(op.outputs)
+        errors = _union(inputs)
+        if op.name in _COPYING or op.name in ASSEMBLING:
+            return [errors] * len(op.outputs)
+        # An error that arrives both ways may cancel itself, and then must not be removed on one way alone.
+        self._balanced |= errors.magnified & errors.repaired
+        return [self._after_arithmetic(op, errors)] * len(op.outputs)
 
     def call(self, op: Op[Any], inputs: Sequence[_Errors]) -> list[_Errors]:
         return self.plain(op, inputs)
@@ -116,10 +123,7 @@ class _Analysis(AbstractInterpreter[_Errors]):
         step = self.step(loop, _Errors(), operands.carries, operands.stacks)
         return [*step.carries, *step.rows]
 
-    def _through(self, op: Op[Any], errors: _Errors) -> _Errors:
-        if op.name in _COPYING or op.name in ASSEMBLING:
-            return errors
-        self._balanced |= errors.magnified & errors.repaired
+    def _after_arithmetic(self, op: Op[Any], errors: _Errors) -> _Errors:
         repaired = errors.repaired | self._cancellations.get(op, 0)
         # Beside the result of the cancellation, a small error counts for nothing.
         small = errors.small & ~repaired

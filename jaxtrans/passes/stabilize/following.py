@@ -191,17 +191,23 @@ class Follower:
         return _mapped_with_logarithms(product, squeezed)
 
     def _dot(self, left: Operand, right: Operand) -> Product | None:
+        """A product with a vector is a sum like any other.
+
+        One of two matrices would take the memory of all its terms that way. It stays a `dot` if one factor's scale is
+        the same for all its columns, and is not followed if neither factor can overflow.
+        """
         layout = _DotLayout(self._scaling, self._op, [left.value, right.value])
         shape, axes = layout.shape, layout.contracted
         sides = [self._of(x).mapped(functools.partial(layout.laid_out, side)) for side, x in enumerate((left, right))]
-        if all(layout.own):
+        is_matrix_by_matrix = all(layout.own)
+        if is_matrix_by_matrix:
             if all(side.traits.has_ceiling for side in sides):
                 return None
-            for flat, other in ((1, 0), (0, 1)):
-                weights = self._scaling.scaled(sides[flat])
-                if all(padded(self._b, weights.scale, len(shape)).shape[axis] == 1 for axis in layout.own[flat]):
-                    # Its scale is the same for all its columns, so the other can take it, and the product stays one.
-                    bases = sides[flat].scaled.items()
+            for uniform, other in ((1, 0), (0, 1)):
+                weights = self._scaling.scaled(sides[uniform])
+                if all(padded(self._b, weights.scale, len(shape)).shape[axis] == 1 for axis in layout.own[uniform]):
+                    # The other factor takes its scale.
+                    bases = sides[uniform].scaled.items()
                     scale = Product.of(
                         (exponential_base(base.scale, base.traits), k) for base, k in bases if base.scale
                     )

@@ -49,6 +49,11 @@ class _Repair(NamedTuple):
     rewrite: Rewrite
 
 
+class _Term(NamedTuple):
+    sign: int
+    value: Value
+
+
 _Item: TypeAlias = Item[Formula]
 
 
@@ -112,45 +117,59 @@ class FormulaRebuilder(Rebuilder[Formula]):
         )
 
     def _logarithm(self, scaling: Scaling, op: Op[Any], x: _Item, argument: Product, original: Value) -> _Repair | None:
+        """`log` or `log1p` of exponentials: a softplus, another proved form, or an estimate where JAX's is lost."""
         if not argument.scaled:
             return None
-        powers, is_share = _logit_powers(argument), min(argument.scaled.values()) < 0 or argument.traits.has_ceiling
-        rewrite = Rewrite("exponential", _SOFTPLUSES.get(powers) or _LOGARITHMS[is_share], op.span)
-        value = None if op in self._balanced else values.proved_logarithm(scaling, argument)
-        if value and powers:
-            return _Repair(value, rewrite)
-        near_one = self.again(op, [x.value]) if op.name == "log1p" else None
-        if cancellation := self._cancellation(op, [x]):
-            near_one = cancellation.value
-        if value is None:
-            estimate = values.estimated_logarithm(scaling, argument)
-            if near_one:
-                original = scaling.do("where", scaling.do("is_finite", original), near_one, original)
-            value = values.where_lost(scaling, self.b.convert(original, op.output.dtype), estimate)
-        elif near_one:
-            # Until it overflows, `log1p` keeps more digits.
-            value = scaling.do("where", scaling.do("is_finite", near_one), near_one, value)
-        return _Repair(value, rewrite)
+        logit_powers = _logit_powers(argument)
+        is_quotient = min(argument.scaled.values()) < 0 or argument.traits.has_ceiling
+        change = _SOFTPLUSES.get(logit_powers) or (_LOG_SOFTMAX if is_quotient else _LOGSUMEXP)
+        rewrite = Rewrite("exponential", change, op.span)
+        proved = None if op in self._balanced else values.proved_logarithm(scaling, argument)
+        is_softplus = bool(logit_powers)
+        if proved and is_softplus:
+            return _Repair(proved, rewrite)
+        # Until it overflows, `log1p` keeps more digits.
+        as_log1p = self._as_log1p(op, x.value) or (self.again(op, [x.value]) if op.name == "log1p" else None)
+        if proved and as_log1p:
+            return _Repair(scaling.do("where", scaling.do("is_finite", as_log1p), as_log1p, proved), rewrite)
+        if proved:
+            return _Repair(proved, rewrite)
+        estimate = values.estimated_logarithm(scaling, argument)
+        direct = scaling.do("where", scaling.do("is_finite", original), as_log1p, original) if as_log1p else original
+        return _Repair(values.where_lost(scaling, self.b.convert(direct, op.output.dtype), estimate), rewrite)
 
     def _cancellation(self, op: Op[Any], items: Sequence[_Item]) -> _Repair | None:
-        """log(1 + x) and exp(x) - 1, in any of their spellings."""
-        b = self.b
-        inner = b.match(items[0].value, "add", "sub") if op.name == "log" else op
-        if inner is None or inner.name not in ("add", "sub") or op in self._balanced:
-            return None
-        left, right = inner.inputs if op.name == "log" else [x.value for x in items]
-        sign = 1 if inner.name == "add" else -1
-        # The sum is `scale * other + offset`.
-        for other, scale, constant, constant_scale in ((left, 1, right, sign), (right, sign, left, 1)):
-            if op.name == "log" and b.is_all(constant, constant_scale):
-                value, change = b.elementwise("log1p", b.elementwise("mul", scale, other)), "log(1 + x) -> log1p(x)"
-            elif op is inner and (exp := b.match(other, "exp")) and b.is_all(constant, -scale * constant_scale):
-                value = b.elementwise("mul", scale, b.elementwise("expm1", *exp.inputs))
-                change = "exp(x) - 1 -> expm1(x)"
-            else:
-                continue
-            return _Repair(value, Rewrite("cancellation", change, op.span))
+        if op.name == "log" and (value := self._as_log1p(op, items[0].value)):
+            return _Repair(value, Rewrite("cancellation", "log(1 + x) -> log1p(x)", op.span))
+        if op.name in ("add", "sub") and (value := self._as_expm1(op, items[0].value, items[1].value)):
+            return _Repair(value, Rewrite("cancellation", "exp(x) - 1 -> expm1(x)", op.span))
         return None
+
+    def _as_log1p(self, op: Op[Any], argument: Value) -> Value | None:
+        """`log(1 + x)`, in any of its spellings."""
+        b, total = self.b, self.b.match(argument, "add", "sub")
+        if op.name != "log" or total is None or op in self._balanced:
+            return None
+        for term, one in _term_orders(total.name, *total.inputs):
+            if b.is_all(one.value, one.sign):
+                return b.elementwise("log1p", b.elementwise("mul", term.sign, term.value))
+        return None
+
+    def _as_expm1(self, op: Op[Any], left: Value, right: Value) -> Value | None:
+        """`exp(x) - 1` or `1 - exp(x)`, in any of their spellings."""
+        if op in self._balanced:
+            return None
+        b = self.b
+        for term, one in _term_orders(op.name, left, right):
+            if (exp := b.match(term.value, "exp")) and b.is_all(one.value, -term.sign * one.sign):
+                return b.elementwise("mul", term.sign, b.elementwise("expm1", *exp.inputs))
+        return None
+
+
+def _term_orders(name: str, left: Value, right: Value) -> list[tuple[_Term, _Term]]:
+    """The terms of an `add` or a `sub`, in both orders."""
+    first, second = _Term(1, left), _Term(1 if name == "add" else -1, right)
+    return [(first, second), (second, first)]
 
 
 def _is_worth_following(product: Product) -> bool:
@@ -160,14 +179,17 @@ def _is_worth_following(product: Product) -> bool:
 
 
 def _overflow_meets_underflow(factors: Sequence[Product]) -> bool:
+    """Whether one of two factors may grow without bound while the other shrinks, which ends in `inf * 0`."""
     if len(factors) != 2:
         return False
     left, right = (factor.traits for factor in factors)
-    is_opposed = any(-sign in right.signs for sign in left.signs)
-    if not is_opposed or (left.has_ceiling and right.has_ceiling):
-        return False
-    is_one_bounded = left.has_ceiling or right.has_ceiling
-    return not is_one_bounded or not left.origins.isdisjoint(right.origins)
+    if not any(-sign in right.signs for sign in left.signs):
+        return False  # exp(x) * exp(y)
+    if left.has_ceiling and right.has_ceiling:
+        return False  # sigmoid(x) * sigmoid(-x)
+    if left.has_ceiling or right.has_ceiling:
+        return not left.origins.isdisjoint(right.origins)  # exp(x) * sigmoid(-x), but not exp(x) * sigmoid(-y)
+    return True  # exp(x) / exp(y)
 
 
 def _is_sigmoid(product: Product, divisor: Product) -> bool:
@@ -192,4 +214,5 @@ _SOFTPLUSES: dict[tuple[int, ...], str] = {
     (0, -1): "log(1 / (1 + exp(x))) -> -softplus(x)",
     (1, -1): "log(exp(x) / (1 + exp(x))) -> -softplus(-x)",
 }
-_LOGARITHMS = {False: "log(sum(exp(x))) -> logsumexp(x)", True: "log(softmax(x)) -> x - logsumexp(x)"}
+_LOGSUMEXP = "log(sum(exp(x))) -> logsumexp(x)"
+_LOG_SOFTMAX = "log(softmax(x)) -> x - logsumexp(x)"

@@ -131,10 +131,10 @@ class Intervals(AbstractInterpreter[Interval]):
                 _narrowed(known, comparison, self[bound]) if value is tested else known
                 for value, known, comparison in zip(op.inputs[1:], branches, holding)
             ]
+        # `logsumexp` and `softmax` put a `where` around the peak or the shifted terms, to replace what is not finite.
         kept = branches[0]
-        return replace(
-            _either(*narrowed), maximum_of=kept.maximum_of, reaches_high=kept.reaches_high and kept.is_unsafe
-        )
+        still_reaches_high = kept.reaches_high and kept.is_unsafe
+        return replace(_either(*narrowed), maximum_of=kept.maximum_of, reaches_high=still_reaches_high)
 
 
 def _compares_numbers(op: Op[Any]) -> bool:

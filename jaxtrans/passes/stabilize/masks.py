@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from jaxtrans.ir import Constant, Global, Module, Op, Span, Type, Value, Weight, broadcast_shapes
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.excerpts import expression_at
@@ -38,7 +40,7 @@ class Mask:
     zeros: Value
     """Bools that broadcast to the value's shape."""
     span: Span | None = None
-    padding: int = 0
+    suspects: int = 0
     """The arguments that may hold NaN or inf where it is set."""
     is_indicator: bool = False
     """Whether the value is 1 everywhere else."""
@@ -93,23 +95,27 @@ class MaskRebuilder(Rebuilder[Mask]):
         if new is None:
             return old
         known = [old, new] if old else [new]
-        shape, padding = broadcast_shapes(x.zeros.shape for x in known), known[0].padding | new.padding
-        if old and (old.zeros.shape, old.padding) == (shape, padding):
+        shape, suspects = broadcast_shapes(x.zeros.shape for x in known), known[0].suspects | new.suspects
+        if old and (old.zeros.shape, old.suspects) == (shape, suspects):
             return old
-        return Mask(Value(Type(shape, BOOL)), new.span or known[0].span, padding)
+        return Mask(Value(Type(shape, BOOL)), new.span or known[0].span, suspects)
 
     # Building masks
 
     def _mask(self, zeros: Value, sources: Iterable[Mask | None], chooser: Sequence[_Item] = ()) -> Mask | None:
-        """`chooser` has the conditions or indices, if the current op is the one that leaves elements out."""
+        """A mask that is made from others. `chooser` has the conditions or indices, if this op leaves elements out.
+
+        Users leave out rows that they have padded with NaN. So where the arguments decide what is left out, every
+        float argument is a suspect, but for those that the choice compares as numbers.
+        """
         if self.b.is_all(zeros, False):
             return None
         known = [mask for mask in sources if mask]
-        padding = functools.reduce(int.__or__, [mask.padding for mask in known], 0)
+        suspects = functools.reduce(int.__or__, [mask.suspects for mask in known], 0)
         if self.b.span and self.b.span.backward and any(x.interval.arguments for x in chooser):
-            padding |= self.intervals.floats & ~functools.reduce(int.__or__, [x.interval.compared for x in chooser])
+            suspects |= self.intervals.floats & ~functools.reduce(int.__or__, [x.interval.compared for x in chooser])
         span = next((mask.span for mask in known if mask.span), self.b.span)
-        return Mask(self.b.unbroadcast(zeros), span, padding)
+        return Mask(self.b.unbroadcast(zeros), span, suspects)
 
     def _combined(self, name: str, flags: Sequence[Value]) -> Value:
         """The two sides of one select are never both zero by construction."""
@@ -168,22 +174,23 @@ class MaskRebuilder(Rebuilder[Mask]):
 
     def _moved(self, op: Op[Any], *items: _Item) -> Mask | None:
         """An op that moves or adds up elements does the same to their masks, with `and` for the sum."""
-        places, combine = data_positions(op), combiner(op)
-        masks = {k: self.crossing(items[k]) if len(places) > 1 else items[k].abstract for k in places}
-        fills_zero = getattr(op.attrs, "bounds", None) == "drop" and getattr(op.attrs, "fill", None) == 0
-        if combine not in ("set", "add", "sub") or not (any(masks.values()) or fills_zero):
+        places, combine, fill = data_positions(op), combiner(op), _fill_value(op)
+        assembles_arrays = len(places) > 1
+        masks = {k: self.crossing(items[k]) if assembles_arrays else items[k].abstract for k in places}
+        if combine not in ("set", "add", "sub") or not (any(masks.values()) or fill == 0):
             return None
         inputs = [x.value for x in items]
         for k, mask in masks.items():
             inputs[k] = self.b.broadcast(mask.zeros if mask else _FALSE, inputs[k].shape)
         attrs = op.attrs if combine == "set" else replace(op.attrs, combine="min")
-        attrs = replace(attrs, fill=fills_zero) if getattr(attrs, "fill", None) is not None else attrs
+        if fill is not None:
+            attrs = replace(attrs, fill=fill == 0)
         zeros = self.b.op(op.name, inputs, Type(op.output.shape, BOOL), attrs)
-        indices = [x for k, x in enumerate(items) if k not in masks and len(places) > 1]
-        mask = self._mask(zeros, masks.values(), indices)
-        fills_other = getattr(op.attrs, "bounds", None) == "drop" and getattr(op.attrs, "fill", None) not in (0, 1)
-        is_indicator = len(places) == 1 and items[0].abstract is not None and items[0].abstract.is_indicator
-        return mask and replace(mask, is_indicator=is_indicator and not fills_other)
+        if assembles_arrays:
+            return self._mask(zeros, masks.values(), [x for k, x in enumerate(items) if k not in masks])
+        source, mask = items[0].abstract, self._mask(zeros, masks.values())
+        is_indicator = source is not None and source.is_indicator and fill in (None, 0, 1)
+        return mask and replace(mask, is_indicator=is_indicator)
 
     def _spread(self, op: Op[Any], x: _Item, *others: _Item) -> Mask | None:
         """The gradient of pooling, and running or sliding sums: zero where no live element arrives."""
@@ -214,10 +221,13 @@ class MaskRebuilder(Rebuilder[Mask]):
     # Guards
 
     def _is_exposed(self, mask: Mask, other: _Item, axes: Iterable[int | None]) -> bool:
-        """Whether `other` may be NaN or inf under the mask, which varies along these of its axes."""
-        suspects = mask.padding & other.interval.arguments
+        """Whether `other` may be NaN or inf under the mask, which varies along these of its axes.
+
+        None is an axis that `other` does not have. A NaN that is the same along it would reach the live elements too.
+        """
+        suspects = mask.suspects & other.interval.arguments
         for axis in axes:
-            suspects &= other.interval.along[axis] if axis is not None and len(other.interval.along) >= -axis else 0
+            suspects &= 0 if axis is None else other.interval.along[axis]
         return other.interval.is_unsafe or bool(suspects)
 
     def _may_guard(self, op: Op[Any], mask: Mask) -> bool:
@@ -243,24 +253,29 @@ class MaskRebuilder(Rebuilder[Mask]):
         return guarded
 
     def _product(self, op: Op[Any], left: _Item, right: _Item) -> _Visited:
-        # A masked divisor makes no zero.
-        orders = [(left, right), (right, left)] if op.name == "mul" else [(left, right)]
-        pairs = [(x, x.abstract, other) for x, other in orders if x.abstract]
-        inputs, needed, is_left_open = {x.value: x.value for x in (left, right)}, [], False
-        for x, mask, other in pairs:
-            axes = [axis for axis in range(-len(mask.zeros.shape), 0) if mask.zeros.shape[axis] != 1]
+        """A `mul` or a `div`, with one guard for all its masks that may meet a NaN. A masked divisor makes no zero."""
+        inputs = {x.value: x.value for x in (left, right)}
+        masks: list[Mask] = []
+        guards: list[Mask] = []
+        has_unguarded_nan = False
+        for own, other in [(left, right), (right, left)] if op.name == "mul" else [(left, right)]:
+            if (mask := own.abstract) is None:
+                continue
+            masks.append(mask)
+            axes = _varying_axes(mask.zeros, len(other.interval.along))
             if not (self._is_exposed(mask, other, axes) or (op.name == "div" and other.interval.may_be_zero)):
                 continue
             if self._may_guard(op, mask):
-                needed.append(mask)
-                raw, zeros = self._unguarded.get(x.value, (x.value, None))
-                inputs[x.value] = raw if zeros is mask.zeros else x.value
+                guards.append(mask)
+                unguarded, guarded_zeros = self._unguarded.get(own.value, (own.value, None))
+                inputs[own.value] = unguarded if guarded_zeros is mask.zeros else own.value
             else:
-                is_left_open = True
-        value, masks = self.again(op, [inputs[x.value] for x in (left, right)]), [mask for _, mask, _ in pairs]
-        guard = self.merged(needed) if needed else None
-        value, of_result = self._guarded(value, guard) if guard else value, self.merged(masks) if masks else None
-        return value, self._where_still_zero(value, of_result) if is_left_open else of_result
+                has_unguarded_nan = True
+        value = self.again(op, [inputs[x.value] for x in (left, right)])
+        if guards and (guard := self.merged(guards)):
+            value = self._guarded(value, guard)
+        of_result = self.merged(masks) if masks else None
+        return value, self._where_still_zero(value, of_result) if has_unguarded_nan else of_result
 
     def _dot(self, op: Op[a.Dot], left: _Item, right: _Item) -> _Visited:
         (lhs, rhs), rank = factors(op), len(op.output.shape)
@@ -272,7 +287,7 @@ class MaskRebuilder(Rebuilder[Mask]):
         rows: list[Mask] = []
         guards: list[Mask] = []
         careful: list[int] = []
-        is_left_open = False
+        has_unguarded_nan = False
         for position, (own, other) in enumerate([sides, sides[::-1]]):
             if (mask := own.item.abstract) is None:
                 continue
@@ -286,7 +301,7 @@ class MaskRebuilder(Rebuilder[Mask]):
             if not self._is_exposed(mask, other.item, [partners.get(axis) for axis in varying]):
                 continue
             if not self._may_guard(op, mask):
-                is_left_open = True
+                has_unguarded_nan = True
             elif set(varying).isdisjoint(axes.contracted):
                 # Whole rows are masked, so the guard goes on the result.
                 guards.append(rows[-1])
@@ -299,10 +314,11 @@ class MaskRebuilder(Rebuilder[Mask]):
         value = self._bilinear(op, (left, right), [side.guarded for side in sides], careful)
         if guards and (guard := self.merged(guards)):
             value = self._guarded(value, guard)
-        return value, self._where_still_zero(value, self.merged(rows)) if is_left_open else self.merged(rows)
+        return value, self._where_still_zero(value, self.merged(rows)) if has_unguarded_nan else self.merged(rows)
 
     def _conv(self, op: Op[a.Conv], *items: _Item) -> _Visited:
         pairs = enumerate((items, items[::-1]))
+        # Padding is looked for along the first axis, where the batch is.
         exposed = {side: x.abstract for side, (x, y) in pairs if x.abstract and self._is_exposed(x.abstract, y, [0])}
         careful = [side for side, mask in exposed.items() if self._may_guard(op, mask)]
         value, of_result = self._bilinear(op, items, [x.value for x in items], careful), self._conv_mask(op, *items)
@@ -315,7 +331,7 @@ class MaskRebuilder(Rebuilder[Mask]):
             return self._mask(self._laid_out(zeros, {batch: spec.out_spec[0]}, rank), [image.abstract])
         arrived = self.again(op, map(self._live, items))
         return self._mask(
-            self.b.elementwise("eq", arrived, 0), [replace(x.abstract, padding=0) for x in items if x.abstract]
+            self.b.elementwise("eq", arrived, 0), [replace(x.abstract, suspects=0) for x in items if x.abstract]
         )
 
     def _bilinear(self, op: Op[Any], items: Sequence[_Item], inputs: list[Value], sides: Sequence[int]) -> Value:
@@ -354,11 +370,23 @@ class MaskRebuilder(Rebuilder[Mask]):
         return value, self._where_still_zero(value, mask)
 
 
+def _fill_value(op: Op[Any]) -> complex | None:
+    """What a read gives for an index that is out of range, if it does not take the nearest element."""
+    return op.attrs.fill if isinstance(op.attrs, a.Take | a.Gather) and op.attrs.bounds == "drop" else None
+
+
+def _varying_axes(flags: Value, rank: int) -> list[int | None]:
+    """The axes along which they vary, as those of an array of this rank that they are broadcast against."""
+    extra = len(flags.shape) - rank
+    return [axis - extra if axis >= extra else None for axis, size in enumerate(flags.shape) if size != 1]
+
+
 def _holds_a_mask(value: Global) -> bool:
-    first, whole = value.array.flat[:_GLANCE], value.array
-    if value.dtype.kind != "float" or (first != (first != 0)).any():
+    """Whether it has zeros and ones, and nothing else. Most weights show otherwise at a glance."""
+    array = value.array
+    if value.dtype.kind != "float" or not np.isin(array.flat[:_GLANCE], (0, 1)).all():
         return False
-    return bool(whole.any() and not whole.all() and (whole == (whole != 0)).all())
+    return bool(array.any() and not array.all() and ((array == 0) | (array == 1)).all())
 
 
 _PRODUCTS: dict[str, Callable[..., _Visited]] = {

@@ -116,13 +116,18 @@ class Product:
         return Product.of(factors, 1 / self.number)
 
     def mapped(self, change: Change) -> Product:
-        """The number becomes a base if that is needed for the neutral value of the whole to be 1."""
+        """The neutral value of the whole is 1, as the branches of a `cond` are multiplied together.
+
+        That of each `1 + exp(logit)` is 2, so the number has to make up for those. If `change` does not leave the
+        number as it is, it becomes a base.
+        """
         factors = [(base.mapped(change), power) for base, power in self.powers.items()]
         neutral = 0.5 ** sum(power for base, power in self.powers.items() if base.logit)
         if self.number == neutral:
             return Product.of(factors, neutral)
         is_wide = any(array.dtype.needs_x64 for base in self.powers for array in base.arrays)
-        number = change(constant := Constant(self.number, None if is_wide else F32), neutral)
+        constant = Constant(self.number, None if is_wide else F32)
+        number = change(constant, neutral)
         return Product.of(factors, self.number) if number is constant else Product.of([*factors, (Base(number), 1)])
 
     @property

@@ -6,7 +6,7 @@ Each enters the bound here, or in the sums that are built on this. Where none ca
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -35,7 +35,7 @@ class Scaled:
     is_moderate: bool
     """Whether the mantissa is known to be positive, and far from the ends of the range."""
     error: Value | None
-    """A bound on that of the mantissa; NaN if it is lost."""
+    """A bound on the error of the mantissa; NaN if it is lost."""
     scale_error: Value | None
 
     @property
@@ -134,9 +134,8 @@ class Scaling:
             if abs(power).bit_count() > 1:
                 rounded.append(multiple)
         gaps = [self.do("sub", up, down) for up, down in zip(rising, falling)]
-        total, *rest = [*gaps, *rising[len(gaps) :], *(self.do("neg", x) for x in falling[len(gaps) :])] or [
-            self.wide(0)
-        ]
+        unpaired = [*rising[len(gaps) :], *(self.do("neg", x) for x in falling[len(gaps) :])]
+        total, *rest = [*gaps, *unpaired] or [self.wide(0)]
         rounded += gaps
         for part in rest:
             total = self.do("add", total, part)
@@ -169,25 +168,29 @@ class Scaling:
                 mantissa, size = self.do(step, mantissa, base.mantissa), self.do(step, size, magnitude)
                 sizes.append(size)
         errors = [base.error for base, _ in factors if base.error]
-        if product.spread == 0 and list(product.weights.values()) == [1] and len(errors) <= 1:
+        is_one_weight = product.spread == 0 and list(product.weights.values()) == [1]
+        if is_one_weight and len(errors) <= 1:
             return mantissa, errors[0] if errors else None
         error = self.do("sub", size, self.do("abs", mantissa)) if errors else None
-        if not sizes or (not product.weights and product.spread <= MODERATE_SPREAD):
-            return mantissa, error
+        stays_in_range = not sizes or (not product.weights and product.spread <= MODERATE_SPREAD)
+        return mantissa, error if stays_in_range else self._with_underflow(error, sizes, numerators)
+
+    def _with_underflow(self, error: Value | None, sizes: Sequence[Value], numerators: Sequence[Value]) -> Value:
+        """The error of a product that may underflow. `sizes` are bounds on it after each of its factors."""
         is_in_range = self.do("ge", self.chain("min", sizes), self.tiny)
         is_intact = self.chain("or", [is_in_range, *(self.do("eq", x, 0) for x in numerators)])
         # What underflows in the last step is off by little. Before that, a later factor may have made up for it.
-        is_last_step = self.do("ge", self.chain("min", [self.tiny, *sizes[:-1]]), self.tiny)
-        lost = self.do("where", is_last_step, self.wide(2 * self.tiny), math.nan)
-        return mantissa, self.do("where", is_intact, error or 0, lost)
+        was_in_range_before = self.do("ge", self.chain("min", [self.tiny, *sizes[:-1]]), self.tiny)
+        lost = self.do("where", was_in_range_before, self.wide(2 * self.tiny), math.nan)
+        return self.do("where", is_intact, error or 0, lost)
 
     def size(self, x: Scaled) -> Value:
-        """A bound on that of the mantissa."""
+        """A bound on the size of the mantissa."""
         size = x.mantissa if x.is_moderate else self.do("abs", x.mantissa)
         return self.do("add", size, x.error) if x.error else size
 
     def whole_error(self, x: Scaled) -> Value | None:
-        """That of the mantissa, with what the error of the scale amounts to."""
+        """The error of the mantissa, with what the error of the scale amounts to."""
         if x.scale_error is None:
             return x.error
         drift = self.do("mul", self.size(x), self.do("expm1", self.do("min", x.scale_error, _LARGEST_SCALE_ERROR)))

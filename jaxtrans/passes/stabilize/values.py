@@ -12,11 +12,11 @@ import math
 
 import ml_dtypes
 
-from jaxtrans.ir import Value
+from jaxtrans.ir import Builder, Value
 from jaxtrans.passes.stabilize.products import MODERATE_SPREAD, Base, Product
-from jaxtrans.passes.stabilize.scaling import ROUNDINGS, Estimate, Scaling
+from jaxtrans.passes.stabilize.scaling import ROUNDINGS, Estimate, Scaled, Scaling
 
-# A share is multiplied by no more than exp of this, unless it is computed with twice the range.
+# A softmax is multiplied by no more than exp of this, unless it is computed with twice the range.
 _SMALL_SPREAD = 12
 # A finite original that is this many error bounds from an estimate is replaced, however few digits that has.
 _FAR_OFF = 16
@@ -35,6 +35,7 @@ def proved_value(scaling: Scaling, product: Product) -> Value | None:
 
 
 def _proved_term(scaling: Scaling, product: Product) -> Value | None:
+    """A product without sums that cancel, as sigmoids if those are all its exponentials, or else with one `exp`."""
     sigmoids, rest = _sigmoids(scaling, product)
     if rest.scaled:
         sigmoids, rest = [], product
@@ -43,21 +44,55 @@ def _proved_term(scaling: Scaling, product: Product) -> Value | None:
     whole = scaling.scaled(rest)
     if not rest.scaled:
         # One by one, since a large weight may outweigh a power that underflows.
-        shares = [scaling.do("logistic", x) for x, power in sigmoids for _ in range(power)]
-        return scaling.chain("mul", [whole.mantissa, *shares])
+        factors = [scaling.do("logistic", x) for x, power in sigmoids for _ in range(power)]
+        return scaling.chain("mul", [whole.mantissa, *factors])
     is_one_exponential = [abs(power) for power in rest.scaled.values()] == [1] and rest.spread == 0
-    is_share = rest.traits.has_ceiling and not rest.weights and rest.spread <= _SMALL_SPREAD
-    if is_one_exponential or is_share:
-        grown, quotient = scaling.do("exp", whole.scale), scaling.b.match(whole.mantissa, "div")
-        if quotient and scaling.b.is_all(quotient.inputs[0], 1):
-            return scaling.do("div", grown, quotient.inputs[1])
-        return scaling.do("mul", whole.mantissa, grown)
-    # A weight may make up for an exponential that is out of range, so that is applied in halves.
-    half = scaling.do("exp", scaling.do("div", whole.scale, 2))
-    weight = Product.of((Base(base.mantissa), power) for base, power in rest.weights.items())
-    moderate = Product.of([entry for entry in rest.powers.items() if not entry[0].is_weight], rest.number)
+    is_softmax = not rest.weights and rest.spread <= _SMALL_SPREAD and _has_its_peak_taken_out(scaling.b, whole.scale)
+    return _with_whole_exponential(scaling, whole) if is_one_exponential or is_softmax else _in_halves(scaling, rest)
+
+
+def _with_whole_exponential(scaling: Scaling, x: Scaled) -> Value:
+    grown, quotient = scaling.do("exp", x.scale), scaling.b.match(x.mantissa, "div")
+    if quotient and scaling.b.is_all(quotient.inputs[0], 1):
+        return scaling.do("div", grown, quotient.inputs[1])
+    return scaling.do("mul", x.mantissa, grown)
+
+
+def _in_halves(scaling: Scaling, product: Product) -> Value:
+    """With `exp(scale / 2)` twice, since the mantissa may make up for an exponential that is out of range."""
+    half = scaling.do("exp", scaling.do("div", scaling.scaled(product).scale, 2))
+    weight = Product.of((Base(base.mantissa), power) for base, power in product.weights.items())
+    moderate = Product.of([entry for entry in product.powers.items() if not entry[0].is_weight], product.number)
     first_half = scaling.do("mul", scaling.scaled(moderate).mantissa, half)
     return scaling.chain("mul", [scaling.scaled(weight).mantissa, first_half, half])
+
+
+def _has_its_peak_taken_out(b: Builder, scale: Value) -> bool:
+    """Whether it is `x - peak` for a maximum that has `x` among its operands, so that its `exp` cannot overflow."""
+    difference = b.match(scale, "sub")
+    if difference is None:
+        return False
+    x, peak = difference.inputs
+    if reduction := b.match(_behind_guards(b, peak, "reshape"), "reduce_max"):
+        kept = tuple(1 if axis in reduction.attrs.axes else size for axis, size in enumerate(x.shape))
+        return reduction.inputs[0] is x and (1,) * (len(kept) - len(peak.shape)) + peak.shape == kept
+    candidates = [_behind_guards(b, peak)]
+    for candidate in candidates:
+        if maximum := b.match(candidate, "max"):
+            candidates += maximum.inputs
+    return x in candidates
+
+
+def _behind_guards(b: Builder, peak: Value, *views: str) -> Value:
+    """The maximum that `Sums` has put a `stop_gradient` and a test for infinity around."""
+    while op := b.match(peak, "stop_gradient", "where", *views):
+        if op.name != "where":
+            peak = op.inputs[0]
+        elif (test := b.match(op.inputs[0], "is_finite")) and test.inputs[0] is op.inputs[1]:
+            peak = op.inputs[1]
+        else:
+            break
+    return peak
 
 
 def _has_proved_mantissa(product: Product) -> bool:

@@ -144,34 +144,39 @@ class Outliner:
     def _named(self, inputs: list[_Input], invocation: Invocation) -> list[_Input]:
         """The parameters in the routine's own order, and under its own names where it is clear which is which."""
         routine = invocation.routine
-        free, strangers = self._take_own_names(inputs, routine)
+        unused_names, candidates = self._take_own_names(inputs, routine)
         if invocation.backward:
-            for param, arguments in inputs:
-                if param.name is None and (op := self._producers.get(arguments[0])):
-                    param.name = "d_out" if _is_backward(op) else role_name(op)
-            return sorted(inputs, key=self._place_in_a_backward_pass)
-        named_count = len(routine.parameters) - len(free)
-        if routine.owner == "user" and len(inputs) - len(strangers) > named_count:
-            free = free[1:]  # A function of the user's takes its tree of weights first.
-        unnamed = [param for param in strangers if param.name != "mask"]
-        if len(unnamed) == 1 and free and (routine.owner != "user" or len(free) == 1):
-            unnamed[0].name = free[0]
+            return self._named_by_role(inputs)
+        named_count = len(routine.parameters) - len(unused_names)
+        has_weight_params = len(inputs) > named_count + len(candidates)
+        if routine.owner == "user" and has_weight_params:
+            unused_names = unused_names[1:]  # A function of the user's takes its tree of weights first.
+        unnamed = [param for param in candidates if param.name != "mask"]
+        if len(unnamed) == 1 and unused_names and (routine.owner != "user" or len(unused_names) == 1):
+            unnamed[0].name = unused_names[0]
         order = {name: place for place, name in enumerate(routine.parameters)}
         return sorted(inputs, key=lambda entry: order.get(entry.param.name or "", len(order)))
 
+    def _named_by_role(self, inputs: list[_Input]) -> list[_Input]:
+        """The parameters of a backward pass, which the source does not have."""
+        for param, arguments in inputs:
+            if param.name is None and (op := self._producers.get(arguments[0])):
+                param.name = "d_out" if _is_backward(op) else role_name(op)
+        return sorted(inputs, key=self._place_in_a_backward_pass)
+
     def _take_own_names(self, inputs: Sequence[_Input], routine: Routine) -> tuple[list[str], list[Value]]:
         """Names each parameter. Gives the routine's names that are left, and the parameters that may be those."""
-        free, strangers = list(routine.parameters), []
+        unused_names, candidates = list(routine.parameters), []
         for param, arguments in inputs:
             maker = self._producers.get(arguments[0])
             role = role_name(maker) if maker else None
-            own = next((name for name in (*(x.name for x in arguments), role) if name in free), None)
+            own = next((name for name in (*(x.name for x in arguments), role) if name in unused_names), None)
             param.name = own or common_name(arguments) or (role if role == "mask" else None)
             if own:
-                free.remove(own)
+                unused_names.remove(own)
             elif arguments[0] not in self._patterns.leaves and not isinstance(arguments[0], Weight):
-                strangers.append(param)
-        return free, strangers
+                candidates.append(param)
+        return unused_names, candidates
 
     def _place_in_a_backward_pass(self, entry: _Input) -> int:
         """The weights, then the residuals, and the cotangents last."""

@@ -33,12 +33,12 @@ class Invocation:
 
     @property
     def span(self) -> Span | None:
-        """That of the call."""
+        """The span of the call."""
         span = next((site.span for site in reversed(self.callers) if site.span), None)
         return replace(span or Span("", 0), backward=self.backward, stack=self.callers)
 
     def walk(self) -> Iterator[Invocation]:
-        """Those inside it, each after its own."""
+        """The invocations inside it, children before their parents."""
         for child in self.children:
             yield from child.walk()
             yield child
@@ -65,14 +65,17 @@ def invocations(ops: Sequence[Op[Any]], may_reorder: bool) -> tuple[list[Op[Any]
 
 
 def _merge_wrappers(parent: Invocation) -> None:
-    """Of the invocations that have the very same ops, the one with the most telling name stays."""
+    """Of the invocations that have the very same ops, one stays, under the innermost one's name.
+
+    The outer name wins over one of JAX's. It also wins where a helper of the user's does nothing but call a library.
+    """
     for place, child in enumerate(parent.children):
         while len(child.children) == 1 and child.children[0].places == child.places:
             (inner,) = child.children
             user_calls_library = (child.routine.owner, inner.routine.owner) == ("user", "library")
-            is_wrapper = parent.routine.name is None or not user_calls_library
-            is_better = is_wrapper and inner.routine.owner != "jax"
-            child = replace(inner, callers=child.callers, routine=(inner if is_better else child).routine)
+            is_helper = parent.routine.name is not None
+            keeps_outer_name = inner.routine.owner == "jax" or (is_helper and user_calls_library)
+            child = replace(inner, callers=child.callers, routine=(child if keeps_outer_name else inner).routine)
         parent.children[place] = child
         _merge_wrappers(child)
 
@@ -111,7 +114,11 @@ def _role(op: Op[Any]) -> Hashable:
 
 
 def _own_depths(ops: Sequence[Op[Any]], paths: Sequence[_Path]) -> list[int]:
-    """For each op, how many of the invocations on its path it really belongs to. It is shared by the deeper ones."""
+    """For each op, how many of the invocations on its path it really belongs to.
+
+    Where every call of `layer` makes the same mask, the simplifier has left one, inside the first call. That shows in
+    the counts: the mask's role occurs once, and its user's once for each call. It belongs outside `layer`.
+    """
     counts, users = Counter(map(_role, ops)), defaultdict[Value, list[int]](list)
     for place, op in enumerate(ops):
         for value in op.uses:

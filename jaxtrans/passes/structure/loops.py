@@ -1,7 +1,4 @@
-"""Finds steps that repeat, and rolls them into `repeat` ops.
-
-An operand is the same in all steps, or comes from an earlier step and is carried, or else is an item of a list.
-"""
+"""Finds steps that repeat, and rolls them into `repeat` ops."""
 
 from __future__ import annotations
 
@@ -11,20 +8,22 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from jaxtrans.ir import OPS, Constant, Global, Op, Region, Type, Value
+from jaxtrans.ir import OPS, Constant, Op, Region, Span, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.moves import writes_each_place_once
-from jaxtrans.passes.structure.patterns import Pattern, Patterns, common_name, is_whole_reduction, last_uses
-from jaxtrans.simplify.simplifier import identity
+from jaxtrans.passes.structure.dataflow import Carry, Dataflow
+from jaxtrans.passes.structure.patterns import Pattern, Patterns, is_whole_reduction, last_uses
 
 _FEWEST_STEPS = 3
 _LEAST_SPARED_OPS = 8
-_LONGEST_LAG = 4
-"""Steps. A value from further back is not carried."""
 _PERIODS_TRIED = 12
 _DEEPEST_NESTING = 3
 
-_Steps = list[list[Op[Any]]]
+
+class _Step(NamedTuple):
+    ops: list[Op[Any]]
+    stop: int
+    """The place in the region after its last op."""
 
 
 class Roller:
@@ -129,38 +128,38 @@ class _Search:
         return None
 
     def _with_final_carries(self, op: Op[Any]) -> Op[Any]:
-        is_forward = not (op.span and op.span.backward)
-        if (
-            is_forward
-            and op.name not in ("repeat", "stack", "concatenate")
-            and not self._final.keys().isdisjoint(op.inputs)
-        ):
-            return replace(op, inputs=tuple(self._final.get(x, x) for x in op.inputs))
-        return op
+        """Reads a loop's final `x` and not `xs[-1]`, but where the whole list is wanted, as by a backward pass."""
+        wants_the_list = op.name in ("repeat", "stack", "concatenate") or (op.span and op.span.backward)
+        if wants_the_list or self._final.keys().isdisjoint(op.inputs):
+            return op
+        return replace(op, inputs=tuple(self._final.get(x, x) for x in op.inputs))
 
-    def _loop(self, free: int, start: int, end: int, period: int) -> _RolledLoop | None:
-        """A loop within `start` and `end`, where the tokens have this period. The ops from `free` on may move."""
-        patterns = self._patterns
-        firsts = [self._top_of_the_body(start, period), start] if (end - start) % period else [start]
-        for first in dict.fromkeys(firsts):
-            steps = [self._ops[k : k + period] for k in range(first, end - period + 1, period)]
-            stops = [first + period * (number + 1) for number in range(len(steps))]
-            before, earlier = self._step_before(free, first, period)
-            if earlier:
-                steps, stops = [earlier, *steps], [first, *stops]
-            reads = [patterns.read(step, self._any_shape) for step in steps]
-            if patterns.capabilities.least_ops and _is_map(reads):
+    def _loop(self, first_free: int, start: int, end: int, period: int) -> _RolledLoop | None:
+        """A loop within `start` and `end`, where the tokens have this period. The ops from `first_free` on may move."""
+        least_ops = self._patterns.capabilities.least_ops
+        tops = [self._top_of_the_body(start, period), start] if (end - start) % period else [start]
+        for top in dict.fromkeys(tops):
+            before, steps = self._cut_into_steps(first_free, top, end, period)
+            patterns = [self._patterns.read(step.ops, self._any_shape) for step in steps]
+            if least_ops and _is_map(patterns):
                 return None
-            alike, size = _longest_run([read.key for read in reads]), max(patterns.size(steps[0], deep=True), 1)
-            stop, least_spared = stops[alike[-1]], max(_LEAST_SPARED_OPS, patterns.capabilities.least_ops)
+            alike = _longest_run([pattern.key for pattern in patterns])
+            step_size = max(self._patterns.size(steps[0].ops, deep=True), 1)
             # The first step often takes its carries from elsewhere, and then has to stay outside.
-            for low in alike[:2]:
-                count = alike.stop - low
-                if count < _FEWEST_STEPS or (count - 1) * size < least_spared:
+            for first in alike[:2]:
+                rolled = steps[first : alike.stop]
+                if len(rolled) < _FEWEST_STEPS or (len(rolled) - 1) * step_size < max(_LEAST_SPARED_OPS, least_ops):
                     break
-                if loop := self._repeat(steps[low : alike.stop], reads[low : alike.stop], stop):
-                    return _RolledLoop([*before, *itertools.chain(*steps[:low])], loop, stop)
+                if loop := self._repeat(rolled, patterns[first : alike.stop]):
+                    peeled = [op for step in steps[:first] for op in step.ops]
+                    return _RolledLoop([*before, *peeled], loop, rolled[-1].stop)
         return None
+
+    def _cut_into_steps(self, first_free: int, top: int, end: int, period: int) -> tuple[list[Op[Any]], list[_Step]]:
+        """The ops from `first_free` that come before the steps, and the steps."""
+        steps = [_Step(self._ops[k : k + period], k + period) for k in range(top, end - period + 1, period)]
+        before, earlier = self._step_before(first_free, top, period)
+        return before, [_Step(earlier, top), *steps] if earlier else steps
 
     def _top_of_the_body(self, start: int, period: int) -> int:
         """The tokens repeat from wherever an odd first step ends. A true step starts where the source jumps back."""
@@ -186,25 +185,27 @@ class _Search:
             return self._ops[free:start], []
         return others, step
 
-    def _repeat(self, steps: _Steps, reads: Sequence[Pattern], stop: int) -> list[Op[Any]] | None:
-        model = max(range(1, len(steps)), key=lambda k: _size(reads[k])) if self._any_shape else 1
-        loop = _Loop(reads, model, bool(steps[0][0].span and steps[0][0].span.backward))
-        operands = [loop.operand(column) for column in zip(*(read.operands for read in reads))]
+    def _repeat(self, steps: Sequence[_Step], patterns: Sequence[Pattern]) -> list[Op[Any]] | None:
+        """The `repeat` op, after the ops that prepare its carries. One step, the model, gives the body."""
+        first_ops, stop = steps[0].ops, steps[-1].stop
+        model = max(range(1, len(steps)), key=lambda k: _size(patterns[k])) if self._any_shape else 1
+        loop = Dataflow(patterns, model, bool(first_ops[0].span and first_ops[0].span.backward))
+        operands = [loop.operand(column) for column in zip(*(pattern.operands for pattern in patterns))]
         if None in operands or (self._any_shape and not loop.suits_any_shape()):
             return None
-        for place, column in enumerate(zip(*(read.defined for read in reads))):
+        for place, column in enumerate(zip(*(pattern.defined for pattern in patterns))):
             loop.deliver(place, column, [self._last.get(value, -1) >= stop for value in column])
-        self._patterns.share_names(reads)
+        self._patterns.share_names(patterns)
         carries, lists = list(loop.carries.values()), list(loop.lists.values())
         params = [*(carry.param for carry in carries), *(param for param, _ in lists)]
         results = [*(carry.next for carry in carries), *(column[model] for column in loop.made)]
-        body = self._patterns.body(steps[model], filter(None, operands), params, results)
+        body = self._patterns.body(steps[model].ops, filter(None, operands), params, results)
         body = _with_sums_in_place(body, carries, loop.setup)
         inputs = (*(carry.first for carry in carries), *(x for _, column in lists for x in loop.in_order(column)))
         outputs = (*(carry.last for carry in carries), *(x for column in loop.made for x in loop.in_order(column)))
         attrs = a.Repeat(len(steps), len(carries), loop.reverse, self._any_shape)
         self._final |= loop.final
-        return [*loop.setup, Op("repeat", inputs, outputs, attrs, (body,), _shared_span(steps[0]))]
+        return [*loop.setup, Op("repeat", inputs, outputs, attrs, (body,), _loop_span(first_ops))]
 
 
 def _next_places(tokens: Sequence[int]) -> list[int]:
@@ -223,9 +224,9 @@ def _longest_run(keys: Sequence[Hashable]) -> range:
     return range(longest[0], longest[-1] + 1)
 
 
-def _is_map(reads: Sequence[Pattern]) -> bool:
+def _is_map(patterns: Sequence[Pattern]) -> bool:
     """Whether the steps treat separate arrays element by element. In flat code, such loops fuse with the next."""
-    earlier, (*_, before, last) = {x for read in reads[:-1] for x in read.defined}, reads
+    earlier, (*_, before, last) = {x for pattern in patterns[:-1] for x in pattern.defined}, patterns
     arrays = [x for x, old in zip(last.operands, before.operands) if x.shape and x is not old]
     return (
         bool(arrays)
@@ -234,7 +235,7 @@ def _is_map(reads: Sequence[Pattern]) -> bool:
     )
 
 
-def _with_sums_in_place(body: Region, carries: Sequence[_Carry], setup: list[Op[Any]]) -> Region:
+def _with_sums_in_place(body: Region, carries: Sequence[Carry], setup: list[Op[Any]]) -> Region:
     """`total + pad(part)` becomes `total[place] += part`. Adding the zeros would only turn -0.0 into 0.0, so that is
     done once, in `setup`."""
     makers = {output: op for op in body.ops for output in op.outputs}
@@ -268,89 +269,21 @@ def _with_sums_in_place(body: Region, carries: Sequence[_Carry], setup: list[Op[
     return replace(body, ops=tuple(filter(None, (changes.get(op, op) for op in body.ops))))
 
 
-def _size(read: Pattern) -> int:
-    return max(size if isinstance(size := x.type.size, int) else 1 << 60 for x in read.operands + read.defined)
+def _size(pattern: Pattern) -> int:
+    return max(size if isinstance(size := x.type.size, int) else 1 << 60 for x in pattern.operands + pattern.defined)
 
 
-def _shared_span(ops: Sequence[Op[Any]]) -> Any:
-    """Within the routine that has the loop."""
-    spans = [op.span for op in ops if op.span]
-    depth = sum(
-        1 for _ in itertools.takewhile(lambda sites: len(set(sites)) == 1, zip(*(span.stack for span in spans)))
-    )
-    sites = spans[0].stack[: depth + 1] if spans else ()
-    looping = max((k + 1 for k, site in enumerate(sites) if site.loop is not None), default=depth)
-    return replace(spans[0], stack=sites[:looping]) if spans else None
+def _loop_span(step: Sequence[Op[Any]]) -> Span | None:
+    """That of a step's first op, with its stack cut off at the routine that has the user's loop."""
+    spans = [op.span for op in step if op.span]
+    if not spans:
+        return None
+    shared = _common_prefix_length([span.stack for span in spans])
+    sites = spans[0].stack[: shared + 1]
+    depth = max((k + 1 for k, site in enumerate(sites) if site.loop is not None), default=shared)
+    return replace(spans[0], stack=sites[:depth])
 
 
-class _Carry:
-    def __init__(self, first: Value, next_value: Value, name: str | None) -> None:
-        self.first, self.next = first, next_value
-        self.param, self.last = Value(first.type, name), Value(first.type, name)
-
-
-class _Loop:
-    """The carries and the lists of one loop. A column has a value for each step, in the order in which they run."""
-
-    def __init__(self, reads: Sequence[Pattern], model: int, reverse: bool) -> None:
-        self._reads, self._model, self.reverse = reads, model, reverse
-        self._origins = {x: (step, place) for step, read in enumerate(reads) for place, x in enumerate(read.defined)}
-        self._invariants: list[Value] = []
-        self.carries: dict[Hashable, _Carry] = {}
-        self.lists: dict[Hashable, tuple[Value, Sequence[Value]]] = {}
-        self.made: list[Sequence[Value]] = []
-        self.final: dict[Value, Value] = {}
-        self.setup: list[Op[Any]] = []
-
-    def in_order(self, column: Sequence[Value]) -> Sequence[Value]:
-        return column[::-1] if self.reverse else column
-
-    def operand(self, column: Sequence[Value]) -> Value | None:
-        """What stands for it in the body; None if the loop cannot provide it."""
-        key, inside = tuple(map(identity, column)), [self._origins.get(value) for value in column]
-        if not any(inside):
-            if len(set(key)) == 1:
-                self._invariants.append(column[0])
-                return column[0]
-            name = common_name(column)
-            return self.lists.setdefault(key, (Value(column[self._model].type, name), column))[0]
-        lag, place = inside.count(None), inside[-1][1] if inside[-1] else -1
-        if not 0 < lag <= _LONGEST_LAG or inside[lag:] != [(step, place) for step in range(len(column) - lag)]:
-            return None
-        source = self._reads[self._model].defined[place]
-        for count in range(1, lag + 1):
-            first, name = column[lag - count], source.name if count == 1 else None
-            carry = _Carry(first, source, name or (None if isinstance(first, Global) else first.name))
-            source = self.carries.setdefault((place, key[lag - count : lag]), carry).param
-        return source
-
-    def deliver(self, place: int, column: Sequence[Value], are_used: Sequence[bool]) -> None:
-        """Makes the values of a column that are used after the loop its outputs."""
-        source = column[self._model]
-        carry = next((carry for carry in self.carries.values() if carry.next is source), None)
-        has_zeros = source.dtype.kind not in ("key", "float0") and all(x.type == source.type for x in column)
-        if any(are_used[:-1]) or (are_used[-1] and not (carry or has_zeros)):
-            self.made.append(column)
-            self.final |= {column[-1]: carry.last} if carry else {}
-        elif are_used[-1]:
-            if carry is None:
-                zero, first = Constant(0, source.dtype), Value(source.type)
-                if source.shape:
-                    self.setup.append(Op("broadcast", (zero,), (first,), None))
-                carry = self.carries[place] = _Carry(first if source.shape else zero, source, source.name)
-            carry.last = column[-1]
-
-    def suits_any_shape(self) -> bool:
-        """Whether each step has scalars where the model has, and one shape elsewhere; and not all the same shape."""
-        model = self._reads[self._model]
-        are_arrays = [bool(x.shape) for x in model.operands + model.defined]
-        shapes = [
-            {(is_array, x.shape) for is_array, x in zip(are_arrays, read.operands + read.defined)} - {(False, ())}
-            for read in self._reads
-        ]
-        fixed: list[Type] = [
-            *(x.type for x in self._invariants),
-            *(carry.first.type for carry in self.carries.values()),
-        ]
-        is_regular = all(len(own) == 1 and next(iter(own))[0] for own in shapes) and not any(x.shape for x in fixed)
-        return is_regular and any(own != shapes[0] for own in shapes)
+def _common_prefix_length(sequences: Sequence[Sequence[Hashable]]) -> int:
+    differences = (place for place, items in enumerate(zip(*sequences)) if len(set(items)) > 1)
+    return next(differences, min(map(len, sequences)))
