@@ -25,6 +25,8 @@ class _Context:
     tangents: int = 0
     anonymous: bool = False
     """It is part of a function of JAX's own, whose cached equations may carry the stack of some earlier call."""
+    recomputes: bool = False
+    """It is the backward pass of a checkpoint, which starts by computing the forward one again."""
 
 
 class Sources:
@@ -49,6 +51,8 @@ class Sources:
         """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
         _, context = self._contexts.get(id(jaxpr.eqns), (None, _Context()))
         sites = [self._site(eqn, context) for eqn in jaxpr.eqns]
+        if context.recomputes:
+            sites = _with_cotangents_followed(sites)
         # The frames that all equations share are the callers', and may be those of an earlier call.
         stacks = {site.frame.stack for site in sites if site.frame}
         shared = sum(1 for _ in itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks)))
@@ -60,7 +64,8 @@ class Sources:
             for inner in jaxprs_in_params(site.eqn.params):
                 is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
                 anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
-                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous)
+                recomputes = site.eqn.primitive.name == "remat2" and site.eqn.params["differentiated"]
+                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous, recomputes)
                 self._contexts[id(inner.eqns)] = inner.eqns, inherited
         if context.anonymous:
             return {}
@@ -93,6 +98,18 @@ class Sources:
             return []
         filename, line = definition
         return self._stacks.file(filename).parameter_names(line, spellings)
+
+
+def _with_cotangents_followed(sites: Sequence[Site]) -> list[Site]:
+    """What uses a cotangent is backward. In a second derivative, newer JAX labels some of that as recomputed."""
+    cotangents: set[Var] = set()
+    followed = []
+    for site in sites:
+        backward = site.backward or any(isinstance(x, Var) and x in cotangents for x in site.eqn.invars)
+        if backward:
+            cotangents.update(site.eqn.outvars)
+        followed.append(site._replace(backward=backward))
+    return followed
 
 
 def _definition(jaxpr: Any) -> tuple[str, int] | None:

@@ -14,7 +14,7 @@ from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import Results, Rule, Step
 from jaxtrans.ir import Checkpoint, Function, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.simplify.simplifier import Verbatim
+from jaxtrans.simplify.simplifier import MaskKeeper, Verbatim
 
 # A library's function with more equations stays a function.
 _LARGEST_INLINED = 60
@@ -87,6 +87,10 @@ def _custom_derivative(reverse_only: bool) -> Rule:
         name = version.opened(call_jaxpr).debug_info.func_name
         if (known := idioms.recognize(step, name)) is not None:
             return known
+        is_softmax = name == "_softmax" and _owner(version.opened(call_jaxpr)) is Owner.MACHINERY
+        if is_softmax and isinstance(step.builder, MaskKeeper):
+            # Mending has to see its exponentials, and its rule only saves work.
+            return _inline(step, call_jaxpr)
         kept = derivatives.call_with_rule(step, name, call_jaxpr, reverse_only)
         return _inline(step, call_jaxpr) if kept is None else kept
 

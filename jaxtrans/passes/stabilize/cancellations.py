@@ -68,9 +68,20 @@ class _Analysis(AbstractInterpreter[_Errors]):
             operand = negation.inputs[0]
         elif op.name in ("add", "sub") and (other := self._beside(op, 1 if op.name == "sub" else -1)):
             operand = other
+        elif op.name == "sub" and (factor := self._complemented_factor(op)):
+            operand = factor
         else:
             return None
         return self._source(operand) if self._made_by(operand, "exp", "logistic") or self._is_sigmoid(operand) else None
+
+    def _complemented_factor(self, difference: Op[Any]) -> Value | None:
+        """The `p` of `t - p * t`, which is `t * (1 - p)`. Newer JAX writes the tangent of a quotient so."""
+        whole, part = difference.inputs
+        product = self._made_by(part, "mul")
+        for factor, other in (product.inputs, product.inputs[::-1]) if product else ():
+            if self._source(other) is self._source(whole):
+                return factor
+        return None
 
     def _is_sigmoid(self, value: Value) -> bool:
         quotient = self._made_by(value, "div", "integer_pow", "pow")
