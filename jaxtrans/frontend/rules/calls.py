@@ -85,12 +85,12 @@ def _checkpoint(step: Step, jaxpr: Any, prevent_cse: Any, differentiated: bool, 
 def _custom_derivative(reverse_only: bool) -> Rule:
     def rule(step: Step, call_jaxpr: version.Jaxpr, **rules: object) -> Results:
         name = version.opened(call_jaxpr).debug_info.func_name
-        if (known := idioms.recognize(step, name)) is not None:
-            return known
         is_softmax = name == "_softmax" and _owner(version.opened(call_jaxpr)) is Owner.MACHINERY
         if is_softmax and isinstance(step.builder, MaskKeeper):
             # Mending has to see its exponentials, and its rule only saves work.
             return _inline(step, call_jaxpr)
+        if (known := idioms.recognize(step, name)) is not None:
+            return known
         kept = derivatives.call_with_rule(step, name, call_jaxpr, reverse_only)
         return _inline(step, call_jaxpr) if kept is None else kept
 
