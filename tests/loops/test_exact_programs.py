@@ -26,7 +26,8 @@ SEEDS = range(*map(int, LONG_RUN.split(":"))) if LONG_RUN else [*range(30), 827,
 OP_BY_OP = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_ynn_fusion_type": ""}
 # For these seeds the reference is computed op by op, which is right but slow.
 XLA_FAULTS = {
-    827: "the library that JAX 0.10.2 calls for a long maximum loses NaNs",
+    393: "the library that JAX 0.10.2 calls for a long maximum loses NaNs",
+    827: "the same",
     4332: "the simplifier ends the process at the gradient of a convolution",
 }
 
