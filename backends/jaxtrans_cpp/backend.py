@@ -33,7 +33,7 @@ class CppBackend(Backend):
     language = "cpp"
     flat_ops = 300
     loop_target: ClassVar[loops.Target] = loops.Target(
-        runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True
+        runtime.ROUTINES, float64=True, choices=True, thread_scratch=True, in_place=True, bit_masks=True
     )
     """Before the options are applied."""
     default_options: ClassVar[Mapping[str, object]] = {

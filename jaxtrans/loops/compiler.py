@@ -84,7 +84,7 @@ def _lower(module: Module, target: Target) -> n.Program:
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= target.machine.shard_work)
     )
-    module = reduce_strength(without_known_zeros(module, target.drop_zeros))
+    module = reduce_strength(without_known_zeros(module, target))
     if target.in_place:
         module = with_write_backs(module)
     scheduler = Scheduler(target, plan_in_place(module).sparse_updates if target.in_place else ())

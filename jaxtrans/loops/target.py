@@ -39,6 +39,8 @@ class Target:
     """Whether a threaded loop may have `scratch`. If not, one whose buffers outgrow the stack gets no threads."""
     in_place: bool = False
     """Whether a procedure may have `updates`. If not, donated arguments are left as they are."""
+    bit_masks: bool = False
+    """Whether a choice between a float and 0.0 by a known mask may become an `and` of its bits, between `bitcast`s."""
     machine: Machine = field(default_factory=Machine)
     schedule: Sequence[Tiling] | None = None
     """The groups of ops that are computed tile by tile. With None, the cost model chooses them."""

@@ -172,3 +172,20 @@ def test_stages_run_in_lanes_with_large_angles_too(tmp_path):
         assert "jt::sin_each(24" in source
         assert any(isinstance(s, loops.For) and s.simd and s.stop == 24 for s in loops.walk(procedure.body))
         run_sanitized(cpp(jacobian, x), [x], jacobian(x), tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_seeds_in_lanes_are_masked_without_branches(dtype):
+    def step(z):
+        for _ in range(4):
+            z = z + 0.1 * jnp.stack([z[i - 1] * z[i - 3] - z[i - 7] * z[i] for i in range(16)])
+        return z
+
+    with jax.enable_x64():
+        x = normal(16, dtype=dtype)
+        jacobian = jaxtrans.sparse.jacobian(step, x)
+        program = assert_agrees(jacobian, x, tolerance=1e-4)
+        assert "jt::masked(" in program.source
+        assert " ? " not in program.source.partition("JT_SIMD")[2]
+        x[3] = np.inf
+        assert_close(program(x), jacobian(x), 1e-4)

@@ -95,6 +95,14 @@ def _is_plain(dtype: DType) -> bool:
     return dtype.is_inexact or dtype is INDEX or dtype.name in ("uint32", "uint64")
 
 
+def _masked_float(value: Apply) -> tuple[Expression, Expression] | None:
+    """The `x` and the `mask` of `bitcast(bitcast(x) & mask)`."""
+    match value:
+        case Apply(op="bitcast", operands=[Apply(op="and", operands=[Apply(op="bitcast", operands=[x]), mask])]):
+            return (x, mask) if x.dtype is value.dtype and x.dtype.name in ("float32", "float64") else None
+    return None
+
+
 def _is_single(index: Dim) -> bool:
     return isinstance(index, int) or len(index.terms) == 1
 
@@ -158,6 +166,8 @@ class Expressions:
         if isinstance(value, loops.Position):
             index = self.index(value.index)
             return index if value.dtype is INDEX else call(type_name(value.dtype), index)
+        if masked := _masked_float(value):
+            return call("jt::masked", *map(self.code, masked))
         operands = [self.code(operand) for operand in value.operands]
         if self.avoids_branches and value.dtype.kind == "bool" and value.op in _WITHOUT_BRANCHES:
             return _WITHOUT_BRANCHES[value.op](*operands)

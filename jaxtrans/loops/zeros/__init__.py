@@ -14,6 +14,7 @@ from typing import Any
 from jaxtrans.ir import OPS, Constant, Module, Op, Region
 from jaxtrans.ir.dims import fixed
 from jaxtrans.loops.machine import current_machine
+from jaxtrans.loops.target import Target
 from jaxtrans.loops.zeros.emission import Emitter
 from jaxtrans.loops.zeros.terms import TooManyTermsError
 from jaxtrans.loops.zeros.tracking import Tracker
@@ -26,9 +27,9 @@ _THIN_PAD = 4
 _LANE_COUNTS_TRIED = 2
 
 
-def without_known_zeros(module: Module, drop_zeros: bool) -> Module:
-    """The cheapest of `module` and its forms in scalars. With `drop_zeros`, a product with a known zero is zero."""
-    ops = list(module.walk())
+def without_known_zeros(module: Module, target: Target) -> Module:
+    """The cheapest of `module` and its forms in scalars."""
+    ops, drop_zeros = list(module.walk()), target.drop_zeros
     if not all(x.type.is_static for op in ops for x in op.inputs + op.outputs) or not _may_gain(ops, drop_zeros):
         return module
     flat = inline_calls(module, lambda function: len(ops) < current_machine().most_terms)
@@ -36,7 +37,7 @@ def without_known_zeros(module: Module, drop_zeros: bool) -> Module:
     for lanes in (*_likely_lane_counts(flat.main.body), None):
         try:
             tracker = Tracker(flat.main.body, lanes, drop_zeros)
-            emitter = Emitter(tracker)
+            emitter = Emitter(tracker, target.bit_masks)
         except TooManyTermsError:
             continue
         if (share := emitter.cost / max(tracker.dense_cost, 1)) < least_share:

@@ -38,7 +38,8 @@ class _Place(NamedTuple):
 class Emitter:
     """Makes the region that computes the results of the tracker's, and estimates its cost."""
 
-    def __init__(self, tracker: Tracker) -> None:
+    def __init__(self, tracker: Tracker, bit_masks: bool) -> None:
+        self._bit_masks = bit_masks
         self._tracker, self._terms, self._b = tracker, tracker.terms.all, Builder()
         self._scalars: dict[int, Value] = {}
         self._stored: dict[int, _Place] = {}
@@ -86,6 +87,19 @@ class Emitter:
         value = self._b.op(term.name, operands, Type((), term.dtype), term.detail)
         value.name = term.source.output.name if term.source and term.source.name == term.name else None
         return value
+
+    def _chooses_zero(self, term: Term) -> bool:
+        """Whether it is `where(mask, x, 0.0)`."""
+        if term.name != "where":
+            return False
+        otherwise = self._terms[term.operands[2]]
+        return otherwise.kind == "literal" and not any(otherwise.detail.array.tobytes())
+
+    def _masked(self, term: Term, x: Value, bits: Value) -> Value:
+        """`where(mask, x, 0.0)` as an `and`. g++ turns many choices by one mask into branches, and leaves the lanes."""
+        self._b.span = term.span
+        kept = self._b.elementwise("and", self._b.op("bitcast", [x], bits.type), bits)
+        return self._b.op("bitcast", [kept], x.type)
 
     def _scalar(self, root: int) -> Value:
         for number in self._in_order([root], lambda number: number not in self._scalars):
@@ -173,8 +187,10 @@ class Emitter:
             if not terms[number].has_lanes:
                 self._scalar(number)
         given = self._given(roots, inside)
-        reads = self._reads(given, count, by_columns)
-        reads = _with_wide_masks(reads, max((terms[x].dtype for x in (*roots, *inside)), key=lambda dtype: dtype.bits))
+        widest = max((terms[x].dtype for x in (*roots, *inside)), key=lambda dtype: dtype.bits)
+        masks_bits = self._bit_masks and widest.name in ("float32", "float64")
+        mask_type = dtype_of(f"int{widest.bits}") if masks_bits else widest
+        reads = _with_wide_masks(self._reads(given, count, by_columns), mask_type)
         params = {number: Value(Type((), array.dtype)) for number, (array, _, _) in zip(given, reads)}
 
         def body(*_: Value) -> list[Value]:
@@ -183,9 +199,13 @@ class Emitter:
                 for number, param in params.items()
             }
             for number in inside:
-                values[number] = self._emit(
-                    terms[number], [values.get(x) or self._scalars[x] for x in terms[number].operands]
-                )
+                term = terms[number]
+                operands = [values.get(x) or self._scalars[x] for x in term.operands]
+                bits = params.get(term.operands[0]) if masks_bits and self._chooses_zero(term) else None
+                if bits and bits.dtype is mask_type and term.dtype is widest:
+                    values[number] = self._masked(term, operands[1], bits)
+                else:
+                    values[number] = self._emit(term, operands)
             return [values.get(root) or self._scalars[root] for root in roots]
 
         groups = _by_dtype(roots, terms)
@@ -286,10 +306,15 @@ def _column_pitch(count: int) -> int:
     return count if count // width % 2 == 1 else count + width
 
 
-def _with_wide_masks(reads: Sequence[_Place], widest: DType) -> list[_Place]:
-    """A vector holds as many lanes as the narrowest type has room for, and a short loop cannot fill one of bools."""
+def _with_wide_masks(reads: Sequence[_Place], dtype: DType) -> list[_Place]:
+    """With each table of bools as one of -1 and 0, so that an integer has all its bits set or clear.
+
+    A vector holds as many lanes as the narrowest type has room for, and a short loop cannot fill one of bools.
+    """
     masks = dict.fromkeys(x for x, _, _ in reads if isinstance(x, Constant) and x.dtype.kind == "bool")
-    wide: dict[Value, Value] = {mask: Constant(mask.array.astype(widest.numpy), widest) for mask in masks}
+    wide: dict[Value, Value] = {
+        mask: Constant(np.where(mask.array, -1, 0).astype(dtype.numpy), dtype) for mask in masks
+    }
     return [place._replace(array=wide.get(place.array, place.array)) for place in reads]
 
 

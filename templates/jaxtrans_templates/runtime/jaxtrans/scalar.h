@@ -60,6 +60,10 @@ JT_INLINE To bit_cast(From from) {
   return to;
 }
 
+// x where the mask is -1, and 0.0 where it is 0, without a branch.
+template <class Float, class Int>
+JT_INLINE Float masked(Float x, Int mask) { return bit_cast<Float>(Int(bit_cast<Int>(x) & mask)); }
+
 namespace detail {
 
 template <class T>
