@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -61,6 +61,12 @@ class Span:
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+def shared_depth(stacks: Collection[Sequence[Hashable]]) -> int:
+    """How many of their outermost calls all these stacks have in common."""
+    differences = (depth for depth, calls in enumerate(zip(*stacks)) if len(set(calls)) > 1)
+    return next(differences, min(map(len, stacks), default=0))
 
 
 class Value:

@@ -321,6 +321,11 @@ def combiner(op: Op[Any]) -> str:
     return op.attrs.combine if isinstance(op.attrs, a.Put | a.UpdateSlice | a.Scatter) else "set"
 
 
+def fill_value(op: Op[Any]) -> Any:
+    """What a read gives for an index that is out of range; None for an op that never fills."""
+    return op.attrs.fill if isinstance(op.attrs, a.Take | a.Gather) and op.attrs.bounds == "drop" else None
+
+
 def algebra_of(op: Op[Any]) -> Algebra:
     """That of its kind, unless it is an update that combines."""
     if combiner(op) == "set":

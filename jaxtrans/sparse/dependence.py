@@ -20,7 +20,7 @@ from jaxtrans.ir.control import Loop, Operands, as_loop, chosen_branch
 from jaxtrans.ir.folding import fold_constants
 from jaxtrans.ir.interpretation import AbstractInterpreter
 from jaxtrans.ir.moves import RUN_IN_NUMPY, Array, moved, static_shape
-from jaxtrans.ir.ops import combiner
+from jaxtrans.ir.ops import combiner, fill_value
 from jaxtrans.legalize.decompositions import DECOMPOSITIONS
 from jaxtrans.legalize.expansions import EXPANSIONS
 from jaxtrans.sparse.flow import Flow, Item, has_exact_rule
@@ -112,7 +112,8 @@ class _Dependences(AbstractInterpreter[Item]):
     def _computed(self, op: Op[Any], arrays: Sequence[Array]) -> list[Array]:
         """With NumPy where that is exact, as it is many times quicker than JAX on the scalars of a long loop."""
         if op.name in RUN_IN_NUMPY and combiner(op) == "set":
-            return [moved(op, arrays, getattr(op.attrs, "fill", None) or 0)]
+            fill = fill_value(op)
+            return [moved(op, arrays, 0 if fill is None else fill)]
         folded = fold_constants(Op(op.name, tuple(map(Constant, arrays)), op.outputs, op.attrs), MOST_ENTRIES)
         return [folded.array] if folded else list(map(np.asarray, self._evaluator.op(op, arrays, {})))
 

@@ -1,7 +1,6 @@
 """Where equations come from in the user's source, and what the user calls their values."""
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +12,7 @@ from jaxtrans.frontend.names.assignments import Site, name_values
 from jaxtrans.frontend.names.routines import span_at
 from jaxtrans.frontend.names.stacks import Frame, Owner, Stacks, owner_of
 from jaxtrans.frontend.version import is_pmap, opened
-from jaxtrans.ir.nodes import CallSite, Span
+from jaxtrans.ir.nodes import CallSite, Span, shared_depth
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Sources:
             sites = _with_cotangents_followed(sites)
         # The frames that all equations share are the callers', and may be those of an earlier call.
         stacks = {site.frame.stack for site in sites if site.frame}
-        shared = sum(1 for _ in itertools.takewhile(lambda frames: len(set(frames)) == 1, zip(*stacks)))
+        shared = shared_depth(stacks)
         own = {
             stack[-1]: () if context.anonymous else tuple(frame.site for frame in stack[shared:]) for stack in stacks
         }

@@ -11,7 +11,7 @@ from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.folding import fold_constants
 from jaxtrans.ir.moves import RUN_IN_NUMPY, Array, moved, places, static_shape
-from jaxtrans.ir.ops import combiner, data_positions
+from jaxtrans.ir.ops import combiner, data_positions, fill_value
 from jaxtrans.ir.shapes import factors
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.machine import current_machine
@@ -122,7 +122,7 @@ class Tracker:
         if combine == "set":
             if op.name in ("pad", "concatenate", "take", "put"):
                 self.dense_cost += fixed(op.output.type.size) / _COPIES_AT_ONCE
-            fill = getattr(op.attrs, "fill", None)
+            fill = fill_value(op)
             return moved(op, [*data, *indices], element(self.terms.literal(0 if fill is None else fill, dtype)))
         targets = places(op, indices)
         if targets.min() < 0 or len(np.unique(targets)) < targets.size:

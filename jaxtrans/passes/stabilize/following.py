@@ -11,10 +11,11 @@ from typing import Any
 
 from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.ops import combiner, data_positions
+from jaxtrans.ir.ops import combiner, data_positions, fill_value
 from jaxtrans.ir.shapes import factors, sizes_along
 from jaxtrans.passes.stabilize.cancellations import ASSEMBLING, SELECTING
 from jaxtrans.passes.stabilize.intervals import Interval
+from jaxtrans.passes.stabilize.peaks import is_lined_up
 from jaxtrans.passes.stabilize.products import Base, Product, Traits, exponential_base, plain
 from jaxtrans.passes.stabilize.rebuilding import padded
 from jaxtrans.passes.stabilize.scaling import Scaling
@@ -169,12 +170,11 @@ class Follower:
         if not difference:
             return False
         x, peak = difference.inputs
-        kept = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        is_lined_up = (1,) * (len(kept) - len(peak.shape)) + peak.shape == kept
-        while copy := b.match(peak, "reshape", "stop_gradient"):
-            peak = copy.inputs[0]
-        maximum = b.match(peak, "reduce_max")
-        return is_lined_up and maximum is not None and maximum.inputs[0] is x and maximum.attrs.axes == axes
+        maximum = peak
+        while copy := b.match(maximum, "reshape", "stop_gradient"):
+            maximum = copy.inputs[0]
+        reduction = b.match(maximum, "reduce_max")
+        return reduction is not None and reduction.attrs.axes == axes and is_lined_up(reduction, x, peak.shape)
 
     def _running(self, x: Operand) -> Product | None:
         return self._sums.running(self._op, self._of(x)) if self._of(x).scaled else None
@@ -224,7 +224,7 @@ class Follower:
 
     def _moved(self, x: Operand, *indices: Operand) -> Product | None:
         op, b = self._op, self._b
-        fills = getattr(op.attrs, "bounds", None) == "drop"
+        fills = fill_value(op) is not None
         if fills and not math.isnan(op.attrs.fill):
             return None
 

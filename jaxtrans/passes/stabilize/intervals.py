@@ -18,7 +18,7 @@ import numpy as np
 from jaxtrans.ir import OPS, Constant, Global, Module, Op, Region, Value, Weight
 from jaxtrans.ir.control import Loop, Operands
 from jaxtrans.ir.interpretation import AbstractInterpreter
-from jaxtrans.ir.ops import COMPARISONS, MOVES, Algebra, combiner, data_positions
+from jaxtrans.ir.ops import COMPARISONS, MOVES, Algebra, combiner, data_positions, fill_value
 
 INF = math.inf
 _LARGEST_EXPONENT = {2: 11.0, 4: 88.0}
@@ -146,8 +146,7 @@ def _of_its_data(op: Op[Any], inputs: Sequence[Interval]) -> Interval:
     if combiner(op) not in ("set", "min", "max"):
         return Interval()
     data = [inputs[position] for position in data_positions(op)]
-    fill = getattr(op.attrs, "fill", None)
-    if fill is not None and op.attrs.bounds == "drop":
+    if (fill := fill_value(op)) is not None:
         # An index that comes from an argument is taken to be in range.
         is_filled = not any(x.arguments for x in inputs[1:])
         data.append(Interval(fill, fill) if math.isfinite(fill) else Interval(is_unsafe=is_filled))

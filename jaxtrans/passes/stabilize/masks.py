@@ -22,7 +22,7 @@ import numpy as np
 from jaxtrans.ir import Constant, Global, Module, Op, Span, Type, Value, Weight, broadcast_shapes
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.excerpts import expression_at
-from jaxtrans.ir.ops import OPS, Algebra, combiner, data_positions
+from jaxtrans.ir.ops import OPS, Algebra, combiner, data_positions, fill_value
 from jaxtrans.ir.shapes import Factor, factors
 from jaxtrans.ir.types import BOOL
 from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder, padded
@@ -174,7 +174,7 @@ class MaskRebuilder(Rebuilder[Mask]):
 
     def _moved(self, op: Op[Any], *items: _Item) -> Mask | None:
         """An op that moves or adds up elements does the same to their masks, with `and` for the sum."""
-        places, combine, fill = data_positions(op), combiner(op), _fill_value(op)
+        places, combine, fill = data_positions(op), combiner(op), fill_value(op)
         assembles_arrays = len(places) > 1
         masks = {k: self.crossing(items[k]) if assembles_arrays else items[k].abstract for k in places}
         if combine not in ("set", "add", "sub") or not (any(masks.values()) or fill == 0):
@@ -368,11 +368,6 @@ class MaskRebuilder(Rebuilder[Mask]):
         if mask and self._may_guard(op, mask):
             return self._guarded(value, mask), mask
         return value, self._where_still_zero(value, mask)
-
-
-def _fill_value(op: Op[Any]) -> complex | None:
-    """What a read gives for an index that is out of range, if it does not take the nearest element."""
-    return op.attrs.fill if isinstance(op.attrs, a.Take | a.Gather) and op.attrs.bounds == "drop" else None
 
 
 def _varying_axes(flags: Value, rank: int) -> list[int | None]:

@@ -12,7 +12,8 @@ import math
 
 import ml_dtypes
 
-from jaxtrans.ir import Builder, Value
+from jaxtrans.ir import Value
+from jaxtrans.passes.stabilize.peaks import has_its_peak_taken_out
 from jaxtrans.passes.stabilize.products import MODERATE_SPREAD, Base, Product
 from jaxtrans.passes.stabilize.scaling import ROUNDINGS, Estimate, Scaled, Scaling
 
@@ -47,8 +48,10 @@ def _proved_term(scaling: Scaling, product: Product) -> Value | None:
         factors = [scaling.do("logistic", x) for x, power in sigmoids for _ in range(power)]
         return scaling.chain("mul", [whole.mantissa, *factors])
     is_one_exponential = [abs(power) for power in rest.scaled.values()] == [1] and rest.spread == 0
-    is_softmax = not rest.weights and rest.spread <= _SMALL_SPREAD and _has_its_peak_taken_out(scaling.b, whole.scale)
-    return _with_whole_exponential(scaling, whole) if is_one_exponential or is_softmax else _in_halves(scaling, rest)
+    is_softmax = not rest.weights and rest.spread <= _SMALL_SPREAD and has_its_peak_taken_out(scaling.b, whole.scale)
+    if is_one_exponential or is_softmax:
+        return _with_whole_exponential(scaling, whole)
+    return _in_halves(scaling, rest, whole.scale)
 
 
 def _with_whole_exponential(scaling: Scaling, x: Scaled) -> Value:
@@ -58,41 +61,13 @@ def _with_whole_exponential(scaling: Scaling, x: Scaled) -> Value:
     return scaling.do("mul", x.mantissa, grown)
 
 
-def _in_halves(scaling: Scaling, product: Product) -> Value:
+def _in_halves(scaling: Scaling, product: Product, scale: Value) -> Value:
     """With `exp(scale / 2)` twice, since the mantissa may make up for an exponential that is out of range."""
-    half = scaling.do("exp", scaling.do("div", scaling.scaled(product).scale, 2))
+    half = scaling.do("exp", scaling.do("div", scale, 2))
     weight = Product.of((Base(base.mantissa), power) for base, power in product.weights.items())
     moderate = Product.of([entry for entry in product.powers.items() if not entry[0].is_weight], product.number)
     first_half = scaling.do("mul", scaling.scaled(moderate).mantissa, half)
     return scaling.chain("mul", [scaling.scaled(weight).mantissa, first_half, half])
-
-
-def _has_its_peak_taken_out(b: Builder, scale: Value) -> bool:
-    """Whether it is `x - peak` for a maximum that has `x` among its operands, so that its `exp` cannot overflow."""
-    difference = b.match(scale, "sub")
-    if difference is None:
-        return False
-    x, peak = difference.inputs
-    if reduction := b.match(_behind_guards(b, peak, "reshape"), "reduce_max"):
-        kept = tuple(1 if axis in reduction.attrs.axes else size for axis, size in enumerate(x.shape))
-        return reduction.inputs[0] is x and (1,) * (len(kept) - len(peak.shape)) + peak.shape == kept
-    candidates = [_behind_guards(b, peak)]
-    for candidate in candidates:
-        if maximum := b.match(candidate, "max"):
-            candidates += maximum.inputs
-    return x in candidates
-
-
-def _behind_guards(b: Builder, peak: Value, *views: str) -> Value:
-    """The maximum that `Sums` has put a `stop_gradient` and a test for infinity around."""
-    while op := b.match(peak, "stop_gradient", "where", *views):
-        if op.name != "where":
-            peak = op.inputs[0]
-        elif (test := b.match(op.inputs[0], "is_finite")) and test.inputs[0] is op.inputs[1]:
-            peak = op.inputs[1]
-        else:
-            break
-    return peak
 
 
 def _has_proved_mantissa(product: Product) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jaxtrans.ir import OPS, Constant, Op, Region, Span, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.moves import writes_each_place_once
+from jaxtrans.ir.nodes import shared_depth
 from jaxtrans.passes.structure.dataflow import Carry, Dataflow
 from jaxtrans.passes.structure.patterns import Pattern, Patterns, is_whole_reduction, last_uses
 
@@ -128,7 +129,7 @@ class _Search:
         return None
 
     def _with_final_carries(self, op: Op[Any]) -> Op[Any]:
-        """Reads a loop's final `x` and not `xs[-1]`, but where the whole list is wanted, as by a backward pass."""
+        """Reads a loop's final `x` and not `xs[-1]`, except where the whole list is wanted, as by a backward pass."""
         wants_the_list = op.name in ("repeat", "stack", "concatenate") or (op.span and op.span.backward)
         if wants_the_list or self._final.keys().isdisjoint(op.inputs):
             return op
@@ -278,12 +279,7 @@ def _loop_span(step: Sequence[Op[Any]]) -> Span | None:
     spans = [op.span for op in step if op.span]
     if not spans:
         return None
-    shared = _common_prefix_length([span.stack for span in spans])
+    shared = shared_depth([span.stack for span in spans])
     sites = spans[0].stack[: shared + 1]
     depth = max((k + 1 for k, site in enumerate(sites) if site.loop is not None), default=shared)
     return replace(spans[0], stack=sites[:depth])
-
-
-def _common_prefix_length(sequences: Sequence[Sequence[Hashable]]) -> int:
-    differences = (place for place, items in enumerate(zip(*sequences)) if len(set(items)) > 1)
-    return next(differences, min(map(len, sequences)))
