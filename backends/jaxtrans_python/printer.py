@@ -64,7 +64,7 @@ if jax.__version_info__ < (0, 10, 2):
         return settings.decorators(self.file.module, self.function)
 
     def main_start(self, parameters: Sequence[str]) -> list[str]:
-        return ["_require_x64()"] if any(dtype.needs_x64 for dtype in self.file.module.dtypes()) else []
+        return ["_require_x64()"] if settings.has_64_bit_interface(self.file.module) else []
 
     def definition(self, name: str) -> str:
         functions, names = self.file.module.functions, self.file.function_names

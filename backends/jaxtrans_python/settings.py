@@ -21,6 +21,12 @@ _NEEDED_BY: dict[str, Callable[[Op[Any]], bool]] = {
 }
 
 
+def has_64_bit_interface(module: Module) -> bool:
+    """If so, its caller needs JAX's x64 mode too."""
+    body = module.main.body
+    return any(value.dtype.needs_x64 for value in (*body.params, *body.results))
+
+
 def decorators(module: Module, function: Function) -> list[str]:
     """For `function` and all that it calls."""
     reached, ops = {function}, list(function.body.walk())
@@ -28,4 +34,7 @@ def decorators(module: Module, function: Function) -> list[str]:
         if op.name == "call" and module.callee(op) not in reached:
             reached.add(module.callee(op))
             ops += module.callee(op).body.walk()
-    return [decorator for decorator, is_needed in _NEEDED_BY.items() if any(map(is_needed, ops))]
+    needed = [decorator for decorator, is_needed in _NEEDED_BY.items() if any(map(is_needed, ops))]
+    if not has_64_bit_interface(module) and any(x.dtype.needs_x64 for op in ops for x in (*op.inputs, *op.outputs)):
+        needed.append("@jax.enable_x64(True)")
+    return needed

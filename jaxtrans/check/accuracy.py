@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from jaxtrans.check.comparison import Comparison, Mask, widen
 from jaxtrans.check.reference import Arrays, Reference
-from jaxtrans.check.rounding import moved_arguments
+from jaxtrans.precision.rounding import moved_arguments
 
 _TIMES_WORSE = 4
 # How far each nearby input is, in units of the last place. A small step may not change how a flat function rounds.

@@ -21,11 +21,11 @@ from jaxtrans.check.reference import Arrays, Reference
 from jaxtrans.check.repairs import Judge
 from jaxtrans.check.report import Report
 from jaxtrans.check.results import WrongResultError, result_array, result_leaves
-from jaxtrans.check.rounding import SEEDS, Disturbance
 from jaxtrans.check.streams import stdout_sent_to
 from jaxtrans.driver.pipeline import Emitted, Transformed
 from jaxtrans.errors import ArgumentError, BuildError, TranspileError
 from jaxtrans.frontend.user_errors import explain
+from jaxtrans.precision.rounding import SEEDS, Disturbance
 from jaxtrans.runtime.leaves import Converter, as_numpy, typed
 
 # A slow program gets fewer inputs: once this many have proven something, the check stops after so many seconds.

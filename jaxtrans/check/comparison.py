@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.check.rounding import float_limits
 from jaxtrans.ir import DType, dtype_of
+from jaxtrans.precision.rounding import float_limits
 
 _RTOL = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4, "float16": 4e-3, "bfloat16": 2e-2}
 _SPREAD_FACTOR = 4

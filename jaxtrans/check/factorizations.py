@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxtrans.check.bounded import BoundedEvaluator
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import Function, Module, Op, Parameter, Region, Signature, Type, Value
+from jaxtrans.precision.bounded import BoundedEvaluator
 
 # How far from exact a factorization of n rows may be, in units of n rounding errors of its largest element.
 _SLACK = 30
@@ -86,24 +86,6 @@ def is_in(module: Module) -> bool:
 def has_vectors(module: Module) -> bool:
     """Whether the module computes eigenvectors or singular vectors."""
     return any(op.name in ("eigh", "svd", "eig") for op in module.walk())
-
-
-def with_other_phases(op: Op[Any], outputs: list[Any], turns: Any) -> list[Any]:
-    """`outputs`, with each eigenvector or singular vector times a phase or a sign. `turns` are repeated as needed."""
-
-    def phases(vectors: Any, axis: int) -> Any:
-        angles = np.pi * jnp.resize(turns, vectors.shape[axis])
-        is_complex = jnp.iscomplexobj(vectors)
-        return (jnp.exp(1j * angles) if is_complex else jnp.where(jnp.cos(angles) < 0, -1, 1)).astype(vectors.dtype)
-
-    match op.name, outputs:
-        case "eigh", [v, w]:
-            return [v * phases(v, -1), w]
-        case "svd", [s, u, vt]:
-            return [s, u * phases(u, -1), vt * phases(vt, -2).conj()[:, None]]
-        case "eig", [w, *vectors]:
-            return [w, *(v * phases(v, -1) for v in vectors)]
-    return outputs
 
 
 def rebased(module: Module, factorize: Factorize | None) -> Callable[[Sequence[Any], Any, Sequence[Any]], list[Any]]:

@@ -15,14 +15,14 @@ from jax import lax
 from numpy.typing import NDArray
 
 from jaxtrans.backend import Example
-from jaxtrans.check import checker, factorizations
-from jaxtrans.check.bounded import BoundedEvaluator, iterations_needed
+from jaxtrans.check import checker
 from jaxtrans.check.comparison import Comparison, Tolerance
 from jaxtrans.check.inputs import Input
 from jaxtrans.check.reference import Arrays
-from jaxtrans.check.rounding import INEXACT_OPS, float_limits
 from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.ir import Constant, DType, Global, Module, Op, Value
+from jaxtrans.precision.bounded import BoundedEvaluator, iterations_needed
+from jaxtrans.precision.rounding import INEXACT_OPS, float_limits, with_other_phases
 from jaxtrans.runtime.leaves import as_numpy
 from jaxtrans.spmd.shards import split_shards
 
@@ -170,7 +170,7 @@ class _Noisy(BoundedEvaluator):
         # XLA merges constants, as in (x + 1e7) - 1e7, where a target rounds after each.
         if op.name in INEXACT_OPS or (op.name in ("add", "sub") and any(isinstance(x, Constant) for x in op.inputs)):
             outputs = [self._scaled(x, v.dtype) if v.dtype.bits >= 32 else x for v, x in zip(op.outputs, outputs)]
-        return factorizations.with_other_phases(op, outputs, self._noise)
+        return with_other_phases(op, outputs, self._noise)
 
     def _scaled(self, x: Any, dtype: DType) -> Any:
         if not dtype.is_inexact:

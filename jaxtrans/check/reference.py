@@ -10,11 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.check import factorizations, rounding, widening
-from jaxtrans.check.bounded import LoopProbe
-from jaxtrans.check.compiling import jit_for
+from jaxtrans.check import factorizations
 from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.interpreter.evaluate import evaluate
+from jaxtrans.precision import rounding, wide
+from jaxtrans.precision.bounded import LoopProbe
+from jaxtrans.precision.compiling import jit_for
 from jaxtrans.runtime.leaves import as_numpy
 from jaxtrans.spmd.shards import split_shards
 
@@ -39,7 +40,7 @@ class Reference:
         jit = jit_for(module)
         self._jitted = jit(self._function)
         self._disturbed = jit(functools.partial(rounding.disturbed_results, module))
-        self._widened = jit(functools.partial(widening.widened_results, module))
+        self._widened = jit(functools.partial(wide.wide_results, module))
         self._rebased = factorizations.rebased(module, factorize)
         self._nudged = jax.jit(lambda arrays, seed: rounding.disturbed_arguments(arrays, self._dtypes, seed))
 
@@ -61,9 +62,9 @@ class Reference:
         """The results for float64 arguments, if the function takes those."""
         if self._program.has_user_passes or "while" in self.ops:
             return None
-        wide = [x.astype(_WIDER[dtype.kind]) if dtype.is_inexact else x for x, dtype in zip(arrays, self._dtypes)]
+        doubles = [x.astype(_WIDER[dtype.kind]) if dtype.is_inexact else x for x, dtype in zip(arrays, self._dtypes)]
         with contextlib.suppress(Exception), jax.enable_x64(True):
-            return _on_host(self._jitted(*wide))
+            return _on_host(self._jitted(*doubles))
         return None
 
     def nearby(self, arrays: Sequence[Any]) -> Iterator[Arrays]:

@@ -181,7 +181,7 @@ def _transformed(trace: Trace, backend: Backend, steps: _Steps, lifts_weights: b
         from jaxtrans.passes.stabilize import stabilize
 
         module, made = stabilize(module)
-        rewrites = tuple(map(str, made))
+        rewrites = tuple(dict.fromkeys(map(str, made)))
     if steps.mpi:
         module = distribute(module)
     return Transformed(

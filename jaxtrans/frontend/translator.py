@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -84,7 +83,7 @@ class Translator:
     def function_body(self, params: Sequence[Value], build: Callable[..., Iterable[Value]]) -> Region:
         """A region that shares no values with the one being built."""
         outer, self.builder = self.builder, self._new_builder()
-        self.builder.span = outer.span and replace(outer.span, stack=())
+        self.builder.span = outer.span and outer.span.without_callers()
         try:
             return self.builder.region(params, build)
         finally:
@@ -96,7 +95,7 @@ class Translator:
         """`jaxpr` as a function's body. Parameters are first broadcast to `shapes`; all ops get `span`, if given."""
 
         def build(*params: Value) -> list[Value]:
-            self.builder.span = replace(span, stack=()) if span else self.builder.span
+            self.builder.span = span.without_callers() if span else self.builder.span
             arguments = [self.builder.broadcast(param, shape) for param, shape in zip(params, shapes)] or params
             return self.inline(jaxpr, arguments, fixed_span=span is not None, names_inputs=True)
 
@@ -170,7 +169,7 @@ class Translator:
 
         for eqn in jaxpr.eqns:
             if not self._span_is_fixed:
-                builder.span = self.sources.span(eqn, outer_span.stack if outer_span else ()) or outer_span
+                builder.span = self.sources.span(eqn, outer_span) or outer_span
             results = self._translate_equation(self, eqn, list(map(read, eqn.invars)))
             for variable, result in zip(eqn.outvars, results, strict=True):
                 values[variable] = result

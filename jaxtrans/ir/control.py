@@ -61,6 +61,12 @@ class Loop:
         return list(map(Carry, self.operands(self.op.inputs).carries, parameters, self.body.results, self.op.outputs))
 
     @property
+    def aliases(self) -> list[tuple[Value, Value]]:
+        """Each carry's parameter in the body, with its result, and with its parameter in the test."""
+        parameters = [carry.parameter for carry in self.carries]
+        return [*zip(parameters, self.op.outputs), *zip(parameters, self.test.params if self.test else ())]
+
+    @property
     def trips(self) -> int | None:
         """The number of steps, if it is fixed."""
         if self.is_scan:
@@ -90,3 +96,34 @@ def as_loop(op: Op[Any]) -> Loop | None:
 def chosen_branch(op: Op[None], index: int) -> Region:
     """The region that a `cond` runs."""
     return op.regions[min(max(index, 0), len(op.regions) - 1)]
+
+
+def is_control_flow(op: Op[Any]) -> bool:
+    """Whether it is a branch or a loop."""
+    return op.name == "cond" or as_loop(op) is not None
+
+
+class Destinations(NamedTuple):
+    """The value that each becomes, or None if it only steers."""
+
+    of_inputs: Sequence[Value | None]
+    of_results: Sequence[Sequence[Value | None]]
+    """For each region."""
+
+
+def destinations(op: Op[Any]) -> Destinations:
+    """Those of a branch or a loop. A stack becomes a row, and a row a stack."""
+    if (loop := as_loop(op)) is None:
+        return Destinations([None], [op.outputs] * len(op.regions))
+    carries, bounds = [carry.parameter for carry in loop.carries], loop.operands(op.inputs).bounds
+    rows = loop.body.params[loop.carry_count :] if loop.is_scan else ()
+    of_body = [*carries, *op.outputs[loop.carry_count :]]
+    return Destinations([*(None for _ in bounds), *carries, *rows], [[None], of_body] if loop.test else [of_body])
+
+
+def flows(op: Op[Any]) -> list[tuple[Value, Value]]:
+    """Each value whose elements a branch or a loop hands on, with one that gets them."""
+    of_inputs, of_results = destinations(op)
+    pairs = [*zip(op.inputs, of_inputs), *(loop.aliases if (loop := as_loop(op)) else ())]
+    pairs += [pair for region, targets in zip(op.regions, of_results) for pair in zip(region.results, targets)]
+    return [(source, target) for source, target in pairs if target is not None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -40,6 +40,8 @@ class CallSite:
     """Set in the user's own routines."""
     assigned: str | None = None
     """The variable that gets the value of the instruction's expression."""
+    library_span: Span | None = None
+    """Set in the routines of a library other than JAX."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +60,34 @@ class Span:
     """The calls that led to the op, from the outermost within its function."""
     is_forward_mode: bool = field(default=False, compare=False, repr=False)
     """Whether the op was traced under `jvp` or `linearize`, so that it may compute a tangent."""
+    frames: tuple[CallSite, ...] = field(default=(), compare=False, repr=False)
+    """The whole Python stack outside JAX, from the outermost frame within its function."""
+
+    @property
+    def calls(self) -> tuple[Span, ...]:
+        """The expression of each of its frames."""
+        return tuple(span for site in self.frames if (span := site.span or site.library_span))
+
+    @property
+    def in_users_code(self) -> Span:
+        """The user's own expression that led to it, even from inside a library's jitted function or loop."""
+        own = next((site.span for site in reversed(self.frames) if site.span), self)
+        return replace(own, backward=self.backward)
+
+    def as_called_from(self, caller: Span) -> Span:
+        """The span of an op in a function, once that is inlined."""
+        return replace(self, stack=caller.stack + self.stack, frames=caller.frames + self.frames)
+
+    def without_callers(self) -> Span:
+        return replace(self, stack=(), frames=())
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"
+
+
+def expression_of(op: Op[Any]) -> Span | None:
+    """The innermost expression outside JAX that made it. The ops of its derivatives have the same."""
+    return op.span and next(reversed(op.span.calls), replace(op.span, backward=False))
 
 
 def shared_depth(stacks: Collection[Sequence[Hashable]]) -> int:

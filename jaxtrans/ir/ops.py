@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.control import is_control_flow
 from jaxtrans.ir.meaning import axes, costs, type_rules
 from jaxtrans.ir.nodes import Op, Value
 
@@ -47,6 +48,8 @@ class OpKind:
     """The positions of the inputs that only say where data goes. The others are its data."""
     is_dense: bool = False
     """Whether an output element may depend on all input elements that its `axes` do not keep apart, as in a sort."""
+    is_exact: bool = False
+    """Whether it never rounds, although its algebra does not show that."""
     element_cost: int = 1
     """Of an elementwise op on scalars."""
 
@@ -110,6 +113,10 @@ def _dense(kind: OpKind) -> OpKind:
     return replace(kind, is_dense=True)
 
 
+def _exact(kind: OpKind) -> OpKind:
+    return replace(kind, is_exact=True)
+
+
 def _linear(kind: OpKind) -> OpKind:
     return replace(kind, algebra=Algebra.LINEAR)
 
@@ -140,37 +147,41 @@ _CUMULATIVE = _array_op(a.Cumulative, 1, type_rules.like_first_input, axes.all_b
 
 OPS: dict[str, OpKind] = {
     # `round` takes halves away from zero.
-    **_each("sign floor ceil round round_even square not clz population_count bessel_i0e bessel_i1e", _elementwise(1)),
+    **_each("sign floor ceil round round_even", _exact(_elementwise(1))),
+    **_each("square not clz population_count bessel_i0e bessel_i1e", _elementwise(1)),
     **_each("sqrt rsqrt", _elementwise(1, cost=costs.DIVISION_COST)),
     **_each(
         """cbrt exp exp2 expm1 log log2 log1p logistic sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf
         erfc erf_inv lgamma digamma""",
         _elementwise(1, cost=costs.FUNCTION_COST),
     ),
-    **_each("neg conj", _elementwise(1, algebra=Algebra.LINEAR)),
-    **_each("real imag", _elementwise(1, type_rule=type_rules.other_dtype, algebra=Algebra.LINEAR)),
+    **_each("neg conj", _exact(_elementwise(1, algebra=Algebra.LINEAR))),
+    **_each("real imag", _exact(_elementwise(1, type_rule=type_rules.other_dtype, algebra=Algebra.LINEAR))),
+    "abs": _exact(_elementwise(1, type_rule=type_rules.other_dtype)),
     # `convert` goes to the output's dtype; float to integer saturates.
-    **_each("abs convert", _elementwise(1, type_rule=type_rules.other_dtype)),
+    "convert": _elementwise(1, type_rule=type_rules.other_dtype),
     "is_finite": _elementwise(1, type_rule=type_rules.predicate),
     "stop_gradient": _elementwise(1, algebra=Algebra.IDENTITY),
     "integer_pow": _elementwise(1, a.Exponent),
     "reduce_precision": _elementwise(1, a.FloatFormat),
     **_each("add sub", _elementwise(2, algebra=Algebra.LINEAR)),
-    "complex": _elementwise(2, type_rule=type_rules.other_dtype, algebra=Algebra.LINEAR),
+    "complex": _exact(_elementwise(2, type_rule=type_rules.other_dtype, algebra=Algebra.LINEAR)),
     "mul": _elementwise(2, algebra=Algebra.BILINEAR),
     **_each("div rem", _elementwise(2, cost=costs.DIVISION_COST)),
     # The exponent may be an integer.
     "pow": _elementwise(2, type_rule=type_rules.power, cost=costs.FUNCTION_COST),
     "atan2": _elementwise(2, cost=costs.FUNCTION_COST),
+    **_each("max min", _exact(_elementwise(2))),
     **_each(
-        """max min nextafter and or xor mulhi shift_left shift_right_logical shift_right_arithmetic igamma igammac
+        """nextafter and or xor mulhi shift_left shift_right_logical shift_right_arithmetic igamma igammac
         igamma_grad_a polygamma zeta""",
         _elementwise(2),
     ),
     **_each("eq ne lt le gt ge", _elementwise(2, type_rule=type_rules.predicate)),
     # where(condition, if_true, if_false), clamp(low, x, high), betainc(a, b, x), fma(a, b, c)
     "where": replace(_elementwise(3, type_rule=type_rules.where, algebra=Algebra.MOVE), indices=range(1)),
-    **_each("clamp betainc fma", _elementwise(3)),
+    "clamp": _exact(_elementwise(3)),
+    **_each("betainc fma", _elementwise(3)),
     # threefry2x32(key0, key1, x0, x1) has two outputs.
     "threefry2x32": _elementwise(4),
     "rng_bit_generator": _opaque(a.RandomBlock, 1, type_rules.random_block, _ONE_PASS),
@@ -204,24 +215,28 @@ OPS: dict[str, OpKind] = {
     "gather": _move(a.Gather, 2, type_rules.gather, axes.none, costs.per_output(2), range(1, 2)),
     "scatter": _move(a.Scatter, 3, type_rules.like_first_input, axes.none, costs.scatter, range(1, 2)),
     "reduce_sum": _linear(_REDUCTION),
-    **_each("reduce_prod reduce_max reduce_min reduce_and reduce_or reduce_xor", _REDUCTION),
+    **_each("reduce_max reduce_min", _exact(_REDUCTION)),
+    **_each("reduce_prod reduce_and reduce_or reduce_xor", _REDUCTION),
     **_each("argmax argmin", _dense(_array_op(a.Axis, 1, type_rules.search, axes.search, _ONE_PASS))),
     # reduce(*operands, *initial) and reduce_window(...) have a region from two lists of scalars to one.
     "reduce": _array_op(a.Axes, None, type_rules.general_reduction, axes.general_reduction, _ONE_PASS),
     "reduce_window": replace(_WINDOW, arity=None),
     "window_sum": _linear(_WINDOW),
-    **_each("window_max window_min", _WINDOW),
+    **_each("window_max window_min", _exact(_WINDOW)),
     # select_and_scatter_add(source, operand) and select_and_gather_add(tangents, operand)
     "select_and_scatter_add": _array_op(
         a.WindowChoice, 2, type_rules.like_last_input, axes.window, costs.window_choice
     ),
     "select_and_gather_add": _array_op(a.WindowChoice, 2, type_rules.window_choice, axes.window, costs.window_choice),
     "cumsum": _linear(_CUMULATIVE),
-    **_each("cumprod cummax cummin cumlogsumexp", _CUMULATIVE),
-    "sort": _dense(
-        _array_op(a.Sort, None, type_rules.like_each_input, axes.all_but_its_axis, costs.per_input(costs.SORT_COST))
+    **_each("cummax cummin", _exact(_CUMULATIVE)),
+    **_each("cumprod cumlogsumexp", _CUMULATIVE),
+    "sort": _exact(
+        _dense(
+            _array_op(a.Sort, None, type_rules.like_each_input, axes.all_but_its_axis, costs.per_input(costs.SORT_COST))
+        )
     ),
-    "top_k": _dense(_array_op(a.TopK, 1, type_rules.top_k, axes.all_but_its_axis, _ONE_PASS)),
+    "top_k": _exact(_dense(_array_op(a.TopK, 1, type_rules.top_k, axes.all_but_its_axis, _ONE_PASS))),
     # The operands and the result of `dot` and `conv` have one dtype, unless the backend has `traces_jax`.
     "dot": _array_op(a.Dot, 2, type_rules.dot, axes.dot, costs.dot, Algebra.BILINEAR),
     "conv": _array_op(a.Conv, 2, type_rules.conv, axes.conv, costs.conv, Algebra.BILINEAR),
@@ -311,6 +326,7 @@ def names_with(*algebras: Algebra) -> frozenset[str]:
     return frozenset(name for name, kind in OPS.items() if kind.algebra in algebras)
 
 
+_COPYING = (Algebra.IDENTITY, Algebra.VIEW, Algebra.MOVE)
 VIEWS = names_with(Algebra.VIEW)
 MOVES = frozenset(name for name in names_with(Algebra.VIEW, Algebra.MOVE) if not OPS[name].elementwise)
 """They change where elements lie. An update among them may also combine the old and the new one."""
@@ -333,6 +349,20 @@ def algebra_of(op: Op[Any]) -> Algebra:
     return Algebra.LINEAR if combiner(op) in ("add", "sub") else Algebra.GENERAL
 
 
+def rounds(op: Op[Any]) -> bool:
+    """Whether its results may have rounding errors of its own making. Those of a branch or a loop are its ops'."""
+    if is_control_flow(op) or not any(y.dtype.is_inexact for y in op.outputs):
+        return False
+    return not OPS[op.name].is_exact and algebra_of(op) not in _COPYING
+
+
+def depends_on_format(op: Op[Any]) -> bool:
+    """Whether it would mean something else for wider floats, or shows their type to the world outside."""
+    if isinstance(op.attrs, a.Library):
+        return op.attrs.path.startswith("jax.random.")
+    return OPS[op.name].has_effect or op.name in ("bitcast", "nextafter", "reduce_precision", "unsupported")
+
+
 def data_positions(op: Op[Any]) -> list[int]:
     """Those of the inputs that are no indices."""
     return [position for position in range(len(op.inputs)) if position not in OPS[op.name].indices]
@@ -340,6 +370,11 @@ def data_positions(op: Op[Any]) -> list[int]:
 
 def data_inputs(op: Op[Any]) -> list[Value]:
     return [op.inputs[position] for position in data_positions(op)]
+
+
+def copied_inputs(op: Op[Any]) -> list[Value]:
+    """The inputs whose elements it hands on, if it does nothing else to them but convert them."""
+    return data_inputs(op) if algebra_of(op) in _COPYING or op.name == "convert" else []
 
 
 def index_inputs(op: Op[Any]) -> list[Value]:

@@ -60,6 +60,11 @@ class DType:
         return self.name in ("int64", "uint64", "float64", "complex128")
 
     @property
+    def widest(self) -> DType:
+        """float64 for a float and complex128 for a complex number; else itself."""
+        return dtype_of({"float": np.float64, "complex": np.complex128}[self.kind]) if self.is_inexact else self
+
+    @property
     def limits(self) -> tuple[int, int]:
         """The least and the greatest value of an integer or a bool."""
         bits = 1 if self.kind == "bool" else self.bits
@@ -115,6 +120,7 @@ BOOL = dtype_of(np.bool_)
 I32 = dtype_of(np.int32)
 U32 = dtype_of(np.uint32)
 F32 = dtype_of(np.float32)
+F64 = dtype_of(np.float64)
 
 
 @dataclass(frozen=True, slots=True)

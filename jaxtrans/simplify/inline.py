@@ -23,7 +23,7 @@ def inline_calls(
 
     def rule(b: Builder, op: Op[Any], caller: Span | None = None) -> Sequence[Value] | None:
         if caller and op.span:
-            b.span = op.span = replace(op.span, stack=caller.stack + op.span.stack)
+            b.span = op.span = op.span.as_called_from(caller)
         if op.name == "call" and op.attrs.function in chosen:
             return b.inline(module.callee(op).body, op.inputs, functools.partial(rule, caller=op.span))
         return None

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support.agreement import TARGETS, assert_close, normal
+from support.slopes import differences
 
 import jaxtrans
 
@@ -20,13 +21,6 @@ MATRIX = normal(4, 4)
 
 def mended(f, *args, target="numpy"):
     return jaxtrans.transpile(f, *args, target=target, stabilize=True)
-
-
-def differences(f, x, step=1e-6):
-    """The Jacobian of `f`, in float64."""
-    with jax.enable_x64(True):
-        f, x = jax.jit(f), np.float64(x)
-        return np.stack([(f(x + h) - f(x - h)) / (2 * step) for h in step * np.eye(len(x))], -1)
 
 
 def scan_rows(x):

@@ -11,8 +11,8 @@ from support import ROOT
 from jaxtrans import ir
 
 # Each imports only those before it.
-ORDER = """errors progress weights_file cache ir simplify spmd passes backend emit interpreter frontend legalize loops
-dialect driver runtime sparse nans check program api jitting shrinking compat testing cli""".split()
+ORDER = """errors progress weights_file cache ir simplify spmd passes backend emit interpreter frontend precision
+legalize loops dialect driver runtime sparse diagnosis check program api jitting shrinking compat testing cli""".split()
 BACKENDS = ["jaxtrans_python", "jaxtrans_numpy", "jaxtrans_cpp", "jaxtrans_torch"]
 MODULES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path

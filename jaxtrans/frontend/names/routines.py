@@ -34,9 +34,9 @@ class CallSites:
         if (id(code), offset) not in self._sites:
             _, routine, loops = self._routines[id(code)]
             loop = min((loop.start for loop in loops if offset in loop), default=None)
-            span = span_at(code, position) if is_users else None
+            span, variable = span_at(code, position), assigned if isinstance(assigned, str) else None
             self._sites[id(code), offset] = CallSite(
-                routine, offset, loop, span, assigned if isinstance(assigned, str) else None
+                routine, offset, loop, span if is_users else None, variable, None if is_users else span
             )
         return self._sites[id(code), offset]
 

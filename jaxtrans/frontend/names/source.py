@@ -39,12 +39,13 @@ class Sources:
         self._sites: dict[int, Site] = {}
         self._forward_frames: set[Frame] = set()
 
-    def span(self, eqn: Any, callers: tuple[CallSite, ...] = ()) -> Span | None:
-        """The innermost expression of the user's behind `eqn`, or else of a library's. `callers` led to its jaxpr."""
+    def span(self, eqn: Any, caller: Span | None = None) -> Span | None:
+        """The innermost expression of the user's behind `eqn`, or else of a library's. `caller` led to its jaxpr."""
         site = self._sites.get(id(eqn)) or self._site(eqn, _Context())
         if site.frame is None:
             return None
-        return self._span(site.frame, site.backward, callers + site.calls, site.tangents > 0)
+        stack, frames = (caller.stack, caller.frames) if caller else ((), ())
+        return self._span(site.frame, site.backward, stack + site.calls, frames, site.tangents > 0)
 
     def names(self, jaxpr: Any, parameters: Sequence[str | None] | None = None) -> dict[Var, str]:
         """Names for some variables of `jaxpr`, not of nested ones. `parameters` replace those that JAX recorded."""
@@ -117,10 +118,17 @@ def _definition(jaxpr: Any) -> tuple[str, int] | None:
     return None if filename and owner_of(filename) is Owner.MACHINERY else (filename or "", line or 0)
 
 
-def _span(innermost: Frame, backward: bool, stack: tuple[CallSite, ...], is_forward_mode: bool) -> Span | None:
+def _span(
+    innermost: Frame,
+    backward: bool,
+    stack: tuple[CallSite, ...],
+    outer_frames: tuple[CallSite, ...],
+    is_forward_mode: bool,
+) -> Span | None:
+    frames = outer_frames + tuple(frame.site for frame in innermost.stack)
     for owner in (Owner.USER, Owner.LIBRARY):
         for frame in reversed(innermost.stack):
             if frame.owner is owner:
                 span = span_at(frame.code, frame.position)
-                return replace(span, backward=backward, stack=stack, is_forward_mode=is_forward_mode)
+                return replace(span, backward=backward, stack=stack, is_forward_mode=is_forward_mode, frames=frames)
     return None

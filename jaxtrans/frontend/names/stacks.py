@@ -18,7 +18,7 @@ from jaxtrans.frontend.names.syntax import Position, Target, source_file
 from jaxtrans.ir.nodes import CallSite
 
 _PACKAGE = str(Path(__file__).parents[2])
-_PUBLIC_FOLDERS = frozenset(["numpy", "nn", "scipy", "random"])
+_PUBLIC_FOLDERS = frozenset(["numpy", "nn", "scipy", "random", "ops"])
 # `linearize` computes its tangents apart from their values, so they are as hard to tell as those of two `jvp`s.
 _TANGENTS = {"_jvp": 1, "linearize": 2}
 

@@ -13,6 +13,7 @@ from jaxtrans.ir import Constant, Op, Shape, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.ops import combiner, data_positions, fill_value
 from jaxtrans.ir.shapes import factors, sizes_along
+from jaxtrans.passes.stabilize.angles import ANGLES
 from jaxtrans.passes.stabilize.cancellations import ASSEMBLING, SELECTING
 from jaxtrans.passes.stabilize.intervals import Interval
 from jaxtrans.passes.stabilize.peaks import is_lined_up
@@ -24,6 +25,8 @@ from jaxtrans.passes.stabilize.sums import Sums
 _LARGEST_EXPONENT = 12
 # That of a sum whose largest term is 1, for up to some 20,000 terms. More of them only come nearer to overflow.
 _SHIFTED_SUM_SPREAD = 10
+# That of `angle / sin(angle)`, for the float32 cosine next to -1.
+_ANGLE_RATIO_SPREAD = 10
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,13 @@ class Follower:
             return None
         rule = _RULES.get(self._op.name) if any(x.followed for x in self._operands) else None
         return (rule and rule(self, *self._operands)) or self._source(self._operands[0])
+
+    def slope_of_angle(self, slope: Value, angle: Value) -> Product:
+        """The `slope` of an `acos` or an `acosh` is a smooth factor over the `angle` itself, which so is a root."""
+        do = self._scaling.do
+        ratio = do("where", do("eq", angle, 0), 1, do("mul", angle, slope))
+        smooth = Base(ratio, spread=_ANGLE_RATIO_SPREAD, is_positive=True, may_be_nan=True)
+        return Product(1.0, {smooth: 1, Base(angle, is_root=True): -1})
 
     def factors(self) -> list[Product]:
         """What a product, a quotient or a whole power multiplies."""
@@ -100,6 +110,8 @@ class Follower:
         if op.name == "logistic":
             exponential = scaling.exponential("exp", x.value, may_be_nan)
             return exponential / scaling.one_plus(*exponential.powers)
+        if op.name in ANGLES:
+            return Product(1.0, {Base(self._b.elementwise(op.name, x.value), is_root=True): 1})
         halves = 2 * self._exponent()
         if halves % 2 == 1 and x.interval.low <= 0:
             may_be_nan |= x.interval.low < 0

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from jaxtrans.ir import Module, Op, Value
 from jaxtrans.passes.stabilize import values
+from jaxtrans.passes.stabilize.angles import ANGLES, angles_by_slope
 from jaxtrans.passes.stabilize.cancellations import balanced_cancellations
 from jaxtrans.passes.stabilize.following import Follower, Operand
 from jaxtrans.passes.stabilize.products import LARGEST_NUMBER, Base, Product
@@ -61,6 +62,7 @@ class FormulaRebuilder(Rebuilder[Formula]):
     def __init__(self, module: Module) -> None:
         super().__init__(module)
         self._balanced = balanced_cancellations(module, self.intervals)
+        self._angles = angles_by_slope(module)
         self._uses = Counter(value for op in module.walk() for value in op.inputs)
         self._uses.update(value for op in module.walk() for region in op.regions for value in region.results)
 
@@ -77,6 +79,8 @@ class FormulaRebuilder(Rebuilder[Formula]):
             scaling, op, operands, keeps_rounding=op in self._balanced, is_used_once=self._uses[op.output] <= 1
         )
         product, repair = follower.product(), None
+        if angle := self._angles.get(op):
+            product = follower.slope_of_angle(value, self.again(angle, [self.read(angle.inputs[0]).value]))
         if op.name in ("log", "log1p") and (argument := operands[0].followed):
             argument = follower.sum(Product(), argument) if op.name == "log1p" else argument
             repair = self._logarithm(scaling, op, items[0], argument, original) if argument else None
@@ -107,6 +111,8 @@ class FormulaRebuilder(Rebuilder[Formula]):
         roots = [base for factor in factors for base, power in factor.powers.items() if base.is_root and power < 0]
         if _overflow_meets_underflow(factors) or (op.name != "mul" and _is_sigmoid(product, factors[-1] ** -1)):
             rewrite = Rewrite("exponential", _SIGMOIDS.get(_logit_powers(product)) or _QUOTIENT, op.span)
+        elif op.name != "dot" and any(self._is_angle(root) and product.powers.get(root, 0) >= 0 for root in roots):
+            rewrite = Rewrite("root", _ANGLE, op.span)
         elif op.name != "dot" and roots and all(product.powers.get(root, 0) >= 0 for root in roots):
             rewrite = Rewrite("root", "sqrt(x) / sqrt(x) -> 1", op.span)
         else:
@@ -115,6 +121,9 @@ class FormulaRebuilder(Rebuilder[Formula]):
         return _Repair(
             proved or values.where_lost(scaling, original, values.estimated_value(scaling, product)), rewrite
         )
+
+    def _is_angle(self, root: Base) -> bool:
+        return bool(root.mantissa and self.b.match(root.mantissa, *ANGLES))
 
     def _logarithm(self, scaling: Scaling, op: Op[Any], x: _Item, argument: Product, original: Value) -> _Repair | None:
         """`log` or `log1p` of exponentials: a softplus, another proved form, or an estimate where JAX's is lost."""
@@ -214,5 +223,6 @@ _SOFTPLUSES: dict[tuple[int, ...], str] = {
     (0, -1): "log(1 / (1 + exp(x))) -> -softplus(x)",
     (1, -1): "log(exp(x) / (1 + exp(x))) -> -softplus(-x)",
 }
+_ANGLE = "angle / sin(angle) -> 1 at zero"
 _LOGSUMEXP = "log(sum(exp(x))) -> logsumexp(x)"
 _LOG_SOFTMAX = "log(softmax(x)) -> x - logsumexp(x)"

@@ -11,7 +11,7 @@ from jaxtrans.ir.excerpts import expression_at
 class Rewrite:
     """One change that `stabilize` made."""
 
-    kind: Literal["mask", "exponential", "root", "cancellation"]
+    kind: Literal["mask", "exponential", "root", "cancellation", "limit"]
     change: str
     span: Span | None
     mask: Span | None = None

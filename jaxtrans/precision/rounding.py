@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxtrans.check.bounded import BoundedEvaluator
-from jaxtrans.check.factorizations import with_other_phases
 from jaxtrans.ir import OPS, DType, Global, Module, Op, Value, Weight, dtype_of
+from jaxtrans.precision.bounded import BoundedEvaluator
 
 _ARITHMETIC = "add sub mul div fma square integer_pow sqrt convert"
 _SUMS = "reduce_sum reduce_prod cumsum cumprod dot conv window_sum"
@@ -76,6 +75,24 @@ def moved_arguments(arrays: Sequence[Any], ulps: int, rng: np.random.Generator) 
         return np.asarray(x * rng.uniform(1 - reach, 1 + reach, x.shape)).astype(x.dtype)
 
     return list(map(moved, arrays))
+
+
+def with_other_phases(op: Op[Any], outputs: list[Any], turns: Any) -> list[Any]:
+    """`outputs`, with each eigenvector or singular vector times a phase or a sign. `turns` are repeated as needed."""
+
+    def phases(vectors: Any, axis: int) -> Any:
+        angles = np.pi * jnp.resize(turns, vectors.shape[axis])
+        is_complex = jnp.iscomplexobj(vectors)
+        return (jnp.exp(1j * angles) if is_complex else jnp.where(jnp.cos(angles) < 0, -1, 1)).astype(vectors.dtype)
+
+    match op.name, outputs:
+        case "eigh", [v, w]:
+            return [v * phases(v, -1), w]
+        case "svd", [s, u, vt]:
+            return [s, u * phases(u, -1), vt * phases(vt, -2).conj()[:, None]]
+        case "eig", [w, *vectors]:
+            return [w, *(v * phases(v, -1) for v in vectors)]
+    return outputs
 
 
 def _is_nudged(op: Op[Any], operand: Value) -> bool:

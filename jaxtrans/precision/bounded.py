@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxtrans.check.compiling import jit_for
 from jaxtrans.interpreter.evaluate import Evaluator
 from jaxtrans.interpreter.semantics import as_array
 from jaxtrans.ir import OPS, Module, Op, Value
+from jaxtrans.precision.compiling import jit_for
 
 _FIRST_LIMIT = 64
 _GROWTH = 4
@@ -26,12 +26,12 @@ class BoundedEvaluator(Evaluator):
     def __init__(self, module: Module, arrays: Sequence[Any], limit: Any, on_limit: Callable[[], None] | None) -> None:
         params = module.main.body.params
         super().__init__(module, zip(params, arrays))
-        self._arrays = [as_array(array, param.dtype) for param, array in zip(params, arrays)]
+        self.arrays = [as_array(array, param.dtype) for param, array in zip(params, arrays)]
         self._limit, self._on_limit = limit, on_limit
 
     def results(self) -> list[Any]:
         """The main function's."""
-        return self.region(self.module.main.body, self._arrays, {})
+        return self.region(self.module.main.body, self.arrays, {})
 
     def op(self, op: Op[Any], inputs: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
         if OPS[op.name].has_effect and not op.outputs:

@@ -1,0 +1,1 @@
+"""Runs the IR with more digits, or with disturbed ones, to learn what rounding does to its results."""

@@ -1,0 +1,159 @@
+"""`stabilize` gives the derivatives of a function of a matrix where its eigenvalues or singular values are repeated."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from scipy.spatial.transform import Rotation
+from support.slopes import differences, second_differences
+
+import jaxtrans
+
+PROBE = np.float32([[1, 0.3, 0], [0.1, -0.5, 0.2], [0.6, 0.4, 0.7]])
+REST = np.eye(3, dtype=np.float32)
+TURN = np.float32(Rotation.from_rotvec([0.3, -0.5, 0.8]).as_matrix())
+STATES = [REST, TURN, np.diag(np.float32([1.2, 0.9, 0.9])), TURN @ np.diag(np.float32([1.2, 0.9, 0.9])) @ TURN.T]
+
+
+def stabilized(f, *args, target="numpy"):
+    return jaxtrans.transpile(f, *args, target=target, stabilize=True)
+
+
+def assert_near(got, want, share=1e-4):
+    np.testing.assert_allclose(got, want, atol=share * max(abs(want).max(), 0.1))
+
+
+def of_matrix(f, symmetric):
+    values, vectors = jnp.linalg.eigh(symmetric)
+    return (vectors * f(values)) @ vectors.T
+
+
+def ogden(F):
+    squares = jnp.linalg.eigvalsh(F.T @ F)
+    return jnp.sum(squares**0.65 / 1.3 - jnp.log(squares) / 2)
+
+
+def hencky(F):
+    strain = of_matrix(jnp.log, F.T @ F) / 2
+    return jnp.sum(strain**2) + jnp.trace(strain) ** 2
+
+
+def corotated(F):
+    left, _, right = jnp.linalg.svd(F)
+    return jnp.sum((F - left @ right) ** 2)
+
+
+def rotation_from_columns(F):
+    """It takes the stretches from F, and not from the eigenvalues."""
+    vectors = jnp.linalg.eigh(F.T @ F)[1]
+    columns = F @ vectors
+    return jnp.sum((columns / jnp.linalg.norm(columns, axis=0)) @ vectors.T * PROBE)
+
+
+def repeated_roots(F):
+    def step(C, _):
+        return of_matrix(jnp.sqrt, C), None
+
+    return jnp.sum(lax.scan(step, F.T @ F, length=2)[0] * PROBE)
+
+
+def by_singular_values(F):
+    return jnp.sum((jnp.linalg.svd(F, compute_uv=False) - 1) ** 2)
+
+
+ENERGIES = [ogden, hencky, corotated, rotation_from_columns, repeated_roots, by_singular_values]
+
+
+@pytest.mark.parametrize("energy", ENERGIES)
+def test_stress_and_tangent(energy):
+    stress, tangent = stabilized(jax.grad(energy), REST), stabilized(jax.hessian(energy), REST)
+    for F in [*STATES, REST + PROBE / 10]:
+        assert_near(stress(F), differences(energy, F))
+        assert_near(tangent(F), second_differences(energy, F))
+
+
+@pytest.mark.parametrize("target", ["python", "cpp"])
+def test_a_batch_of_elements_on_other_targets(target):
+    batch = np.stack([*STATES, REST + PROBE / 10])
+    program = stabilized(jax.vmap(jax.hessian(hencky)), batch, target=target)
+    assert program(batch).dtype == np.float32
+    assert_near(program(batch), np.stack([second_differences(hencky, F) for F in batch]))
+    assert program.check().status == "agrees"
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXTRANS_EXAMPLES", 3))))
+def test_random_functions_at_every_gap(seed):
+    rng = np.random.default_rng(seed)
+    f = [jnp.log, jnp.exp, lax.rsqrt, jnp.tanh, jnp.sin][seed % 5]
+    weights, turn = np.float32(rng.normal(size=(3, 3))), Rotation.random(rng=rng).as_matrix()
+
+    def loss(A):
+        return jnp.sum(of_matrix(f, A) * weights) ** 2
+
+    gradient, hessian = stabilized(jax.grad(loss), REST), stabilized(jax.hessian(loss), REST)
+    for gap in (0, 1e-7, 1e-6, 1e-5, 1e-4, 1e-2):
+        A = np.float32(turn * (rng.uniform(0.5, 2) + np.array([0, gap, rng.choice([2 * gap, 1])])) @ turn.T)
+        assert_near(gradient(A), differences(loss, A))
+        assert_near(hessian(A), second_differences(loss, A))
+
+
+@pytest.mark.parametrize("unit", [1e-4, 1, 1e3])
+def test_displacements_in_any_unit(unit):
+    got = stabilized(jax.hessian(lambda u: hencky(REST + u / unit) * unit**2), REST)(0 * REST)
+    assert_near(got, second_differences(hencky, REST))
+
+
+def test_values_that_stay_equal_however_the_arguments_move():
+    def equibiaxial(stretch):
+        return hencky(jnp.diag(jnp.array([stretch, stretch, stretch**-2])))
+
+    for x in np.float32([1, 1.3]):
+        assert_near(stabilized(jax.hessian(equibiaxial), x)(x), second_differences(equibiaxial, x))
+
+
+def test_a_float64_program_keeps_most_of_its_digits():
+    with jax.enable_x64(True):
+        tangent = stabilized(jax.hessian(ogden), np.eye(3))(np.eye(3))
+    exact = 0.65 * (np.einsum("ik,jl->ijkl", REST, REST) + np.einsum("il,jk->ijkl", REST, REST)).astype(float)
+    np.testing.assert_allclose(tangent, exact, atol=1e-10)
+
+
+def test_a_single_vector_has_no_slope_and_keeps_a_steep_one():
+    gradient = jax.grad(lambda A: (jnp.linalg.eigh(A)[1][:, 0] @ PROBE[2]) ** 2)
+    program, close = stabilized(gradient, REST), np.diag(np.float32([1, 1 + 2**-22, 2]))
+    assert not np.isfinite(program(REST)).any()
+    np.testing.assert_allclose(program(close), gradient(close), rtol=1e-5)
+
+
+def test_a_label_is_not_moved():
+    def loss(F, kind):
+        return jnp.sum(of_matrix(jnp.log, F.T @ F * kind) * PROBE) * jnp.where(kind == 1, 1, 5)
+
+    assert_near(stabilized(jax.grad(loss), REST, 1.0)(REST, 1.0), differences(lambda F: loss(F, 1.0), REST))
+
+
+def test_a_print_happens_once(capsys):
+    def loss(F):
+        jax.debug.print("corner {}", F[0, 0])
+        return hencky(F)
+
+    stabilized(jax.grad(loss), REST)(REST)
+    assert capsys.readouterr().out == "corner 1.0\n"
+
+
+def test_a_symbolic_batch():
+    shape = jax.export.symbolic_shape("n, 3, 3")
+    program = stabilized(jax.vmap(jax.grad(corotated)), jax.ShapeDtypeStruct(shape, np.float32))
+    assert_near(program(np.stack(STATES)), np.stack([differences(corotated, F) for F in STATES]))
+
+
+def test_around_jit():
+    tangent = jax.hessian(jaxtrans.jit(ogden, stabilize=True))
+    assert_near(tangent(REST), second_differences(ogden, REST))
+
+
+def test_a_slope_of_the_values_alone_is_left_as_it_is():
+    assert stabilized(jax.grad(ogden), REST).rewrites == ()
