@@ -15,10 +15,10 @@ from jaxtrans.errors import (
 if TYPE_CHECKING:
     from jaxtrans.api import transpile
     from jaxtrans.check import Report
+    from jaxtrans.diagnosis import find_error, find_nan
     from jaxtrans.driver.registry import targets
     from jaxtrans.frontend.foreign import register_decomposition
     from jaxtrans.jitting import jit
-    from jaxtrans.nans import find_nan
     from jaxtrans.program import Program
     from jaxtrans.runtime.loading import load
     from jaxtrans.shrinking import shrink
@@ -32,6 +32,7 @@ __all__ = [
     "Report",
     "TranspileError",
     "UnsupportedError",
+    "find_error",
     "find_nan",
     "jit",
     "load",
@@ -45,7 +46,8 @@ __all__ = [
 _MODULE_OF = {
     "Program": "program",
     "Report": "check",
-    "find_nan": "nans",
+    "find_error": "diagnosis",
+    "find_nan": "diagnosis",
     "jit": "jitting",
     "load": "runtime.loading",
     "register_decomposition": "frontend.foreign",

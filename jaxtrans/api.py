@@ -22,6 +22,7 @@ def transpile(
     donate_argnames: str | Iterable[str] = (),
     name: str | None = None,
     stabilize: bool = False,
+    widen: bool = False,
     passes: Iterable[Pass] = (),
     mpi: bool = False,
     options: Mapping[str, object] | None = None,
@@ -31,8 +32,8 @@ def transpile(
 
     Args:
         f: Any traceable callable, or a jaxpr.
-        example_args: Arrays, Python scalars or `jax.ShapeDtypeStruct`s, in any pytrees. They give types only.
-            Other leaves are static.
+        example_args: Arrays, Python scalars or `jax.ShapeDtypeStruct`s, in any pytrees. They give types only,
+            except to `widen`. Other leaves are static.
         target: One of `jaxtrans.targets()`.
         kwargs: Example keyword arguments, traced like the others.
         static_argnums: Positions of the arguments whose values are fixed in the source.
@@ -40,7 +41,8 @@ def transpile(
         donate_argnums: Positions of the arguments whose memory a result may take. A call may overwrite them.
         donate_argnames: The same, by name.
         name: The name of the emitted function, adjusted if it is not valid on every target. By default, that of `f`.
-        stabilize: Mend masked NaNs, and expressions that overflow or cancel, such as `log(1 + exp(x))`.
+        stabilize: Mend masked NaNs, removable singularities, and expressions such as `log(1 + exp(x))`.
+        widen: Compute in float64 the least part of `f` that makes its results true on the examples.
         passes: Functions from `jaxtrans.ir.Module` to `jaxtrans.ir.Module`, applied in order.
         mpi: Emit the code of one MPI rank, which takes and returns its own shard.
         options: The target's own options.
@@ -56,6 +58,13 @@ def transpile(
     donated = traced.arguments.donated(donate_argnums, donate_argnames)
     with stage(f"Translating {traced.name}"), traced.settings.applied():
         program = transform(
-            traced, backend, stabilize=stabilize, passes=tuple(passes), mpi=mpi, structure=structure, donated=donated
+            traced,
+            backend,
+            stabilize=stabilize,
+            widen=widen,
+            passes=tuple(passes),
+            mpi=mpi,
+            structure=structure,
+            donated=donated,
         )
         return Program(emit(program, backend))

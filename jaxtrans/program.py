@@ -47,7 +47,7 @@ class Program:
 
     @property
     def rewrites(self) -> tuple[str, ...]:
-        """A line for each change that `stabilize=True` made."""
+        """The changes that `stabilize=True` and `widen=True` made, with an entry for each line of the user's."""
         return self._emitted.program.rewrites
 
     @property

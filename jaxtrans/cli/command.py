@@ -57,11 +57,12 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
                 traced,
                 backend,
                 stabilize=options.stabilize,
+                widen=options.widen,
                 mpi=options.mpi,
                 structure=not options.flat,
                 donated=_donated(traced, options.donate),
             )
-        _describe(program, origin, options.stabilize, terminal)
+        _describe(program, origin, options, terminal)
         if options.show == "ir":
             terminal.set_result(ir.show(program.module), "text")
             return ExitCode.FINE
@@ -69,6 +70,8 @@ def run(options: Namespace, terminal: Terminal) -> ExitCode:
             with traced.settings.applied():
                 terminal.set_result(_loops(program, backend, options.show), "text")
             return ExitCode.FINE
+        if options.find_error is not None:
+            return debugging.find_error(subject, options.find_error, terminal)
         if options.find_nan:
             return debugging.find_nan(subject, program, terminal)
         if options.shrink:
@@ -213,14 +216,15 @@ def _from(origin: str) -> str:
     return origin if origin.endswith("scalars") and " and " not in origin else f"from {origin}"
 
 
-def _describe(program: Transformed, origin: str | None, stabilize: bool, terminal: Terminal) -> None:
+def _describe(program: Transformed, origin: str | None, options: Namespace, terminal: Terminal) -> None:
     if origin:
         types = [f"{label}: {type_}" for label, type_ in zip(program.trace.arguments.labels, program.argument_types)]
         terminal.note(f"no --arg, so the arguments are {_from(origin)}: {_abridged(types)}")
     for rewrite in program.rewrites:
-        terminal.note(f"stabilized: {rewrite}")
-    if stabilize and not program.rewrites:
-        terminal.note("--stabilize found nothing to rewrite")
+        terminal.note(f"rewritten: {rewrite}" if options.widen else f"stabilized: {rewrite}")
+    for flag in ("stabilize", "widen") if not program.rewrites else ():
+        if getattr(options, flag):
+            terminal.note(f"--{flag} found nothing to rewrite")
 
 
 def _abridged(items: Sequence[str], limit: int = 8) -> str:

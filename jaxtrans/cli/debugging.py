@@ -1,10 +1,10 @@
-"""`--find-nan` and `--shrink`."""
+"""`--find-error`, `--find-nan` and `--shrink`."""
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxtrans import nans
+from jaxtrans import diagnosis
 from jaxtrans.backend import Backend
 from jaxtrans.check import checker
 from jaxtrans.cli.exit_code import ExitCode
@@ -15,6 +15,18 @@ from jaxtrans.errors import TranspileError
 from jaxtrans.progress import stage
 from jaxtrans.shrinking import predicates
 from jaxtrans.shrinking.search import first_case, shrink_case
+
+
+def find_error(subject: Subject, rtol: float, terminal: Terminal) -> ExitCode:
+    """Prints the finding."""
+    finding = diagnosis.find_error(
+        subject.function, *subject.args, rtol=rtol, static_argnums=tuple(subject.static_argnums)
+    )
+    if finding is None:
+        terminal.note(f"each result is within {rtol:g} of its true value for these arguments", "green")
+        return ExitCode.FINE
+    terminal.note(str(finding))
+    return ExitCode.DISAGREES
 
 
 def find_nan(subject: Subject, program: Transformed, terminal: Terminal) -> ExitCode:
@@ -30,7 +42,7 @@ def find_nan(subject: Subject, program: Transformed, terminal: Terminal) -> Exit
         arrays, where = suspect.arrays, suspect.describe(traced.arguments.labels)
         terminal.note(f"--arg gives no values, so this is for {where}")
     args, _ = traced.arguments.unflatten(arrays)
-    finding = nans.find_nan(subject.function, *args, static_argnums=tuple(subject.static_argnums))
+    finding = diagnosis.find_nan(subject.function, *args, static_argnums=tuple(subject.static_argnums))
     if finding is None:
         terminal.note(f"no NaN or inf reaches a result for {where}", "green")
         return ExitCode.FINE

@@ -9,10 +9,10 @@ _EPILOG = """\
 examples:
   jaxtrans model.py:loss --grad --arg 'f32[3,4]' --arg 'f32[4]' --target numpy
   jaxtrans model.py:loss --arg 'x=f32[batch,4]' --arg w=weights.npz --target cpp -o out
-  jaxtrans model.py:f --grad --arg 100.0 --find-nan
+  jaxtrans model.py:f --grad --arg 100.0 --find-error
 
 exit codes:
-  0 fine; 1 disagrees with JAX, or --find-nan found one; 2 bad usage or input; 3 unsupported"""
+  0 fine; 1 disagrees with JAX, or there is a finding; 2 bad usage or input; 3 unsupported"""
 
 _DERIVATIVES = {
     "grad": "the gradient",
@@ -32,9 +32,11 @@ def parse_options(argv: Sequence[str]) -> argparse.Namespace:
         parser.error("--wrt needs --grad, --value-and-grad, --jacobian or --hessian")
     if options.sparse and options.derivatives not in (["jacobian"], ["hessian"]):
         parser.error("--sparse needs --jacobian or --hessian, alone")
-    mode = next((flag for flag in ("show", "verify", "find_nan") if getattr(options, flag)), None)
+    mode = next((flag for flag in ("show", "verify", "find_error", "find_nan") if getattr(options, flag)), None)
     if mode and (options.output or options.bench):
         parser.error(f"--{mode.replace('_', '-')} cannot be combined with {'-o' if options.output else '--bench'}")
+    if options.find_error is not None and (options.stabilize or options.widen):
+        parser.error("--find-error looks at the function as it is, and tries --stabilize and --widen by itself")
     if options.shrink and options.bench:
         parser.error("--shrink cannot be combined with --bench")
     if options.verify and options.no_check:
@@ -81,7 +83,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--sparse", action="store_true", help="with --jacobian or --hessian: only the entries that can be nonzero")
     add("--vmap", metavar="SIZE", help="then add a leading axis to every argument; SIZE is a number or a name")
     add("--donate", action="append", default=[], metavar="ARG", help="let a result take this argument's memory")
-    add("--stabilize", action="store_true", help="mend masked NaNs, and expressions that overflow or cancel")
+    add("--stabilize", action="store_true", help="mend masked NaNs, removable singularities and unstable formulas")
+    add("--widen", action="store_true", help="compute in float64 what the example arguments need it for")
     add("--flat", action="store_true", help="do not recover the functions and the Python loops of the source")
     add("--mpi", action="store_true", help="emit the code of one MPI rank")
 
@@ -102,6 +105,14 @@ def _parser() -> argparse.ArgumentParser:
         help="print a stage; passes: loops after each pass",
     )
     add("--verify", metavar="EDITED", help="compare an edited file with the function")
+    add(
+        "--find-error",
+        nargs="?",
+        type=float,
+        const=1e-3,
+        metavar="RTOL",
+        help="find where a result is lost that is further than RTOL (default: 1e-3) from the true value",
+    )
     add("--find-nan", action="store_true", help="find the first operation whose NaN or inf reaches a result")
     add(
         "--shrink",

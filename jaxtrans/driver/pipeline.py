@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 from jaxtrans import ir
 from jaxtrans.backend import Backend, Output
+from jaxtrans.driver.widen import Widening, choose_widening
 from jaxtrans.emit.files import write_files
 from jaxtrans.errors import TranspileError, UnsupportedError
 from jaxtrans.frontend.marks import holds_stabilized_call
@@ -22,6 +23,7 @@ from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.legalize.repeats import stack_lists
 from jaxtrans.passes.donation import with_aliases
+from jaxtrans.passes.rewrites import Rewrite, listed
 from jaxtrans.passes.structure import Capabilities, recover_structure
 from jaxtrans.simplify.hoist import hoist_invariants
 from jaxtrans.simplify.simplifier import MaskKeeper, Simplifier
@@ -38,7 +40,7 @@ class Transformed:
     trace: Trace
     module: Module
     rewrites: tuple[str, ...]
-    """What `stabilize` changed."""
+    """What `stabilize` and `widen` changed."""
     reference_module: Module
     """The program after the user's passes, but before it is stabilized or split among MPI ranks."""
     has_user_passes: bool
@@ -51,6 +53,7 @@ class Transformed:
     """For a backend that `lifts_weights`: the function that takes them."""
     is_stabilized: bool = False
     """Whether `stabilize` was asked for, even if it changed nothing. A derivative may still need it."""
+    widening: Widening | None = None
 
     @property
     def argument_types(self) -> list[Type]:
@@ -107,13 +110,14 @@ def transform(
     backend: Backend,
     *,
     stabilize: bool = False,
+    widen: bool = False,
     passes: Sequence[Pass] = (),
     mpi: bool = False,
     structure: bool = True,
     donated: Collection[int] = (),
     fixed_weights: bool = False,
 ) -> Transformed:
-    """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites and the split for MPI.
+    """Translates to IR, and applies in turn the user's passes, the stabilizing rewrites, float64 and the split for MPI.
 
     `donated` has the positions of the flat arguments whose memory a result may take. With `fixed_weights`, nobody will
     replace what the function closes over, so all of it is constant.
@@ -127,13 +131,13 @@ def transform(
         if passes or mpi:
             raise TranspileError("the option custom_vjp cannot be combined with passes or with MPI")
         plain = type(backend)({**backend.options, "custom_vjp": False})
-        pullback = transform(trace_pullback(trace), plain, stabilize=stabilize, structure=structure)
-        function = transform(trace, plain, stabilize=stabilize, structure=structure, donated=donated)
+        pullback = transform(trace_pullback(trace), plain, stabilize=stabilize, widen=widen, structure=structure)
+        function = transform(trace, plain, stabilize=stabilize, widen=widen, structure=structure, donated=donated)
         return replace(function, rewrites=pullback.rewrites, pullback=pullback)
-    steps = _Steps(stabilize, passes, mpi, structure, fixed_weights)
+    steps = _Steps(stabilize, widen, passes, mpi, structure, fixed_weights)
     program = _donating(_transformed(trace, backend, steps, lifts_weights=False), donated)
     if backend.lifts_weights:
-        functional = _transformed(trace, backend, steps, lifts_weights=True)
+        functional = _transformed(trace, backend, replace(steps, widen=program.widening or False), lifts_weights=True)
         return replace(program, functional=_donating(functional, donated))
     return program
 
@@ -143,6 +147,8 @@ class _Steps:
     """What `transform` was asked for."""
 
     stabilize: bool
+    widen: bool | Widening
+    """Or what has been chosen for another translation of the trace."""
     passes: Sequence[Pass]
     mpi: bool
     structure: bool
@@ -155,7 +161,7 @@ def _donating(program: Transformed, donated: Collection[int]) -> Transformed:
 
 def _transformed(trace: Trace, backend: Backend, steps: _Steps, lifts_weights: bool) -> Transformed:
     # Passes have to see inside the library functions that a backend would rather keep whole.
-    idioms = frozenset[str]() if steps.stabilize or steps.passes else backend.idioms
+    idioms = frozenset[str]() if steps.stabilize or steps.widen or steps.passes else backend.idioms
     pattern = None if steps.passes else getattr(trace.function, "__jaxtrans_pattern__", None)
     # The user's passes and a sparse pattern may rely on any array's elements.
     are_constants = steps.fixed_weights or bool(steps.passes) or pattern is not None
@@ -176,16 +182,27 @@ def _transformed(trace: Trace, backend: Backend, steps: _Steps, lifts_weights: b
     for user_pass in steps.passes:
         module = _apply(user_pass, module)
     reference_module = module
-    rewrites: tuple[str, ...] = ()
+    rewrites: list[Rewrite] = []
     if steps.stabilize:
         from jaxtrans.passes.stabilize import stabilize
 
-        module, made = stabilize(module)
-        rewrites = tuple(dict.fromkeys(map(str, made)))
+        module, rewrites = stabilize(module)
+    widening = None
+    if steps.widen:
+        widening = choose_widening(trace, module, backend) if steps.widen is True else steps.widen
+        module, widened = widening.applied(module)
+        rewrites += widened
     if steps.mpi:
         module = distribute(module)
     return Transformed(
-        trace, module, rewrites, reference_module, bool(steps.passes), steps.structure, is_stabilized=steps.stabilize
+        trace,
+        module,
+        listed(rewrites),
+        reference_module,
+        bool(steps.passes),
+        steps.structure,
+        is_stabilized=steps.stabilize,
+        widening=widening,
     )
 
 

@@ -40,9 +40,16 @@ def trace_pullback(traced: Trace) -> Trace:
     names = identifiers([*(parameter.name for parameter in signature.parameters), "d_result"])
     pullback.__signature__ = plain_signature(names)  # type: ignore[attr-defined]
     examples = [aval if example is None else example for aval, example in zip(jaxpr.in_avals, traced.examples)]
-    seeds = {k: jax.ShapeDtypeStruct(jaxpr.out_avals[k].shape, jaxpr.out_avals[k].dtype) for k in moved}
+    seeds = {k: _example_cotangent(jaxpr.out_avals[k]) for k in moved}
     arguments = *map_tree(examples.__getitem__, signature.arguments), map_tree(seeds.get, signature.result)
     return trace(pullback, arguments, name=traced.name)
+
+
+def _example_cotangent(aval: Any) -> Any:
+    """With values, since `widen` judges by the examples. Equal ones would often cancel."""
+    if any(map(jax.export.is_symbolic_dim, aval.shape)):
+        return jax.ShapeDtypeStruct(aval.shape, aval.dtype)
+    return np.random.default_rng(0).uniform(0.5, 1.5, aval.shape).astype(aval.dtype)
 
 
 def _leaves(value: Any, tree: Any) -> dict[int, Any]:

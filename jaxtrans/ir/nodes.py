@@ -74,6 +74,21 @@ class Span:
         own = next((site.span for site in reversed(self.frames) if site.span), self)
         return replace(own, backward=self.backward)
 
+    def as_forward(self) -> Span:
+        return replace(self, backward=False)
+
+    def encloses(self, other: Span) -> bool:
+        """Whether `other` is a smaller expression inside it."""
+        (start, end), (other_start, other_end) = (
+            ((x.line, x.column or 0), (x.end_line or x.line, x.end_column or 0)) for x in (self, other)
+        )
+        return (
+            self.file == other.file
+            and start <= other_start
+            and other_end <= end
+            and (start, end) != (other_start, other_end)
+        )
+
     def as_called_from(self, caller: Span) -> Span:
         """The span of an op in a function, once that is inlined."""
         return replace(self, stack=caller.stack + self.stack, frames=caller.frames + self.frames)
@@ -87,7 +102,7 @@ class Span:
 
 def expression_of(op: Op[Any]) -> Span | None:
     """The innermost expression outside JAX that made it. The ops of its derivatives have the same."""
-    return op.span and next(reversed(op.span.calls), replace(op.span, backward=False))
+    return op.span and next(reversed(op.span.calls), op.span.as_forward())
 
 
 def shared_depth(stacks: Collection[Sequence[Hashable]]) -> int:

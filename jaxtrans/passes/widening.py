@@ -50,12 +50,12 @@ def can_be_widened(op: Op[Any]) -> bool:
     return rounds(op) and not depends_on_format(op)
 
 
-def _own_ops(region: Region) -> Iterator[Op[Any]]:
+def own_ops(region: Region) -> Iterator[Op[Any]]:
     """Those in branches and loops too, but not those that are part of another op, such as a `reduce`."""
     for op in region.ops:
         yield op
         for inner in op.regions if is_control_flow(op) else ():
-            yield from _own_ops(inner)
+            yield from own_ops(inner)
 
 
 def _wide_nodes(body: Region, is_chosen: Choice, has_wide_interface: bool) -> set[_Node]:
@@ -63,7 +63,7 @@ def _wide_nodes(body: Region, is_chosen: Choice, has_wide_interface: bool) -> se
     chosen: list[Op[Any]] = []
     sinks: list[_Node] = list(body.results) if has_wide_interface else []
     edges: list[tuple[_Node, _Node]] = []
-    for op in _own_ops(body):
+    for op in own_ops(body):
         if is_control_flow(op):
             edges += flows(op)
         elif can_be_widened(op) and is_chosen(op):
@@ -76,7 +76,7 @@ def _wide_nodes(body: Region, is_chosen: Choice, has_wide_interface: bool) -> se
                 sinks.append(op)  # A comparison must see the digits that the arithmetic beside it sees.
     sources = [*(y for op in chosen for y in op.outputs), *(body.params if has_wide_interface else ())]
     wide = Graph(edges).reached(sources) & Graph((target, source) for source, target in edges).reached(sinks)
-    for op in _own_ops(body):
+    for op in own_ops(body):
         if loop := as_loop(op):
             wide.update(other for carry, other in loop.aliases if carry in wide)
     return wide.union(chosen, (*body.params, *body.results) if has_wide_interface else ())

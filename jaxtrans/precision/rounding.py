@@ -57,7 +57,7 @@ class Disturbance(NamedTuple):
 
 def disturbed_results(module: Module, arrays: Sequence[Any], limit: Any, disturbance: Disturbance) -> list[Any]:
     """The module's results, with at most `limit` iterations of each while loop."""
-    return _Disturbed(module, arrays, limit, disturbance).results()
+    return DisturbedEvaluator(module, arrays, limit, disturbance).results()
 
 
 def disturbed_arguments(arrays: Sequence[Any], dtypes: Sequence[DType], seed: Any) -> list[Any]:
@@ -104,7 +104,7 @@ def _is_nudged(op: Op[Any], operand: Value) -> bool:
     return not (op.name in ("dot", "conv") and isinstance(operand, Weight) and op.inputs[0] is not op.inputs[1])
 
 
-class _Disturbed(BoundedEvaluator):
+class DisturbedEvaluator(BoundedEvaluator):
     def __init__(self, module: Module, arrays: Sequence[Any], limit: Any, disturbance: Disturbance) -> None:
         super().__init__(module, arrays, limit, None)
         self._seed, self._flips_signs, self._lifts_underflow = disturbance

@@ -22,7 +22,7 @@ class WideEvaluator(BoundedEvaluator):
 
     def __init__(self, module: Module, arrays: Sequence[Any], limit: Any, literals: Literals = as_stored) -> None:
         super().__init__(module, arrays, limit, None)
-        self._literals = literals
+        self.literals = literals
         pairs = zip(module.main.body.params, arrays, self.arrays)
         self.arrays = [in_dtype(given, x.dtype.widest) if x.dtype.is_inexact else own for x, given, own in pairs]
 
@@ -33,9 +33,7 @@ class WideEvaluator(BoundedEvaluator):
         if depends_on_format(op):
             return as_widest(op.outputs, super().op(op, as_declared(op.inputs, inputs), outer))
         if rounds(op):
-            inputs = [
-                self._literals(value) if isinstance(value, Constant) else x for value, x in zip(op.inputs, inputs)
-            ]
+            inputs = [self.literals(value) if isinstance(value, Constant) else x for value, x in zip(op.inputs, inputs)]
         outputs = tuple(Value(Type(value.shape, value.dtype.widest)) for value in op.outputs)
         return as_widest(op.outputs, super().op(replace(op, outputs=outputs), as_widest(op.inputs, inputs), outer))
 

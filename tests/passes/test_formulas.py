@@ -16,6 +16,7 @@ from jaxtrans import ir
 from jaxtrans.frontend.tracing import trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.interpreter.evaluate import evaluate
+from jaxtrans.passes.rewrites import listed
 from jaxtrans.passes.stabilize import stabilize
 from jaxtrans.simplify.simplifier import MaskKeeper
 
@@ -36,7 +37,7 @@ def stabilized(f, *args):
     traced = trace(f, args)
     module, rewrites = stabilize(translate(traced.jaxpr, "f", traced.signature, builder=MaskKeeper))
     ir.verify(module)
-    return (lambda *args: evaluate(module, *args)[0]), list(map(str, rewrites))
+    return (lambda *args: evaluate(module, *args)[0]), list(listed(rewrites))
 
 
 def assert_stabilized(f, x, want, atol=1e-37):

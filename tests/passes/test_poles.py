@@ -77,6 +77,8 @@ REMOVABLE = {
     "powers": (lambda x: jnp.sum(x[:, None] ** jnp.arange(3.0) * METRIC), ZEROS),
     "table of powers": (lambda x: jnp.sum(x ** np.float32([0, 1, 2]) * TILT), ZEROS),
     "logsumexp": (forward_algorithm(lambda x: jax.nn.logsumexp(x, 0)), TILT),
+    "nothing to add": (lambda x: jnp.exp(jnp.logaddexp2(x + FORBIDDEN[2], FORBIDDEN[1] - x)) @ TILT, TILT),
+    "running log-sum": (lambda x: jnp.exp(lax.cumlogsumexp(x + FORBIDDEN[2])) @ TILT, TILT),
     "logaddexp": (forward_algorithm(lambda x: jnp.logaddexp(jnp.logaddexp(x[0], x[1]), x[2])), TILT),
 }
 
@@ -138,6 +140,12 @@ def test_the_users_own_quotient_keeps_its_nan():
         return jax.value_and_grad(lambda x: jnp.sum(0.5 / jnp.sqrt(x @ x) * x))(x)[0]
 
     assert np.isnan(stabilized(f, ZEROS)(ZEROS))
+
+
+@pytest.mark.parametrize("f", [jax.nn.softmax, lambda x: jax.nn.sigmoid(x - x[::-1])])
+def test_the_shares_of_nothing_have_no_value(f):
+    nothing = np.float32([-np.inf, -np.inf])
+    assert np.isnan(stabilized(f, nothing)(nothing)).all()
 
 
 def test_a_subgradient_is_listed_as_one():

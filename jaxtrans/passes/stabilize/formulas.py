@@ -19,13 +19,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from jaxtrans.ir import Module, Op, Value
+from jaxtrans.passes.rewrites import Rewrite
 from jaxtrans.passes.stabilize import values
 from jaxtrans.passes.stabilize.angles import ANGLES, angles_by_slope
 from jaxtrans.passes.stabilize.cancellations import balanced_cancellations
 from jaxtrans.passes.stabilize.following import Follower, Operand
 from jaxtrans.passes.stabilize.products import LARGEST_NUMBER, Base, Product
 from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder
-from jaxtrans.passes.stabilize.rewrites import Rewrite
 from jaxtrans.passes.stabilize.scaling import Scaling
 
 # These keep the pass linear, and a formula from spreading over a whole model.

@@ -21,15 +21,13 @@ import numpy as np
 
 from jaxtrans.ir import Constant, Global, Module, Op, Span, Type, Value, Weight, broadcast_shapes
 from jaxtrans.ir import attrs as a
-from jaxtrans.ir.excerpts import expression_at
 from jaxtrans.ir.ops import OPS, Algebra, combiner, data_positions, fill_value
 from jaxtrans.ir.shapes import Factor, factors
 from jaxtrans.ir.types import BOOL
+from jaxtrans.passes.rewrites import Rewrite
 from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder, padded
-from jaxtrans.passes.stabilize.rewrites import Rewrite
 
 _TRUE, _FALSE = Constant(True), Constant(False)
-_LONGEST_QUOTE = 40
 _GLANCE = 16
 
 
@@ -242,10 +240,7 @@ class MaskRebuilder(Rebuilder[Mask]):
         return mask and self._mask(self._combined("and", [mask.zeros, self.b.elementwise("eq", value, 0)]), [mask])
 
     def _marked(self, value: Value, mask: Mask) -> Value:
-        quote = expression_at(mask.span) if mask.span else ""
-        quote = quote if len(quote) <= _LONGEST_QUOTE else f"{quote[:_LONGEST_QUOTE]}..."
-        change = f"0 * nan -> 0 for what {quote or 'a mask'} leaves out"
-        return Rewrite("mask", change, self.b.span, mask.span).mark(self.b, value)
+        return Rewrite("mask", "0 * nan -> 0", self.b.span, mask.span).mark(self.b, value)
 
     def _guarded(self, value: Value, mask: Mask) -> Value:
         guarded = self._marked(self.b.elementwise("where", mask.zeros, 0, value), mask)

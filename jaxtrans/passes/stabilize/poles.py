@@ -18,8 +18,8 @@ from typing import Any, TypeAlias
 from jaxtrans.ir import Constant, Module, Op, Span, Type, Value, broadcast_shapes
 from jaxtrans.ir.nodes import expression_of
 from jaxtrans.ir.ops import Algebra, algebra_of
+from jaxtrans.passes.rewrites import Rewrite
 from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder
-from jaxtrans.passes.stabilize.rewrites import Rewrite
 from jaxtrans.passes.stabilize.singular_points import Pole, SingularPoints
 
 _OF_ROOT = "the slope of a length at zero -> 0, a subgradient where it has no slope"
@@ -79,7 +79,7 @@ class PoleRebuilder(Rebuilder[Steep]):
         return old if is_same else both
 
     def _marked(self, value: Value, change: str, span: Span | None) -> Value:
-        return Rewrite("limit", change, span and replace(span, backward=False)).mark(self.b, value)
+        return Rewrite("limit", change, span and span.as_forward()).mark(self.b, value)
 
     def _pole(self, op: Op[Any], pole: Pole, items: Sequence[_Item], value: Value) -> _Visited:
         if pole.origin.name != "log":

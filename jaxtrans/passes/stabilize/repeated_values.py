@@ -25,8 +25,8 @@ import numpy as np
 from jaxtrans.ir import OPS, Builder, Constant, Function, Module, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.types import BOOL, F64, I32
+from jaxtrans.passes.rewrites import Rewrite
 from jaxtrans.passes.stabilize.gaps import Gaps
-from jaxtrans.passes.stabilize.rewrites import Rewrite
 from jaxtrans.passes.widening import widened
 from jaxtrans.simplify.inline import inline_calls
 from jaxtrans.simplify.simplifier import Simplifier

@@ -21,8 +21,6 @@ from jaxtrans.passes.stabilize.intervals import Intervals
 _KEEP_ZERO = frozenset("mul dot neg conj real imag abs sign convert square sqrt".split())
 _KEEP_TERMS = frozenset("div max min abs clamp convert".split())
 _KEEP_MINUS_INF = frozenset("add reduce_sum cumsum max min reduce_max cummax cumlogsumexp convert library call".split())
-# The op that gives the shares in each rule. JAX's versions differ.
-_SHARES = {"logaddexp": ("exp", "logistic"), "logaddexp2": ("exp2", "logistic"), "logsumexp": ("div",)}
 _DEEPEST_FACTOR = 3
 _HIGHEST_ORDER = 4
 
@@ -72,15 +70,29 @@ class SingularPoints:
 
     def difference_in_share(self, op: Op[Any]) -> Op[Any] | None:
         """If `op` gives a term's share in JAX's rule for a log-sum: the difference that may be `-inf - -inf`."""
-        routines = {site.routine.name for site in op.span.stack if site.routine.owner == "jax"} if op.span else ()
         exponential = self._producers.get(op.inputs[0]) if op.name == "div" else op
-        names = [name for routine in routines for name in _SHARES.get(routine, ())]
-        if op.name not in names or not exponential or exponential.name not in ("exp", "exp2", "logistic"):
+        if op.span is None or exponential is None or exponential.name not in ("exp", "exp2", "logistic"):
             return None
         source = self._producers.get(exponential.inputs[0])
         while source and source.name in ("neg", "mul"):
-            source = self._producers.get(next(x for x in source.inputs if not isinstance(x, Constant)))
-        return source if source and source.name == "sub" and self._minus_infs.issuperset(source.inputs) else None
+            source = self._producers.get(max(source.inputs, key=lambda x: not isinstance(x, Constant)))
+        if source is None or source.name != "sub" or not self._minus_infs.issuperset(source.inputs):
+            return None
+        # JAX's versions differ. A user's own softmax or sigmoid has no value there, and must not get one.
+        if op.name == "div":
+            is_rule = any(site.routine.name == "logsumexp" and site.routine.owner == "jax" for site in op.span.stack)
+        elif op.name == "logistic":
+            is_rule = expression_of(op) == expression_of(source)
+        else:
+            is_rule = self._has_inf_replaced(source.inputs[1])
+        return source if is_rule else None
+
+    def _has_inf_replaced(self, value: Value) -> bool:
+        """Whether it is `where(x == inf, 0, x)`, as in the rule of `logaddexp`."""
+        choice = self._producers.get(value)
+        test = self._producers.get(choice.inputs[0]) if choice and choice.name == "where" else None
+        bound = test.inputs[1] if test and test.name == "eq" else None
+        return isinstance(bound, Constant) and bool(np.isposinf(bound.array).all())
 
     def _bits_of(self, values: Sequence[Value]) -> int:
         return sum(self._bits.setdefault(value, 1 << len(self._bits)) for value in set(values))

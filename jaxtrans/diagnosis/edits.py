@@ -1,13 +1,13 @@
-"""Suggests the change to the user's own line that would mend a fault."""
+"""Changes to the user's own line that might mend a fault. `advice` tries them."""
 
 import ast
 import copy
 import itertools
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from jaxtrans.ir import Span
-from jaxtrans.ir.excerpts import expression_at
 
 # Capitals match any expression, and a function matches under any module's name.
 _STABLE_FORMS = {
@@ -29,32 +29,47 @@ _STABLE_FORMS = {
     "(exp(X) - exp(-X)) / (exp(X) + exp(-X))": "jnp.tanh(X)",
     "norm(X) ** 2": "jnp.sum(X**2)",
     "sqrt(X) ** 2": "X",
-}
-_GENERAL = {
-    "masked": "give the function a harmless operand wherever its value is discarded, with a second jnp.where",
-    "overflow": "work with logarithms, as jax.nn.logsumexp, softplus and log_softmax do, or use a wider dtype",
-    "singular": "keep the operand away from this point, for example by adding a small number",
-    "domain": "keep the operand inside the domain, for example with jnp.clip",
-    "input": "pass finite values, or replace the others first with jnp.nan_to_num",
+    "log(1 + X)": "jnp.log1p(X)",
+    "log(1 - X)": "jnp.log1p(-X)",
+    "exp(X) - 1": "jnp.expm1(X)",
+    "1 - exp(X)": "-jnp.expm1(X)",
+    "1 - cos(X)": "2 * jnp.sin(X / 2) ** 2",
+    "mean(X ** 2) - mean(X) ** 2": "jnp.var(X)",
 }
 # Operands at which a function and its slope are finite, if 1 is not one.
 _HARMLESS = {**dict.fromkeys("arcsin arccos arctanh asin acos atanh".split(), 0.0), "arccosh": 2.0, "acosh": 2.0}
 
 
-def advice(kind: str, fault: Span | None, mask: Span | None = None) -> str:
-    """`mask` is the expression that discards the value of `fault`, if one does."""
-    around = list(_expressions_around(fault)) if fault else []
-    if around and kind == "masked" and mask and (text := _double_where(around, mask)):
-        return text
-    for node in around if kind in ("overflow", "singular") else ():
+@dataclass(frozen=True)
+class Edit:
+    file: str
+    old: ast.expr
+    new: ast.expr
+
+    def __str__(self) -> str:
+        return f"In the source, replace {ast.unparse(self.old)} with\n    {ast.unparse(self.new)}"
+
+
+def stable_forms(fault: Span) -> Iterator[Edit]:
+    """For the expression and for each around it, the largest first."""
+    for node in reversed(list(_expressions_around(fault))):
         for pattern, stable in _STABLE_FORMS.items():
             if (parts := _match(_parse(pattern), node, {})) is not None:
-                return _instead_of(node, _Substitute(parts).visit(_parse(stable)))
-    return f"In the source, {_GENERAL[kind]}"
+                yield Edit(fault.file, node, _Substitute(parts).visit(_parse(stable)))
 
 
-def _instead_of(old: ast.expr, new: ast.expr) -> str:
-    return f"In the source, replace {ast.unparse(old)} with\n    {ast.unparse(new)}"
+def without_overlaps(edits: Sequence[Edit]) -> list[Edit]:
+    """Of two that are inside each other, the earlier stays."""
+    kept: list[Edit] = []
+    for edit in edits:
+        if not any(edit.file == other.file and _overlap(edit.old, other.old) for other in kept):
+            kept.append(edit)
+    return kept
+
+
+def _overlap(first: ast.expr, second: ast.expr) -> bool:
+    starts = [(node.lineno, node.col_offset) for node in (first, second)]
+    return max(starts) < min((node.end_lineno or 0, node.end_col_offset or 0) for node in (first, second))
 
 
 def _parse(text: str) -> ast.expr:
@@ -82,18 +97,20 @@ def _called(node: ast.expr) -> str | None:
     return getattr(node.func, "attr", getattr(node.func, "id", None)) if isinstance(node, ast.Call) else None
 
 
-def _double_where(around: list[ast.expr], mask: Span) -> str | None:
-    fault = around[0]
-    harmless = _HARMLESS.get(_called(fault) or "", 1.0)
-    form, condition = "jnp.where(unused, H, X)", None
+def double_where(span: Span) -> Edit | None:
+    """Gives the expression a harmless operand wherever a `where` around it discards its value."""
+    around = list(_expressions_around(span))
     for inner, outer in itertools.pairwise(around):
         if isinstance(outer, ast.Call) and _called(outer) == "where" and inner in outer.args[1:]:
             form = "jnp.where(C, X, H)" if inner is outer.args[1] else "jnp.where(C, H, X)"
-            condition = outer.args[0]
+            fault, condition = around[0], outer.args[0]
             break
+    else:
+        return None
+    harmless = _HARMLESS.get(_called(fault) or "", 1.0)
 
     def guarded(operand: ast.expr) -> ast.expr:
-        parts = {"C": condition or operand, "X": operand, "H": ast.Constant(harmless)}
+        parts = {"C": condition, "X": operand, "H": ast.Constant(harmless)}
         result: ast.expr = _Substitute(parts).visit(_parse(form))
         return result
 
@@ -106,8 +123,7 @@ def _double_where(around: list[ast.expr], mask: Span) -> str | None:
             mended.left = guarded(mended.left)
         case _:
             return None
-    note = f"\nwith `unused` true for the operands that {expression_at(mask)} leaves out"
-    return _instead_of(fault, mended) + (note if condition is None else "")
+    return Edit(span.file, fault, mended)
 
 
 def _match(pattern: ast.expr, node: ast.expr, parts: dict[str, ast.expr]) -> dict[str, ast.expr] | None:

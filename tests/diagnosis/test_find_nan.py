@@ -29,9 +29,12 @@ def test_the_report_for_the_softplus_gradient():
         "    jnp.exp(x)",
         "    mul(0.0, inf) = nan",
         "It reaches result[0], result[1]",
-        "It is an overflow or underflow; --stabilize mends it",
+        "It is an overflow",
+        "result[0] is inf, and should be 100",
         "In the source, replace jnp.log(1 + jnp.exp(x)) with",
         "    jax.nn.softplus(x)",
+        "--stabilize (stabilize=True) mends it",
+        "--widen (widen=True) mends it",
     ]
 
 
@@ -165,7 +168,6 @@ ADVICE = [
     (lambda x: jnp.where(x < 2, x, 4 * jnp.sqrt(x / 2)), "masked", "jnp.sqrt(jnp.where(x < 2, 1.0, x / 2))"),
     (lambda x: jnp.where(x != 0, jnp.sin(x) / x, 1), "masked", "jnp.sin(x) / jnp.where(x != 0, x, 1.0)"),
     (lambda x: jnp.where(abs(x) < 1, jnp.arcsin(x), 0), "masked", "jnp.arcsin(jnp.where(abs(x) < 1, x, 0.0))"),
-    (distances, "masked", "jnp.linalg.norm(jnp.where(unused, 1.0, x[:, None, None] - x[:, None]), axis=-1)"),
     (lambda x: jnp.log(jnp.exp(20 * x).sum()), "overflow", "jax.nn.logsumexp(20 * x)"),
     (lambda x: jnp.log(jnp.cosh(x + 99)), "overflow", "jnp.logaddexp(x + 99, -(x + 99)) - jnp.log(2)"),
     (lambda x: jnp.linalg.norm(x - X) ** 2, "singular", "jnp.sum((x - X) ** 2)"),
@@ -177,6 +179,11 @@ def test_what_stabilize_mends_has_advice_for_the_users_line(f, kind, change):
     finding = find_nan(jax.grad(lambda x: f(x).sum()), X)
     assert (finding.kind, finding.stabilize_mends) == (kind, True)
     assert f"\n    {change}" in finding.advice
+
+
+def test_a_mask_on_another_line_gets_no_edit():
+    finding = find_nan(jax.grad(lambda x: distances(x).sum()), X)
+    assert (finding.kind, finding.advice) == ("masked", "--stabilize (stabilize=True) mends it")
 
 
 @pytest.mark.parametrize(
