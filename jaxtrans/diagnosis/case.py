@@ -81,7 +81,8 @@ class Case:
         results = truth.results
         if truth.source is Source.NOISY_FLOAT64:
             return [
-                y if is_known else np.full_like(y, np.nan) for y, is_known in zip(results, truth.are_within(self.rtol))
+                y if is_known else np.full_like(y, np.nan)
+                for y, is_known in zip(results, truth.are_within(10 * self.rtol))
             ]
         if not all(map(is_finite, results)) and self.stabilized[1]:
             mended = map(on_host, wide_results(self.stabilized[0], self.arrays, truth.loop_limit, truth.literals))
@@ -106,10 +107,8 @@ class Case:
     @cached_property
     def parts_to_widen(self) -> set[Part] | None:
         """The least that give the unrounded results in float64; None if float64 does not."""
-        if self.truth.source is Source.NOISY_FLOAT64:
-            return None
         search = LeastPart(self.truth)
-        return search.least(self.rtol) if search.is_enough(search.parts, self.rtol) else None
+        return search.least(self.rtol) if search.is_float64_enough(self.rtol) else None
 
     # The function behind a derivative
 

@@ -88,7 +88,7 @@ def _diagnose_finite(case: Case, results: Arrays, wrong: list[int]) -> Finding |
         return None
     true = case.truth.results
     sensitivities = {k: max(distance(others[k], true[k]) for others in nearby) / scale for k in wrong}
-    errors = {k: max(distance(results[k], true[k]), case.truth.noise[k]) for k in wrong}
+    errors = {k: distance(results[k], true[k]) if scale == 1 else norm(case.truth.noise[k]) for k in wrong}
     is_ill_conditioned = all(errors[k] <= _CONDITIONING * sensitivities[k] for k in wrong)
     # So is every gradient at an optimum, where it is as near to zero as the arguments can bring it.
     if is_ill_conditioned and all(

@@ -16,12 +16,15 @@ from jaxtrans.passes.widening import Literals, widened
 from jaxtrans.precision.examples import example_arrays, runnable
 from jaxtrans.precision.least_part import LeastPart, Part, is_narrow, part_of
 from jaxtrans.precision.literals import literals_of
-from jaxtrans.precision.truth import Source, Truth
+from jaxtrans.precision.truth import Truth
 from jaxtrans.progress import stage
 
 _RIGHT = 1e-4
+_STILL_RIGHT = 1e-3
+"""What float64 has to reach at the least."""
 _WELL_WITHIN = 2e-5
 """What is aimed at once something is wrong, since a target rounds in its own way."""
+_PRICE_OF_A_MARGIN = 1.5
 
 
 @dataclass(frozen=True)
@@ -61,7 +64,7 @@ def choose_widening(trace: Trace, module: Module, backend: Backend) -> Widening:
 def _least_parts(truth: Truth, trace: Trace) -> set[Part]:
     search = LeastPart(truth)
     advice = "jaxtrans.find_error, or --find-error, names the line and the cause"
-    if truth.source is Source.NOISY_FLOAT64 or not search.is_enough(search.parts, _RIGHT):
+    if not search.is_float64_enough(_STILL_RIGHT):
         raise TranspileError(f"float64 is not enough to make {trace.name} right on these examples; {advice}")
     if spoiled := [
         label for label, y in zip(trace.result.labels, truth.results) if y.dtype.kind in "fc" and np.isnan(y).any()
@@ -69,6 +72,8 @@ def _least_parts(truth: Truth, trace: Trace) -> set[Part]:
         warnings.warn(f"float64 is not enough: {spoiled[0]} has NaN with any number of digits; {advice}", stacklevel=2)
     if search.is_enough((), _RIGHT):
         return set()
-    goal = _WELL_WITHIN if search.is_enough(search.parts, _WELL_WITHIN) else _RIGHT
-    parts = search.least(goal)
+    parts, safer = search.least(_RIGHT), search.least(_WELL_WITHIN)
+    # A model's own rounding may lie between the two. Then the margin would widen what is not at fault.
+    if search.size(safer) <= _PRICE_OF_A_MARGIN * search.size(parts):
+        parts = safer
     return parts if search.holds_once_built(parts, _RIGHT) else set(search.parts)

@@ -99,7 +99,7 @@ class Stepper(AbstractInterpreter[T]):
 
     def _step(self, loop: Loop, number: int, arguments: Sequence[T]) -> list[T]:
         span = self.place.span
-        is_a_librarys = span is not None and bool(span.frames) and span.frames[-1].span is None
+        is_a_librarys = span is not None and span.is_in_library
         with self._at(
             self.place if is_a_librarys else self.place._replace(iterations=(*self.place.iterations, number))
         ):

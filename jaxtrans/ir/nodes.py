@@ -74,6 +74,11 @@ class Span:
         own = next((site.span for site in reversed(self.frames) if site.span), self)
         return replace(own, backward=self.backward)
 
+    @property
+    def is_in_library(self) -> bool:
+        """Whether a library other than JAX made the op."""
+        return bool(self.frames) and self.frames[-1].span is None
+
     def as_forward(self) -> Span:
         return replace(self, backward=False)
 

@@ -42,7 +42,7 @@ def listed(rewrites: Iterable[Rewrite]) -> tuple[str, ...]:
 def _described(alike: Sequence[Rewrite]) -> str:
     text, spans = alike[0].change, [x.span.in_users_code for x in alike if x.span]
     if alike[0].kind == "mask":
-        masks = _outermost([x.mask.in_users_code for x in alike if x.mask])
+        masks = _outermost([x.mask.in_users_code for x in alike if x.mask and any(site.span for site in x.mask.frames)])
         text += f" for what {_quoted(masks, _LONGEST_QUOTE) or 'a mask'} leave{'' if len(masks) > 1 else 's'} out"
     if spans:
         text += f", in {'the gradient of ' if all(x.backward for x in spans) else ''}{_quoted(_outermost(spans))}"

@@ -18,13 +18,15 @@ from jaxtrans.passes.widening import can_be_widened, own_ops, widened
 from jaxtrans.precision.bounded import BoundedEvaluator
 from jaxtrans.precision.closeness import Arrays, as_double, norm, relative_errors, rounded_like
 from jaxtrans.precision.compiling import jit_for
-from jaxtrans.precision.truth import Truth
+from jaxtrans.precision.truth import Source, Truth
 from jaxtrans.precision.wide import WideEvaluator, as_declared, as_widest
 
 Part: TypeAlias = tuple[Span, ...]
 """An expression, with the calls that lead to it."""
 
 _NEARBY_ULPS = (5, 12)
+_SENSITIVITIES = 32
+"""Two nearby examples may both move an element of a long sum very little by chance."""
 _OUTLIERS = 0.01
 """The share of a leaf's elements that may be off by more than their own size allows."""
 
@@ -43,10 +45,10 @@ class LeastPart:
 
     def __init__(self, truth: Truth) -> None:
         self._truth, module = truth, truth.module
-        sizes = Counter[Part]()
+        self._sizes = Counter[Part]()
         for op in filter(is_narrow, own_ops(module.main.body)):
-            sizes[part_of(op)] += sum(fixed(x.type.size) for x in (*op.inputs, *op.outputs))
-        self.parts = [part for part, _ in sizes.most_common()]
+            self._sizes[part_of(op)] += sum(fixed(x.type.size) for x in (*op.inputs, *op.outputs))
+        self.parts = [part for part, _ in self._sizes.most_common()]
 
         def run(arrays: Sequence[Any], flags: Any) -> list[Any]:
             return _Mixed(truth, arrays, dict(zip(self.parts, flags))).results()
@@ -56,11 +58,22 @@ class LeastPart:
         nearby = [self._as_declared(truth.nearby_arguments(ulps, seed)) for seed, ulps in enumerate(_NEARBY_ULPS)]
         self._examples = [(truth.arrays, truth.results), *((arrays, truth.at(arrays)) for arrays in nearby)]
 
+    def size(self, parts: Collection[Part]) -> int:
+        """The number of elements that their ops read and write."""
+        return sum(self._sizes[part] for part in parts)
+
     def is_enough(self, parts: Collection[Part], rtol: float) -> bool:
         """Of the nearby examples one will do, since rounding may take the other across a kink."""
         flags = np.array([part in parts for part in self.parts], bool)
         verdicts = (self._is_right(self._mixed(arrays, flags), true, rtol) for arrays, true in self._examples)
         return next(verdicts) and any(verdicts)
+
+    def is_float64_enough(self, rtol: float) -> bool:
+        """Where the true results are not known, its noise counts, which is about ten times its error."""
+        truth = self._truth
+        if truth.source is Source.NOISY_FLOAT64:
+            return all(truth.are_within(10 * rtol))
+        return self._is_right(truth.in_float64, truth.results, rtol, allows_for_noise=False)
 
     def least(self, rtol: float) -> set[Part]:
         """All parts, if no fewer will do."""
@@ -83,7 +96,7 @@ class LeastPart:
     def _as_declared(self, arrays: Sequence[Any]) -> list[Any]:
         return list(map(on_host, as_declared(self._truth.module.main.body.params, arrays)))
 
-    def _is_right(self, results: Sequence[Any], true: Arrays, rtol: float) -> bool:
+    def _is_right(self, results: Sequence[Any], true: Arrays, rtol: float, *, allows_for_noise: bool = True) -> bool:
         """By the norm of each leaf, and also element by element, as far as the arguments' last digits allow."""
         got = list(map(on_host, as_declared(self._truth.module.main.body.results, results)))
         best = rounded_like(true, got)
@@ -91,10 +104,14 @@ class LeastPart:
             if error == 0:
                 continue
             allowed = max(rtol, float(jnp.finfo(got[position].dtype).eps))
+            noise = 2 * self._truth.noise[position] if allows_for_noise else np.zeros(())
             own, nearby = best[position], [others[position] for _, others in self._examples]
             sensitivity = np.max(abs(np.array(nearby) - own), 0)
-            room = allowed * abs(own) + np.fmin(sensitivity, allowed * norm(own) / own.size**0.5)
-            if error > allowed or np.count_nonzero(abs(as_double(got[position]) - own) > room) > _OUTLIERS * own.size:
+            room = (
+                allowed * abs(own) + np.fmin(_SENSITIVITIES * sensitivity, allowed * norm(own) / own.size**0.5) + noise
+            )
+            outliers = np.count_nonzero(abs(as_double(got[position]) - own) > room)
+            if error > allowed + norm(noise) / (norm(own) or 1) or outliers > _OUTLIERS * own.size:
                 return False
         return True
 

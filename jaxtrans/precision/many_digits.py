@@ -10,7 +10,7 @@ import mpmath
 import numpy as np
 from numpy.typing import NDArray
 
-from jaxtrans.ir import Constant, Op, Value, factors
+from jaxtrans.ir import Constant, Module, Op, Value, factors
 from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.moves import RUN_IN_NUMPY, moved, places, static_shape
 from jaxtrans.ir.ops import combiner, fill_value, rounds
@@ -29,6 +29,12 @@ _OPERATORS = "add sub mul neg abs eq ne lt le gt ge"
 
 class TooCostlyError(Exception):
     """The program is too large for mpmath, or has complex numbers."""
+
+
+def require_affordable(module: Module) -> None:
+    """A quick test, which counts each loop's body once. The run itself counts the rest."""
+    if sum(map(_work, module.walk())) > _MOST_WORK:
+        raise TooCostlyError
 
 
 class ManyDigits:
@@ -60,7 +66,7 @@ class ManyDigits:
 
     def op(self, op: Op[Any], inputs: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
         values = (*op.inputs, *op.outputs)
-        self._work += _WORK_OF_AN_OP + (_terms(op) if any(x.dtype.is_inexact for x in values) else 0)
+        self._work += _work(op)
         if self._work > _MOST_WORK or any(x.dtype.kind == "complex" for x in values):
             raise TooCostlyError
         if len(op.outputs) == 1 and any(x.dtype.is_inexact for x in op.inputs):
@@ -125,6 +131,11 @@ class ManyDigits:
 def as_doubles(array: Any) -> Any:
     """Any other array stays as it is."""
     return array.astype(float) if isinstance(array, np.ndarray) and array.dtype == object else array
+
+
+def _work(op: Op[Any]) -> int:
+    has_floats = any(x.dtype.is_inexact for x in (*op.inputs, *op.outputs))
+    return _WORK_OF_AN_OP + (_terms(op) if has_floats else 0)
 
 
 def _terms(op: Op[Any]) -> int:

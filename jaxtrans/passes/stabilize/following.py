@@ -113,7 +113,7 @@ class Follower:
         if op.name in ANGLES:
             return Product(1.0, {Base(self._b.elementwise(op.name, x.value), is_root=True): 1})
         halves = 2 * self._exponent()
-        if halves % 2 == 1 and x.interval.low <= 0:
+        if halves % 2 == 1 and (x.interval.may_be_zero or x.interval.low < 0):
             may_be_nan |= x.interval.low < 0
             root = Base(self._b.elementwise("sqrt", x.value), is_root=True, may_be_nan=may_be_nan)
             return Product(1.0, {root: int(halves)})

@@ -56,6 +56,8 @@ class Intervals(AbstractInterpreter[Interval]):
         super().__init__(module)
         self._of_global = functools.cache(_of_constant)
         self._producers = {output: op for op in module.walk() for output in op.outputs}
+        self.hazards: set[Op[Any]] = set()
+        """The ops that may make NaN or inf of finite inputs."""
         params = module.main.body.params
         self.floats = _union(1 << k for k, x in enumerate(params) if x.dtype.is_inexact)
         """The arguments that can hold NaN or inf."""
@@ -80,6 +82,8 @@ class Intervals(AbstractInterpreter[Interval]):
         if op.name == "optimization_barrier":
             return inputs
         own = self._range(op, inputs) if len(op.outputs) == 1 else Interval(is_unsafe=not _stays_finite(op))
+        if own.is_unsafe and op.name not in MOVES and op.name != "where" and op.name not in _KEEP_THE_RANGE:
+            self.hazards.add(op)
         arguments = _union(x.arguments for x in inputs)
         compared = arguments if _compares_numbers(op) else _union(x.compared for x in inputs)
         is_unsafe = own.is_unsafe or any(x.is_unsafe for x in inputs)
@@ -292,7 +296,7 @@ def _extreme(pick: Callable[[float, float], float]) -> _Rule:
 
 
 def _div(op: Op[Any], x: Interval, y: Interval) -> Interval:
-    return replace(_product(x, _power(y, -1)), is_unsafe=y.may_be_zero)
+    return replace(_product(x, _power(y, -1)), is_unsafe=y.may_be_zero, is_nonzero=not x.may_be_zero)
 
 
 _RULES: dict[str, _Rule] = {
@@ -333,7 +337,8 @@ _KEEP_THE_RANGE = frozenset(
 # Beside sums and products, these give finite results for finite inputs.
 _SAFE = frozenset(
     """iota eye empty dimension floor ceil round round_even cbrt atan atan2 asinh erfc fma sort top_k reduce_prod
-    cumprod cumlogsumexp select_and_scatter_add select_and_gather_add reduce_precision nextafter bitcast""".split()
+    cumprod cumlogsumexp select_and_scatter_add select_and_gather_add reduce_precision nextafter bitcast
+    eigh svd qr geqrf householder_product""".split()
 )
 _COMPLEX_SAFE = frozenset(["abs", "square"])
 

@@ -21,11 +21,13 @@ import numpy as np
 
 from jaxtrans.ir import Constant, Global, Module, Op, Span, Type, Value, Weight, broadcast_shapes
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.control import Loop, Operands
 from jaxtrans.ir.ops import OPS, Algebra, combiner, data_positions, fill_value
 from jaxtrans.ir.shapes import Factor, factors
 from jaxtrans.ir.types import BOOL
 from jaxtrans.passes.rewrites import Rewrite
 from jaxtrans.passes.stabilize.rebuilding import Change, Item, Rebuilder, padded
+from jaxtrans.passes.stabilize.solvers import harmless_library_loops
 
 _TRUE, _FALSE = Constant(True), Constant(False)
 _GLANCE = 16
@@ -68,6 +70,12 @@ class MaskRebuilder(Rebuilder[Mask]):
         # A guard in the middle of a product is not needed once there is one at its end.
         self._unguarded: dict[Value, tuple[Value, Value]] = {}
         self._has_weights = any(isinstance(x, Weight) for op in module.walk() for x in op.inputs)
+        self._harmless_loops = harmless_library_loops(module, self.intervals)
+
+    def loop(self, loop: Loop, operands: Operands[_Item]) -> list[_Item]:
+        if loop.op in self._harmless_loops and not any(x.abstract and x.abstract.suspects for x in operands.stacks):
+            return self.loop_without_carried(loop, operands)
+        return super().loop(loop, operands)
 
     def visit(self, op: Op[Any], items: Sequence[_Item]) -> _Visited:
         if op.name in _PRODUCTS and any(x.abstract for x in items):

@@ -174,6 +174,11 @@ class Rebuilder(AbstractInterpreter[Item[A]]):
                 return attempt.add(initial)
             carried = list(map(self.carried, carried, attempt.after_a_step))
 
+    def loop_without_carried(self, loop: Loop, operands: Operands[Item[A]]) -> list[Item[A]]:
+        """As `loop`, with nothing known of the carries."""
+        nothing: list[A | None] = [None] * loop.carry_count
+        return _LoopAttempt(self, loop, operands, nothing, is_final=True).add(nothing)
+
 
 def _parts(abstract: AbstractValue | None) -> list[_Part]:
     found: list[_Part] = []
@@ -202,8 +207,16 @@ class _LoopAttempt(Generic[A]):
     """
 
     def __init__(
-        self, rebuilder: Rebuilder[A], loop: Loop, operands: Operands[Item[A]], carried: Sequence[A | None]
+        self,
+        rebuilder: Rebuilder[A],
+        loop: Loop,
+        operands: Operands[Item[A]],
+        carried: Sequence[A | None],
+        *,
+        is_final: bool = False,
     ) -> None:
+        """If it `is_final`, the guess claims so little that it needs no test."""
+        self._is_final = is_final
         self._rebuilder, self._b, self._loop = rebuilder, rebuilder.b, loop
         self._operands, self._carried = operands, carried
         self._row_of_stack: dict[Value, Value] = {}
@@ -217,7 +230,9 @@ class _LoopAttempt(Generic[A]):
     @property
     def is_stable(self) -> bool:
         """Whether the guess holds after a step too."""
-        return all(self._rebuilder.carried(old, new) is old for old, new in zip(self._carried, self.after_a_step))
+        return self._is_final or all(
+            self._rebuilder.carried(old, new) is old for old, new in zip(self._carried, self.after_a_step)
+        )
 
     def _of_row(self, stack: Item[A]) -> A | None:
         def row(array: Value, _: float) -> Value:
