@@ -39,8 +39,11 @@ _SAMPLE_SIZE = 2048
 
 def record(program: Transformed) -> Example | None:
     """None if JAX gives no result for any input that was tried."""
-    with program.trace.settings.applied(), checker.quietly(program):
-        runner, chosen = _Runner(split_shards(program.reference_module)), None
+    # What JAX gives for a program that needed widening is wrong, so JAX runs the widened one.
+    is_widened = bool(program.widening and program.widening.parts and not program.module.ranks)
+    x64 = program.trace.settings.x64 or is_widened
+    with program.trace.settings.applied(), jax.enable_x64(x64), checker.quietly(program):
+        runner, chosen = _Runner(split_shards(program.module if is_widened else program.reference_module)), None
         for given, limit, results in runner.runs(_repeating_first(checker.inputs_of(program, 0))):
             # All zeros, the usual example, would let much wrong code pass.
             is_telling = not given.arrays or any(_bytes_of(x).any() for x in given.arrays)

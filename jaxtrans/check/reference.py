@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from jaxtrans.check import factorizations
 from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.interpreter.evaluate import evaluate
+from jaxtrans.passes.widening import as_stored
 from jaxtrans.precision import rounding, wide
 from jaxtrans.precision.bounded import LoopProbe
 from jaxtrans.precision.compiling import jit_for
@@ -37,10 +38,10 @@ class Reference:
         self._dtypes = [value.dtype for value in module.main.body.params]
         is_original = not program.has_user_passes
         self._function = program.trace.flat_function if is_original else functools.partial(evaluate, module)
-        jit = jit_for(module)
+        jit, literals = jit_for(module), program.widening.literals if program.widening else as_stored
         self._jitted = jit(self._function)
         self._disturbed = jit(functools.partial(rounding.disturbed_results, module))
-        self._widened = jit(functools.partial(wide.wide_results, module))
+        self._widened = jit(functools.partial(wide.wide_results, module, literals=literals))
         self._rebased = factorizations.rebased(module, factorize)
         self._nudged = jax.jit(lambda arrays, seed: rounding.disturbed_arguments(arrays, self._dtypes, seed))
 
@@ -59,7 +60,11 @@ class Reference:
                 yield results
 
     def in_double_precision(self, arrays: Sequence[Any]) -> Arrays | None:
-        """The results for float64 arguments, if the function takes those."""
+        """The results for float64 arguments, if the function takes those. A widened program has a truth of its own."""
+        if self._program.widening:
+            limit = self._loop_limit(arrays)
+            with jax.enable_x64(True):
+                return _on_host(self._widened(list(arrays), limit))
         if self._program.has_user_passes or "while" in self.ops:
             return None
         doubles = [x.astype(_WIDER[dtype.kind]) if dtype.is_inexact else x for x, dtype in zip(arrays, self._dtypes)]

@@ -10,18 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtrans.check.comparison import Comparison, Mask
-from jaxtrans.check.differences import Differences
 from jaxtrans.check.reference import Arrays
 from jaxtrans.driver.pipeline import Transformed
 from jaxtrans.frontend.translate import translate
 from jaxtrans.interpreter.evaluate import evaluate
 from jaxtrans.passes.stabilize import stabilize
+from jaxtrans.precision.examples import runnable
+from jaxtrans.precision.slopes import Block, Slopes, derivative_of
 from jaxtrans.runtime.leaves import as_numpy
 from jaxtrans.simplify.simplifier import MaskKeeper
 
-# Each takes five runs of the function.
+# Each takes eleven runs of the function.
 _MOST_DIFFERENCES = 48
 _CONTROLS = 3
+_MOST_ITERATIONS = np.int32(1 << 20)
+"""With more digits, a loop may never end."""
 
 
 @dataclass
@@ -85,13 +88,13 @@ class Judge:
         for position, index in self._sample(
             [np.asarray(y.is_direct & np.isfinite(y.want)) for y in outputs], _CONTROLS
         ):
-            if bounds := self._differences.slopes(arrays, position, index):
+            if bounds := self._slopes(arrays, position, index):
                 self._trusts_differences &= bool(outputs[position].is_about(*bounds)[index])
         found = {
             position: np.full((2, *y.want.shape), np.nan) for position, y in enumerate(outputs) if y.repaired.any()
         }
         for position, index in self._sample(left(), _MOST_DIFFERENCES if self._trusts_differences else 0):
-            low, high = self._differences.slopes(arrays, position, index) or (np.nan, np.nan)
+            low, high = self._slopes(arrays, position, index) or (np.nan, np.nan)
             found[position][(0, *index)], found[position][(1, *index)] = low, high
         for position, (low, high) in found.items():
             yield "differences of the function in float64", position, low, high
@@ -105,9 +108,25 @@ class Judge:
         ]
         return [(position, index) for _, position, index in sorted(drawn)[:count]]
 
+    def _slopes(self, arrays: Sequence[Any], position: int, index: tuple[int, ...]) -> tuple[float, float] | None:
+        """The least and the greatest number that one element of a derivative may be; None if that is not known."""
+        if self._differences is None or position not in self._differences[0]:
+            return None
+        blocks, slopes = self._differences
+        output, argument = blocks[position]
+        split = len(index) - arrays[argument].ndim
+        with jax.enable_x64(True):
+            low, high = (end[index[:split]] for end in slopes.by_element(arrays, argument, index[split:])[output])
+        return (low, high) if np.isfinite(low) else None
+
     @functools.cached_property
-    def _differences(self) -> Differences:
-        return Differences(self._program.trace)
+    def _differences(self) -> tuple[dict[int, Block], Slopes] | None:
+        derivative = derivative_of(self._program.trace)
+        if derivative is None or self._program.reference_module.ranks:
+            return None
+        original = derivative.original
+        module = runnable(translate(original.jaxpr, original.name, original.signature))
+        return derivative.blocks, Slopes(module, _MOST_ITERATIONS)
 
     @functools.cached_property
     def _stabilized(self) -> Callable[..., list[Any]] | None:

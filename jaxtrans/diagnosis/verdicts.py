@@ -133,9 +133,10 @@ def _completed(
 
 def _comparison(label: str, got: Any, true: Any) -> str:
     """Empty if no wrong element has a true value."""
-    errors = np.where(np.isfinite(true), np.nan_to_num(abs(as_double(got) - true), nan=np.inf), 0)
+    is_known = np.isfinite(true) & (is_finite(got) | ~np.isfinite(got))
+    errors = np.where(is_known, abs(np.nan_to_num(as_double(got), posinf=0, neginf=0) - true), -1)
     index = np.unravel_index(errors.argmax(), errors.shape)
-    if errors[index] == 0 or (is_finite(got[index]) and not is_finite(got)):
+    if not is_known[index]:
         return ""
     element = f"[{', '.join(map(str, index))}]" if index else ""
     return f"{label}{element} is {got[index]!s}, and should be {true[index] + 0:.6g}"

@@ -231,7 +231,7 @@ def test_the_report_tells_what_an_edit_leaves_and_takes_any_slope_of_a_kink(tmp_
     program = transpile(jax.grad(jnp.linalg.norm), np.ones(3, F32), target="numpy", name="slope")
     path = program.save(tmp_path)
     assert re.search(r"not repaired: .*\[0\., 0\., 0\.\]", str(program.verify(path)))
-    path.write_text(path.read_text().replace("(3,))\n", "(3,))\n    if not x.any():\n        return x\n"))
+    path.write_text(path.read_text().replace("(3,))\n", "(3,))\n    if not x.any():\n        return x + 0.5\n"))
     report = program.verify(path)
     assert (bool(report), report.repairs) == (True, 3)
     assert "right by differences" in str(report)

@@ -108,7 +108,8 @@ def test_the_softplus_gradient_is_mended_and_listed():
 def test_every_target_emits_the_repair(target):
     program = jaxtrans.transpile(jax.value_and_grad(softplus), 1.0, target=target, stabilize=True)
     assert (program(100.0), program(-200.0)) == ((100, 1), (0, 0))
-    assert len(program.rewrites) == 2
+    (of_the_line,) = program.rewrites
+    assert of_the_line.count("->") == 2
     assert program.check(100.0)
 
 

@@ -1,5 +1,6 @@
 """What JAX has right stays right under `stabilize`, and a NaN becomes the true value or stays NaN."""
 
+import itertools
 import os
 import random
 
@@ -29,7 +30,7 @@ UNARY = [
     "jnp.log(jnp.sum(WEIGHTS * jnp.exp(X))) + 0 * X",
     "jnp.exp(X) / jnp.exp(X).sum()",
     "jnp.log(jnp.cumsum(jnp.exp(X)))",
-    "jnp.log(jax.nn.sigmoid(X + 1) - jax.nn.sigmoid(X - 1))",
+    "jnp.log(window(X))",
     "jnp.sqrt(X * X + 1)",
     "jnp.take(jnp.exp(X), np.array([2, 0, 5]), fill_value=1.0)",
     "X[::-1] / 2",
@@ -45,15 +46,43 @@ BINARY = [
     "jnp.where(X > 0.3, Y, X)",
 ]
 
+# These have singular points where elements are 0, 1 or equal.
+SINGULAR = [
+    "jnp.linalg.norm(X) * X",
+    "jnp.cos(jnp.linalg.norm(X[:2])) + X",
+    "jnp.std(X) + X",
+    "X / (jnp.sqrt(X * X * 0.5) + 0.5)",
+    "jnp.sqrt(X * X + X[::-1])",
+    "jnp.sum(X**2) ** 0.5 - X",
+    "jnp.log(jnp.linalg.norm(X)) + X",
+    "jnp.arccos(jnp.cos(X)) ** 2",
+    "jnp.arccos(X / 2 + 0.5) ** 2",
+    "X ** jnp.arange(3.0)",
+    "jnp.exp(jax.nn.logsumexp(X[:, None] + IMPOSSIBLE, 0))",
+    "jnp.exp(jnp.logaddexp(X + IMPOSSIBLE[0], IMPOSSIBLE[1] - X))",
+    "jnp.exp(jax.nn.logsumexp(jnp.log(X * X))) + X",
+    "(lambda w, v: (v * jnp.tanh(w)) @ v[0])(*jnp.linalg.eigh(jnp.outer(X, X[::-1]) + jnp.diag(X)))",
+    "X * X",
+    "jnp.sin(X[::-1])",
+]
+SINGULAR_PAIRS = ["X + Y", "X - Y", "X * Y", "jnp.sqrt(X * X + Y * Y)", "jnp.abs(X) ** Y"]
+IMPOSSIBLE = np.float32([[0, -np.inf, -np.inf], [-1, 0.5, -np.inf], [-np.inf, 0, -np.inf]])
 
-def formula(choose, depth):
+
+def window(x):
+    """It is even. In float64, which gives the true values, that keeps it from cancelling beyond 30 or so."""
+    x = -abs(x) if x.dtype == np.float64 else x
+    return jax.nn.sigmoid(x + 1) - jax.nn.sigmoid(x - 1)
+
+
+def formula(choose, depth, unary=UNARY, binary=BINARY):
     """As text, which a failure shows."""
     if depth == 0:
         return "x"
-    first = formula(choose, depth - 1)
+    first = formula(choose, depth - 1, unary, binary)
     if choose.random() < 0.6:
-        return f"(lambda X: {choose.choice(UNARY)})({first})"
-    return f"(lambda X, Y: {choose.choice(BINARY)})({first}, {formula(choose, choose.randrange(depth))})"
+        return f"(lambda X: {choose.choice(unary)})({first})"
+    return f"(lambda X, Y: {choose.choice(binary)})({first}, {formula(choose, choose.randrange(depth), unary, binary)})"
 
 
 def stabilized(f, *args):
@@ -94,6 +123,33 @@ def test_random_formulas_against_float64(seed):
     for row, column in np.argwhere(is_worse):
         found = ", ".join(f"{y[row, column]:.6g}" for y in (plain, mended, truth))
         pytest.fail(f"{text} at {x[row]}: result {column} plain, stabilized and true: {found}")
+
+
+@pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 2])
+def test_random_formulas_at_singular_points(seed):
+    text = formula(random.Random(seed), 2, SINGULAR, SINGULAR_PAIRS)
+    f, line = eval(f"lambda x: {text}"), np.float32([1, -0.6, 0.3])
+    first, second = (jax.grad, jax.jacfwd)[seed % 2], (jax.grad, jax.jacfwd)[seed // 2 % 2]
+
+    def along(t, x):
+        return f(x + t * line) @ np.float32([1, 2, -0.7])
+
+    derivatives = jax.vmap(lambda x: jnp.stack([first(along)(0.0, x), second(first(along))(0.0, x)]))
+    x = np.float32(list(itertools.product([0, 1, -0.5], repeat=3)))
+    plain, mended = jaxtrans.transpile(derivatives, x, target="numpy")(x), stabilized(derivatives, x)(x)
+    with jax.enable_x64(True), np.errstate(all="ignore"):
+        values = jax.jit(jax.vmap(along, (None, 0)))
+        # A parabola through three points on each side gives the slope and the curvature of that side.
+        sides = [
+            np.linalg.solve(np.vander(steps, 3, True) / [1, 1, 2], [values(t, np.float64(x)) for t in steps])[1:].T
+            for steps in np.outer([1e-4, -1e-4, 2e-4], np.arange(3))
+        ]
+        is_known = np.logical_and.accumulate(np.ptp(sides, 0) < 3e-3 * np.maximum(abs(sides[0]), 1), 1)
+        was_right, is_right = (abs(y - sides[0]) < 1e-2 * np.maximum(abs(sides[0]), 1) for y in (plain, mended))
+    is_worse = is_known & ~is_right & (was_right | (~np.isfinite(plain) & np.isfinite(mended)))
+    for row, order in np.argwhere(is_worse):
+        found = ", ".join(f"{y[row, order]:.6g}" for y in (plain, mended, sides[0]))
+        pytest.fail(f"{text} at {x[row]}: derivative {order + 1} plain, stabilized and true: {found}")
 
 
 def test_a_forward_algorithm():

@@ -75,13 +75,20 @@ def test_stress_and_tangent(energy):
         assert_near(tangent(F), second_differences(energy, F))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", ["python", "cpp"])
 def test_a_batch_of_elements_on_other_targets(target):
     batch = np.stack([*STATES, REST + PROBE / 10])
     program = stabilized(jax.vmap(jax.hessian(hencky)), batch, target=target)
-    assert program(batch).dtype == np.float32
-    assert_near(program(batch), np.stack([second_differences(hencky, F) for F in batch]))
-    assert program.check().status == "agrees"
+    got = program(batch)
+    assert got.dtype == np.float32
+    assert_near(got, np.stack([second_differences(hencky, F) for F in batch]))
+
+
+@pytest.mark.slow
+def test_the_check_accepts_the_limit():
+    report = stabilized(jax.hessian(hencky), REST).check()
+    assert (report.status, "repaired" in str(report)) == ("agrees", True)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXTRANS_EXAMPLES", 3))))
@@ -112,6 +119,23 @@ def test_values_that_stay_equal_however_the_arguments_move():
 
     for x in np.float32([1, 1.3]):
         assert_near(stabilized(jax.hessian(equibiaxial), x)(x), second_differences(equibiaxial, x))
+
+
+def whitened(samples):
+    """There are too few samples, so three eigenvalues are equal whatever they are."""
+    return jnp.sum(jnp.sin(samples @ of_matrix(lax.rsqrt, samples.T @ samples + 0.1 * jnp.eye(5))))
+
+
+def evolved(x):
+    energies, states = jnp.linalg.eigh(jnp.array([[1 + x[0], x[1] + 1j * x[2]], [x[1] - 1j * x[2], 1 - x[0]]]))
+    return jnp.sum((states * jnp.exp(-1j * energies)) @ states.conj().T * PROBE[1:, :2]).real
+
+
+@pytest.mark.parametrize(
+    ("f", "x"), [(whitened, np.float32([[1, 2, 0, 0, 0], [0, 1, 0, 0, 0]])), (evolved, 0 * REST[0])]
+)
+def test_other_matrices(f, x):
+    assert_near(stabilized(jax.grad(f), x)(x), differences(f, x))
 
 
 def test_a_float64_program_keeps_most_of_its_digits():

@@ -20,7 +20,9 @@ from jaxtrans.passes.stabilize.intervals import Intervals
 
 _KEEP_ZERO = frozenset("mul dot neg conj real imag abs sign convert square sqrt".split())
 _KEEP_TERMS = frozenset("div max min abs clamp convert".split())
-_KEEP_MINUS_INF = frozenset("add reduce_sum cumsum max min reduce_max cummax cumlogsumexp convert library call".split())
+_KEEP_MINUS_INF = frozenset("add reduce_sum cumsum min reduce_max cummax cumlogsumexp".split())
+# `logaddexp` may be one op.
+_MAXIMA = ("max", "library", "call")
 _DEEPEST_FACTOR = 3
 _HIGHEST_ORDER = 4
 
@@ -169,10 +171,23 @@ class SingularPoints:
         def unless_bias(op: Op[Any]) -> Sequence[Value]:
             sources = (self._producers.get(x) for x in op.inputs)
             is_bias = op.name == "add" and any(source and source.name in ("dot", "conv") for source in sources)
-            return () if is_bias else _logarithms(op)
+            return () if is_bias else self._logarithms(op)
 
-        certain = value_graph(module, _logarithms).reached(itertools.chain(logarithms, written))
+        certain = value_graph(module, self._logarithms).reached(itertools.chain(logarithms, written))
         return certain | value_graph(module, unless_bias).reached(given)
+
+    def _logarithms(self, op: Op[Any]) -> Sequence[Value]:
+        """The inputs whose -inf it may hand on."""
+        if op.name in ("sub", "div"):
+            return op.inputs[:1]
+        if op.name in _MAXIMA:
+            has_floor = any(isinstance(x, Constant) and np.isfinite(x.array).all() for x in op.inputs)
+            return () if has_floor else op.inputs
+        test = self._producers.get(op.inputs[0]) if op.name == "where" else None
+        if test and test.name == "ne" and test.inputs[0] is test.inputs[1]:
+            return op.inputs[2:]  # The other side stands in for a NaN.
+        is_scaled = op.name == "mul" and any(not x.shape for x in op.inputs)
+        return op.inputs if is_scaled or op.name in _KEEP_MINUS_INF else copied_inputs(op)
 
 
 def _fixed_exponent(op: Op[Any]) -> float:
@@ -205,10 +220,3 @@ def _terms(op: Op[Any]) -> Sequence[Value]:
     """The inputs of which it makes a weighted sum."""
     is_sum = OPS[op.name].algebra is not Algebra.GENERAL or op.name in _KEEP_TERMS
     return (op.inputs[:1] if op.name == "div" else data_inputs(op)) if is_sum else ()
-
-
-def _logarithms(op: Op[Any]) -> Sequence[Value]:
-    """The inputs whose -inf it may hand on."""
-    if op.name in ("sub", "div") or (op.name == "mul" and any(not x.shape for x in op.inputs)):
-        return op.inputs if op.name == "mul" else op.inputs[:1]
-    return op.inputs if op.name in _KEEP_MINUS_INF else copied_inputs(op)
