@@ -110,7 +110,7 @@ def transform(
     backend: Backend,
     *,
     stabilize: bool = False,
-    widen: bool = False,
+    widen: bool | Widening = False,
     passes: Sequence[Pass] = (),
     mpi: bool = False,
     structure: bool = True,

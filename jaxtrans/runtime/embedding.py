@@ -60,7 +60,8 @@ class _Compiled:
             if self._built is None:
                 backend = type(self.origin.backend)(self.origin.backend.options)
                 traced = trace(self._function, self.arguments, name=self._name)
-                emitted = emit(transform(traced, backend, stabilize=self.origin.program.is_stabilized), backend)
+                stabilize, widen = self.origin.program.is_stabilized, self.origin.program.widening or False
+                emitted = emit(transform(traced, backend, stabilize=stabilize, widen=widen), backend)
                 self._built = backend.as_jax(emitted.lowered, emitted.load())
             return self._built
 

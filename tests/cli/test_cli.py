@@ -247,6 +247,19 @@ def test_bad_input(cli, words, message):
     assert Path("model.py").read_text() == MODEL
 
 
+def test_finding_an_error_and_widening(cli):
+    Path("lossy.py").write_text("import jax.numpy as jnp\n\ndef f(x):\n    return (1 - jnp.cos(x)) / x**2\n")
+    code, out, err = cli("lossy.py", "--arg", "0.003", "--find-error")
+    assert (code, out) == (1, "") and "lossy.py:4" in err
+    assert cli("lossy.py", "--arg", "0.003", "--find-error", "0.1")[0] == 0
+    assert cli("lossy.py", "--arg", "1.0", "--grad", "--find-error")[0] == 0
+    for flag in ("--find-error", "--widen"):
+        code, _, err = cli("lossy.py", "--arg", "f32[3]", flag)
+        assert code == 2 and "takes values" in " ".join(err.split())
+    assert cli("lossy.py", "--arg", "0.003", "--widen", "--target", "numpy", "-o", "wide.py")[0] == 0
+    assert runpy.run_path("wide.py")["f"](0.003) == pytest.approx(0.5, 1e-5)
+
+
 def test_mending_a_gradient(cli):
     common = [SOFTPLUS, "--grad"]
     for arguments in (["--arg", "100.0"], []):

@@ -14,6 +14,7 @@ from support.agreement import TARGETS, assert_close, normal
 from support.slopes import differences
 
 import jaxtrans
+from jaxtrans.check.recording import record
 from jaxtrans.passes.widening import widened
 
 SMALL = np.float32([0.002, 0.01, 0.5])
@@ -102,10 +103,21 @@ def test_a_target_without_float64(monkeypatch):
         jaxtrans.transpile(ratio, SMALL, target="numpy", widen=True)
 
 
+@pytest.mark.slow
 def test_a_saved_folder_tests_the_true_values(tmp_path):
     program = jaxtrans.transpile(ratio, SMALL, target="cpp", widen=True)
     program.save(tmp_path)
     assert_close(jaxtrans.load(tmp_path)(SMALL), np.float32(ratio_exactly(SMALL)))
+    assert_close(record(program._emitted.program).results, [np.float32(ratio_exactly(SMALL))])
+
+
+@pytest.mark.slow
+def test_the_derivative_of_compiled_code_is_widened_too():
+    def f(x):
+        return jnp.log(jnp.exp(-200 * x))
+
+    program = jaxtrans.transpile(f, 1.0, target="cpp", widen=True)
+    assert_close(jax.grad(program.as_jax())(1.0), np.float32(-200))
 
 
 SMOOTH = ["m.sin(X)", "m.cos(X)", "m.exp(X)", "m.tanh(X)", "m.sqrt(1 + X * X)", "m.log(2 + m.sin(X))", "0.1 * X * X"]

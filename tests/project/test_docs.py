@@ -63,8 +63,9 @@ def test_the_dialect_in_the_manual(monkeypatch):
 @pytest.mark.slow
 def test_the_walk_through(tmp_path):
     page = ROOT / "docs" / "mending-a-gradient.md"
-    model, training = blocks(page, "python")
-    (tmp_path / "model.py").write_text(model)
+    layer, solid, moduli, model, training = blocks(page, "python")
+    for name, source in {"layer": layer, "solid": solid, "model": model}.items():
+        (tmp_path / f"{name}.py").write_text(source)
 
     def run(transcript):
         command, _, shown = transcript.partition("\n")
@@ -73,9 +74,11 @@ def test_the_walk_through(tmp_path):
         assert shown in said
         return done.returncode, said
 
-    find, stabilize, emit, verify, shrink = blocks(page, "console")
-    assert [run(transcript)[0] for transcript in (find, stabilize, emit, shrink)] == [1, 0, 0, 0]
-    subprocess.run([sys.executable, "-c", training], cwd=tmp_path, check=True)
+    *transcripts, verify, shrink = blocks(page, "console")
+    for transcript in (*transcripts, shrink):
+        assert run(transcript)[0] == ("--find-" in transcript)
+    for script in (moduli, training):
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
     assert "return jnp.sqrt(x)" in (tmp_path / "bug.py").read_text()
     source, faulty = (tmp_path / "grad.py").read_text(), r"np.where\(mask, product, 0.0\) \* \(\s*0.5 / root\s*\)"
     (tmp_path / "grad.py").write_text(re.sub(faulty, "np.where(mask, product * (0.5 / root), 0.0)", source))

@@ -19,7 +19,9 @@ __all__ = ["guard_masks", "stabilize"]
 
 def stabilize(module: Module) -> tuple[Module, list[Rewrite]]:
     """`module` with stable formulas and guards, and what was changed. It should have been built by a `MaskKeeper`."""
-    rebuilt, made = _rebuilt(with_exact_sigmoid_differences(_inlined(module)), [FormulaRebuilder, MaskRebuilder, PoleRebuilder])
+    rebuilt, made = _rebuilt(
+        with_exact_sigmoid_differences(_inlined(module)), [FormulaRebuilder, MaskRebuilder, PoleRebuilder]
+    )
     mended, limits = with_limits(rebuilt)
     return simplify(mended if made or limits else module), [*made, *limits]
 
