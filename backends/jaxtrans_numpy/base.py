@@ -26,7 +26,7 @@ class Printer(InPlacePrinter):
     helper_folders = (TEMPLATES / "numpy_helpers",)
     requirement = """\
 if np.lib.NumpyVersion(np.__version__).major < 2:
-    raise ImportError("this file needs NumPy 2 or later, for its rules of type promotion")"""
+    raise ImportError("this file needs the type promotion of NumPy 2 or later")"""
 
     @property
     def memory(self) -> Memory:

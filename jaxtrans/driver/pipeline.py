@@ -22,6 +22,7 @@ from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Module, Type, sizes
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.legalize.repeats import stack_lists
+from jaxtrans.passes.derivation import as_derived
 from jaxtrans.passes.donation import with_aliases
 from jaxtrans.passes.rewrites import Rewrite, listed
 from jaxtrans.passes.structure import Capabilities, recover_structure
@@ -222,10 +223,13 @@ def emit(program: Transformed, backend: Backend) -> Emitted:
 def _lowered(program: Transformed, backend: Backend) -> Module:
     # A compiler has to see all of a sparse derivative to leave out its zeros.
     is_sparse = any(op.name == "unsigned_zeros" for op in program.module.walk())
+    module = program.module
+    if not backend.flat_ops:
+        module = as_derived(module, backend.supports, drop_zeros=bool(backend.options.get("drop_zeros")))
     if not program.structure or (backend.flat_ops and is_sparse):
-        return legalize(program.module, backend)
+        return legalize(module, backend)
     # Once work is inside a function, it can no longer leave the loop around the call.
-    flat = program.module if backend.traces_jax else hoist_invariants(program.module)
+    flat = module if backend.traces_jax else hoist_invariants(module)
     module = recover_structure(flat, Capabilities(backend.supports, backend.flat_ops))
     if not all(backend.supports(op) for op in module.walk() if op.name == "repeat"):
         module = stack_lists(module, float64=False)

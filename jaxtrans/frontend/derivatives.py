@@ -13,6 +13,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 
 from jaxtrans.frontend import version
+from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.values import retrace
 from jaxtrans.ir import CustomJvp, CustomVjp, Function, Global, NoDerivative, Region, Value
@@ -45,6 +46,8 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
     translator = step.translator
     if not translator.keeps_rules or name in _PLAIN or not any(each.dtype.is_inexact for each in step.types):
         return None
+    if reverse_only and translator.traces_jax and translator.is_in_while_loop:
+        return None  # JAX cannot reverse the loop, so nothing can ask for the rule.
     places = [place for place, value in enumerate(step.inputs) if _can_vary(step, value)]
     if not places:
         return None
@@ -67,7 +70,7 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
             derivative = CustomVjp(translator.reserve(f"{name}_fwd"), translator.reserve(f"{name}_bwd"))
         else:
             derivative = CustomJvp(translator.reserve(f"{name}_jvp"))
-        translator.functions[key] = Function(name, region, derivative)
+        translator.functions[key] = Function(name, region, derivative, _is_users(body))
         primals = region.params
         translator.memo[_DEPTH] = depth + 1
         for rule_key, rule in zip(derivative.functions, rules):
@@ -81,6 +84,10 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
         translator.memo[_DEPTH] = depth
     inputs = [_refusing(step, name, x) if k in places and k not in allowed else x for k, x in enumerate(step.inputs)]
     return step.builder.emit("call", inputs, step.types, a.Call(translator.memo[identity]))
+
+
+def _is_users(body: version.Jaxpr) -> bool:
+    return owner_of(version.opened(body).debug_info.func_filename or jax.__file__) is Owner.USER
 
 
 def _can_vary(step: Step, value: Value) -> bool:

@@ -41,6 +41,7 @@ class Translator:
         self._translate_equation = translate_equation
         self.traces_jax = traces_jax
         self.keeps_rules = traces_jax
+        self.is_in_while_loop = False
         self.lifted: LiftedWeights | None = None
         self.stored: StoredArrays | None = None
         self._idioms = idioms

@@ -282,6 +282,8 @@ class Function:
     body: Region
     derivative: CustomJvp | CustomVjp | NoDerivative | Checkpoint | None = None
     """How JAX differentiates it, if not by its body. Only a backend with `traces_jax` or `has_autograd` sees one."""
+    is_users: bool = False
+    """Whether it stands for a function of the user's own, rather than a library's."""
 
 
 class Pattern(NamedTuple):

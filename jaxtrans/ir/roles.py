@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from jaxtrans.ir.nodes import Op
+from jaxtrans.ir.nodes import Constant, Op
 from jaxtrans.ir.ops import MPI_OPS
 
 _ROLES = {
@@ -58,6 +58,15 @@ _ROLES = {
 }
 
 
+_AFTER_OPERAND = {
+    **{name: f"{name}_{{}}" for name in "sin cos tan exp log sqrt rsqrt tanh abs sign".split()},
+    **{f"reduce_{name}": f"{name}_{{}}" for name in ("sum", "max", "min")},
+    "neg": "minus_{}",
+    "logistic": "sigmoid_{}",
+    "square": "{}_squared",
+    "transpose": "{}_transposed",
+}
+_POWERS = {2: "{}_squared", 3: "{}_cubed", -1: "inverse_{}"}
 _LIBRARY_ROLES = {"split": "keys", "fold_in": "key", "solve": "solution", "inv": "inverse", "argsort": "order"}
 
 
@@ -65,9 +74,18 @@ def role_name(op: Op[Any]) -> str:
     """A neutral name for what `op` computes, for a value that the user did not name."""
     if op.name in ("and", "or", "xor") and op.output.dtype.kind == "bool":
         return "mask"
+    if op.name == "mul" and isinstance(op.inputs[0], Constant) and not op.inputs[0].array.any():
+        return "zero"
     if op.name == "call":
         return re.split(r"[./]", op.attrs.function)[0].strip("_") + "_out"
     if op.name == "library":
         function: str = op.attrs.path.rpartition(".")[2]
         return _LIBRARY_ROLES.get(function, function)
     return _ROLES.get(op.name, f"{op.name}_out")
+
+
+def name_after_operand(op: Op[Any], operand: str) -> str | None:
+    """Such as `sin_theta`, for an op whose only variable operand has this name. Only a cotangent's starts with `d_`."""
+    pattern = _POWERS.get(op.attrs.exponent) if op.name == "integer_pow" else _AFTER_OPERAND.get(op.name)
+    name = pattern and pattern.format(operand)
+    return name if name and not name.startswith("d_") else None

@@ -56,6 +56,8 @@ class Expr:
     """The shape that it then has."""
     mean: tuple[Expr, int] | None = None
     """If it is a sum: the mean, and the number of terms."""
+    display: tuple[str, ...] = ()
+    """If it is an array that is built from its elements: the items of the outermost list."""
 
     def __str__(self) -> str:
         return self.text

@@ -13,6 +13,7 @@ from typing import Any
 from ruff.__main__ import find_ruff_bin
 
 from jaxtrans.backend import Output
+from jaxtrans.emit.python.elements import with_elements_at_their_uses
 from jaxtrans.emit.python.entry import main_definition
 from jaxtrans.emit.python.printer import Printer
 from jaxtrans.emit.python.pullback import with_backward_pass
@@ -23,12 +24,10 @@ from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module
 from jaxtrans.weights_file import WeightsFile
 
-OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True}
+OPTIONS: Mapping[str, object] = {"source_comments": False, "weights_file": True, "drop_zeros": False}
 
 _PACKAGES = {"np": "numpy>=2", "jax": "jax>=0.10.2", "ml_dtypes": "ml-dtypes", "MPI": "mpi4py>=4"}
 _HELPERS = Path(__file__).with_name("shared_helpers")
-# The helpers in files of this name come last, out of the reader's way.
-_GUARDS = "guards.py"
 _PLACEHOLDER = "\0"
 _TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
@@ -41,19 +40,26 @@ def names_in(code: str) -> set[str]:
 
 def emit_file(module: Module, printer: type[Printer], options: Mapping[str, object]) -> Output:
     """The formatted file, and its weights."""
-    scope = FileScope(module.pullback or module, options, printer.imports)
+    scope = FileScope(with_elements_at_their_uses(module.pullback or module), options, printer.imports)
     if module.pattern:
         scope.define_pattern(module.pattern)
     main = with_backward_pass if module.pullback else main_definition
-    definitions, last = _functions(scope, printer), printer(scope, scope.module.main)
-    definitions += [main(last), *last.file_end()]
-    files = [_HELPERS / _GUARDS, _HELPERS / "trees.py", *_files_in(printer.helper_folders), _HELPERS / "exchanges.py"]
-    available, guards = _helpers_in(*files), _helpers_in(*(file for file in files if file.name == _GUARDS))
+    (users, libraries), last = _functions(scope, printer), printer(scope, scope.module.main)
+    definitions = [*users, main(last), *last.file_end(), *libraries]
+    files = [
+        _HELPERS / "guards.py",
+        _HELPERS / "trees.py",
+        *_files_in(printer.helper_folders),
+        _HELPERS / "exchanges.py",
+    ]
+    available = _helpers_in(*files)
     weights_file = f"{module.main.name}.safetensors" if scope.weights else None
     # Like a linker, this brings in whatever the finished code leaves undefined.
     reading = _reading_weights(scope, weights_file) if weights_file else []
     used = names_in("\n".join([printer.requirement, *reading, *scope.globals, *definitions]))
     helpers = _used_helpers(available, used)
+    # The others come last, out of the reader's way.
+    early = _used_helpers(available, names_in("\n".join([*scope.globals, *map(_run_on_import, definitions)])))
     imports = [[line for name, line in group.items() if name in used] for group in IMPORTS]
     imports[-1] += [line for name, (line, _) in printer.imports.items() if name in used]
     source = render(
@@ -64,15 +70,20 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
         reading=reading,
         constants=scope.globals,
         definitions=[
-            *(available[name] for name in helpers if name not in guards),
+            *(available[name] for name in helpers if name in early),
             *definitions,
-            *(available[name] for name in helpers if name in guards),
+            *(available[name] for name in helpers if name not in early),
         ],
     )
     side_files = {weights_file: WeightsFile(scope.weights)} if weights_file else {}
     packages = _PACKAGES | {name: package for name, (_, package) in printer.imports.items()}
     requirements = tuple(dict.fromkeys(package for name, package in packages.items() if name in used))
     return Output(formatted(source), side_files, weights_file=weights_file, requirements=requirements)
+
+
+def _run_on_import(definition: str) -> str:
+    """Its lines that are not indented, such as decorators and base classes."""
+    return "\n".join(line for line in definition.splitlines() if not line.startswith(" "))
 
 
 def _reading_weights(scope: FileScope, file_name: str) -> list[str]:
@@ -85,8 +96,8 @@ def _reading_weights(scope: FileScope, file_name: str) -> list[str]:
     return [*(helpers[name] for name in _used_helpers(helpers, names_in(statements))), statements]
 
 
-def _functions(scope: FileScope, printer: type[Printer]) -> list[str]:
-    """Functions that differ in their shapes alone often have the same text, and are then written once."""
+def _functions(scope: FileScope, printer: type[Printer]) -> tuple[list[str], list[str]]:
+    """The user's and the libraries'. Those that differ in their shapes alone often have one text, written once."""
     functions, names = scope.module.functions, scope.function_names
     for key, function in functions.items():
         for named in (key, *function.derivative.functions) if function.derivative else ():
@@ -106,7 +117,11 @@ def _functions(scope: FileScope, printer: type[Printer]) -> list[str]:
     for key in definitions:
         if (name := functions[key].name).endswith("_backward") and functions[key].body in scope.trees.units:
             places[key] = order.get(name.removesuffix("_backward"), places[key]) + 0.5
-    return [definitions[key] for key in sorted(definitions, key=places.__getitem__)]
+    keys = sorted(definitions, key=places.__getitem__)
+    # A rule follows its function.
+    rules = {rule for f in functions.values() if f.is_users and f.derivative for rule in f.derivative.functions}
+    own = {key for key in keys if functions[key].is_users or key in rules}
+    return [definitions[key] for key in keys if key in own], [definitions[key] for key in keys if key not in own]
 
 
 def _used_helpers(helpers: Mapping[str, str], used: set[str]) -> list[str]:
@@ -139,7 +154,15 @@ def _helpers_in(*files: Path) -> dict[str, str]:
 
 def formatted(source: str) -> str:
     """As ruff lays it out."""
-    command = [find_ruff_bin(), "format", "--isolated", "--no-cache", "--stdin-filename", "emitted.py"]
+    command = [
+        find_ruff_bin(),
+        "format",
+        "--isolated",
+        "--line-length=120",
+        "--no-cache",
+        "--stdin-filename",
+        "emitted.py",
+    ]
     result = subprocess.run(command, input=source.encode(), capture_output=True, check=False)
     if result.returncode:
         raise BuildError(f"the emitted Python could not be formatted: {result.stderr.decode(errors='replace')}")

@@ -21,7 +21,7 @@ from jaxtrans.emit.python.scope import FileScope
 from jaxtrans.emit.python.trees import Unit
 from jaxtrans.errors import UnsupportedError
 from jaxtrans.ir import Constant, Dim, DType, Function, Global, Op, Region, Value, dims, sizes
-from jaxtrans.ir.roles import role_name
+from jaxtrans.ir.roles import name_after_operand, role_name
 
 Rule: TypeAlias = Callable[[Any, Op[Any]], Expr | None]
 """Given the printer: the op's value, a tuple if it has several; or None after writing statements for it."""
@@ -368,9 +368,15 @@ class Printer:
         if name := self._free_variable(value) if may_reuse else None:
             self.rebind(name, value)
         else:
-            name = self.name(value, hint or _part_name(expr) or role_name(op))
+            name = self.name(value, hint or _part_name(expr) or self._named_after_operand(op) or role_name(op))
         self.exprs[value] = named(name, is_weak=expr.is_weak, limits=expr.limits)
         self.write(f"{name} = {expr}", {name, *expr.reads})
+
+    def _named_after_operand(self, op: Op[Any]) -> str | None:
+        operand = op.inputs[0] if len(op.inputs) == 1 else None
+        if operand is None or operand not in self.exprs or self.exprs[operand].text != operand.name:
+            return None
+        return name_after_operand(op, self.exprs[operand].text)
 
     @contextmanager
     def inside(self, region: Region) -> Iterator[Block]:
@@ -419,8 +425,10 @@ class Printer:
         may_have_effects = bool(op.regions) or op.name == "call"
         is_shared = self.uses[value] > 1 or value in self._shared
         is_long = len(expr.text) > _LONGEST_INLINED and self.block.region.results != op.outputs
-        # In `y = f(x); y = g(y)`, one expression will do.
         user = self._only_users.get(value)
+        # A row of a matrix stays in its display.
+        is_long &= not (expr.display and user and user.name in ("stack", "reshape"))
+        # In `y = f(x); y = g(y)`, one expression will do.
         is_renamed = user and not user.regions and [y.name for y in user.outputs] == [value.name]
         is_returned = not user and self.block is self.outermost and self.function is not self.file.module.main
         is_named = value.name and (value in self._residuals or not (is_renamed or is_returned))

@@ -128,6 +128,11 @@ def _slice_indices(p: Printer, op: Op[a.Slice]) -> list[str]:
 
 def _reshape(p: Printer, op: Op[None]) -> Expr:
     (x,), shape = op.inputs, op.output.shape
+    if shape and len(x.shape) == 1 and p.inlined(x, "stack") and p.exprs[x].display:
+        items: Sequence[str] = p.expr(x).display
+        for length in map(dims.fixed, reversed(shape[1:])):
+            items = [_listed(items[start : start + length]) for start in range(0, len(items), length)]
+        return _display(p, op.output, items)
     if without_units(x.shape) != without_units(shape):
         return method(p.expr(x), "ravel") if len(shape) == 1 else method(p.expr(x), "reshape", *map(p.dim, shape))
     reduced, window, text = p.inlined(x, *_KEEPS_DIMS, "div"), p.inlined(x, "slice"), p.expr(x)
@@ -191,10 +196,20 @@ def _broadcast(p: Printer, op: Op[None]) -> Expr:
 def _join(p: Printer, op: Op[a.Axis]) -> Expr:
     parts = op.inputs
     if op.name == "stack" and not parts[0].shape and parts[0].dtype.kind != "key":
-        is_listed = p.file.trees.places.has(parts[len(parts) // 2]) and len(parts) > 2
-        items = p.packer.listed(parts) if is_listed else f"[{', '.join(p.weak(part).text for part in parts)}]"
-        return p.library("array", items, p.dtype(op.output.dtype))
+        if p.file.trees.places.has(parts[len(parts) // 2]) and len(parts) > 2:
+            return p.library("array", p.packer.listed(parts), p.dtype(op.output.dtype))
+        return _display(p, op.output, [p.weak(part).text for part in parts])
+    if op.name == "stack" and op.attrs.axis == 0 and all(p.inlined(x, "stack") and p.exprs[x].display for x in parts):
+        return _display(p, op.output, [_listed(row.display) for row in p.exprs_of(parts)])
     return p.library(op.name, p.packer.listed(parts), axis=op.attrs.axis or None)
+
+
+def _display(p: Printer, array: Value, items: Sequence[str]) -> Expr:
+    return replace(p.library("array", _listed(items), p.dtype(array.dtype)), display=tuple(items))
+
+
+def _listed(items: Sequence[str]) -> str:
+    return f"[{', '.join(items)}]"
 
 
 def plain_pad(p: Printer, op: Op[a.Pad]) -> Expr | None:

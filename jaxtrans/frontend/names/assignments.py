@@ -123,8 +123,11 @@ class _Namer:
         """The group's values with the names that its frame assigns."""
         frame, last = group.frame, self._sites[group.stop - 1]
         if isinstance(frame.assigned, str):
-            value = self._value(group)
-            return [] if value is None else [(value, frame.assigned)]
+            if (value := self._value(group)) is None:
+                return []
+            has_tangent = last.tangents and last.derivatives and not group.holds_gradient
+            tangents = self._leaving(group, self._last_forward_use)[1:] if has_tangent else []
+            return [(value, frame.assigned), *((tangent, _tangent_name(frame.assigned)) for tangent in tangents)]
         if last.frame is not frame or last.backward:
             return []
         if frame.assigned:
@@ -132,7 +135,12 @@ class _Namer:
         outputs = (var for site in self._sites[group.start : group.stop] for var in site.eqn.outvars)
         values = [var for var in outputs if self._last_use.get(var, group.stop) >= group.stop]
         names = flatten(frame.unpacked)
-        return list(zip(values, names)) if len(values) == len(names) and not last.derivatives else []
+        if last.tangents == 1 and len(values) == 2 * len(names):
+            # One equation gives all the values, and another their tangents; or each tangent follows its value.
+            is_at_once = len({self._made_by[var] for var in values}) == 2
+            pairs = zip(values[: len(names)], values[len(names) :]) if is_at_once else zip(values[::2], values[1::2])
+            return [each for pair, name in zip(pairs, names) for each in zip(pair, (name, _tangent_name(name)))]
+        return list(zip(values, names)) if len(values) == len(names) and not last.tangents else []
 
     def cotangents(self, names: Mapping[Var, str], forward_frames: Set[Frame]) -> dict[Var, str]:
         """For some cotangents, the name of what they belong to."""
@@ -232,6 +240,10 @@ class _Namer:
                 return self._inputs[index]
             var = max(self._inputs[index], key=lambda operand: self._made_by.get(operand, -1))
         return []
+
+
+def _tangent_name(name: str | None) -> str | None:
+    return name and f"{name}_tangent"
 
 
 def _type(var: Any) -> object:

@@ -3,6 +3,7 @@
 import dis
 import functools
 import importlib
+import inspect
 import re
 from types import CodeType
 
@@ -23,6 +24,8 @@ class CallSites:
         self._routines: dict[int, tuple[CodeType, Routine, list[range]]] = {}
         self._sites: dict[tuple[int, int], CallSite] = {}
         self._jax_routine = functools.cache(lambda name: Routine(name, _jax_functions()[name], "jax"))
+        self.in_library = functools.cache(lambda name: CallSite(Routine(name, (), "library")))
+        """The call of a jitted function of a library's, whose own frames say little."""
         self.in_jax = functools.cache(self._in_jax)
 
     def at(
@@ -65,6 +68,11 @@ def _jax_functions() -> dict[str, tuple[str, ...]]:
     return found
 
 
+def is_public(name: str) -> bool:
+    """Whether it is the name of a function that a user would call."""
+    return name.isidentifier() and not _PLUMBING.search(name)
+
+
 def _routine(code: CodeType, is_users: bool, user_calls: bool) -> Routine:
     *owners, name = code.co_qualname.split(".")
     parameters = tuple(each for each in code.co_varnames[: code.co_argcount] if each not in ("self", "cls"))
@@ -73,7 +81,8 @@ def _routine(code: CodeType, is_users: bool, user_calls: bool) -> Routine:
         name = name if is_users or len(name) <= _LONGEST_NAME else name.rpartition("_")[2]
     elif name.startswith("<") if is_users else _PLUMBING.search(name) or not user_calls or "<locals>" in owners:
         return Routine(None)
-    is_wrapper = "wrap" in name and not is_users
+    takes_anything = code.co_flags & inspect.CO_VARARGS and code.co_flags & inspect.CO_VARKEYWORDS
+    is_wrapper = ("wrap" in name or takes_anything) and not is_users
     return Routine(None if is_wrapper else name.strip("_"), parameters, "user" if is_users else "library")
 
 

@@ -26,6 +26,8 @@ class _Context:
     """It is part of a function of JAX's own, whose cached equations may carry the stack of some earlier call."""
     recomputes: bool = False
     """It is the backward pass of a checkpoint, which starts by computing the forward one again."""
+    is_rule: bool = False
+    """It is a `while` loop in a backward pass. JAX cannot transpose one, so a custom rule has written it."""
 
 
 class Sources:
@@ -65,7 +67,9 @@ class Sources:
                 is_function = context.anonymous or site.eqn.primitive.name not in ("scan", "while", "cond")
                 anonymous = is_function and _definition(inner) is None and not is_pmap(inner)
                 recomputes = site.eqn.primitive.name == "remat2" and site.eqn.params["differentiated"]
-                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous, recomputes)
+                is_still_rule = context.is_rule and not _transformations(site.eqn)
+                is_rule = site.backward and (is_still_rule or site.eqn.primitive.name == "while")
+                inherited = _Context(site.derivatives, site.backward, site.tangents, anonymous, recomputes, is_rule)
                 self._contexts[id(inner.eqns)] = inner.eqns, inherited
         if context.anonymous:
             return {}
@@ -77,6 +81,9 @@ class Sources:
 
     def _site(self, eqn: Any, context: _Context) -> Site:
         derivatives, backward = context.derivatives, context.backward
+        if context.is_rule and _transformations(eqn):
+            # The rule differentiates a step by itself, and so runs both passes of it.
+            derivatives, backward = 0, False
         for entry in eqn.source_info.name_stack.stack:
             if type(entry).__name__ == "Transform":
                 derivatives += entry.name == "jvp"
@@ -98,6 +105,11 @@ class Sources:
             return []
         filename, line = definition
         return self._stacks.file(filename).parameter_names(line, spellings)
+
+
+def _transformations(eqn: Any) -> set[str]:
+    names = {entry.name for entry in eqn.source_info.name_stack.stack if type(entry).__name__ == "Transform"}
+    return names & {"jvp", "transpose"}
 
 
 def _with_cotangents_followed(sites: Sequence[Site]) -> list[Site]:

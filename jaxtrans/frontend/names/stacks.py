@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import os
 import sysconfig
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from typing import Any
 
 import jax
 
-from jaxtrans.frontend.names.routines import CallSites
+from jaxtrans.frontend.names.routines import CallSites, is_public
 from jaxtrans.frontend.names.syntax import Position, Target, source_file
 from jaxtrans.ir.nodes import CallSite
 
@@ -67,6 +68,11 @@ class Frame:
     callees: dict[tuple[int, int], Frame] = field(default_factory=dict)
 
 
+def _has_only_wrappers_below_the_user(frame: Frame) -> bool:
+    below = list(itertools.takewhile(lambda each: each.owner is not Owner.USER, reversed(frame.stack)))
+    return len(below) < len(frame.stack) and not any(each.site.routine.name for each in below)
+
+
 class Stacks:
     """Turns tracebacks into frames. Code objects are kept, and looked up by `id`, because their hash is slow."""
 
@@ -93,6 +99,8 @@ class Stacks:
             callee = (eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]).debug_info
             if owner_of(callee.func_filename or "") is Owner.MACHINERY:
                 called = self._sites.in_jax(callee.func_name, 0)
+            elif frame and _has_only_wrappers_below_the_user(frame) and is_public(name := eqn.params.get("name", "")):
+                called = self._sites.in_library(name) if owner_of(callee.func_filename or "") is Owner.LIBRARY else None
         return frame, tangents, called
 
     def _read(self, codes: list[CodeType], offsets: list[int]) -> tuple[Frame | None, int, CallSite | None]:

@@ -43,7 +43,8 @@ def _call(step: Step, jaxpr: version.Jaxpr, name: str, checkpoint: Checkpoint | 
         span = step.builder.span if _is_one_expression(step, inner) else None
         body = translator.body(jaxpr, translator.parameters(jaxpr), span=span)
         is_backward = bool(step.builder.span and step.builder.span.backward)
-        defined = translator.define(Function(f"{name}_backward" if is_backward else name, body, checkpoint))
+        own_name = f"{name}_backward" if is_backward else name
+        defined = translator.define(Function(own_name, body, checkpoint, is_users=_owner(inner) is Owner.USER))
         is_differentiated = "jvp" in str(step.eqn.source_info.name_stack)
         if is_differentiated or not name.isidentifier() or _owner(inner) is Owner.LIBRARY:
             translator.incidental.add(defined)

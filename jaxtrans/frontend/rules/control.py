@@ -104,7 +104,9 @@ def _scan(
 def _while(step: Step, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int) -> Results:
     b, translator, split = step.builder, step.translator, cond_nconsts + body_nconsts
     test = translator.region(cond_jaxpr, step.inputs[:cond_nconsts])
+    was_in_loop, translator.is_in_while_loop = translator.is_in_while_loop, True
     body = translator.region(body_jaxpr, step.inputs[cond_nconsts:split])
+    translator.is_in_while_loop = was_in_loop
     initial = step.inputs[split:]
     if test.results[0].shape:
         return _batched_while(step, test, body, initial)

@@ -41,7 +41,10 @@ def _everywhere(module: Module, patterns: Patterns, step: Callable[[Any], Any]) 
 
     def nested(op: Op[Any]) -> Op[Any]:
         is_open = op.name in _CONTROL_FLOW and not getattr(op.attrs, "any_shape", False)
-        return replace(op, regions=tuple(map(visit, op.regions))) if is_open else op
+        if not is_open:
+            return op
+        with patterns.inside(op):
+            return replace(op, regions=tuple(map(visit, op.regions)))
 
     functions: dict[str, Function] = {}
 

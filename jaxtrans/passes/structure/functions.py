@@ -60,6 +60,8 @@ class Outliner:
             size, count = patterns.size(ops[each.start : each.stop]), counts[each.routine, each.backward]
             if patterns.capabilities.least_ops:
                 return (count - 1) * size >= patterns.capabilities.least_ops and size >= _SMALLEST_ALONE
+            if each.routine in patterns.landmarks and len(each.places) < len(ops):
+                return size >= _SMALLEST_FUNCTION or any(op.regions for op in ops[each.start : each.stop])
             if each.routine.owner == "jax":
                 is_part = each.stop - each.start < len(ops) and not counts[each.routine, True]
                 return size >= _SMALLEST_HELPER and (is_part or count > 1)
@@ -127,7 +129,9 @@ class Outliner:
         if not places or not self._can_know_sizes(body):
             return []
         suffix = "_backward" if model.backward else ""
-        name = self._define(Function(f"{model.routine.name}{suffix}", body), model.routine)
+        name = self._define(
+            Function(f"{model.routine.name}{suffix}", body, is_users=model.routine.owner == "user"), model.routine
+        )
         calls = [
             Op(
                 "call",
@@ -146,7 +150,7 @@ class Outliner:
         routine = invocation.routine
         unused_names, candidates = self._take_own_names(inputs, routine)
         if invocation.backward:
-            return self._named_by_role(inputs)
+            return self._named_by_role(inputs, routine)
         named_count = len(routine.parameters) - len(unused_names)
         has_weight_params = len(inputs) > named_count + len(candidates)
         if routine.owner == "user" and has_weight_params:
@@ -157,11 +161,16 @@ class Outliner:
         order = {name: place for place, name in enumerate(routine.parameters)}
         return sorted(inputs, key=lambda entry: order.get(entry.param.name or "", len(order)))
 
-    def _named_by_role(self, inputs: list[_Input]) -> list[_Input]:
+    def _named_by_role(self, inputs: list[_Input], routine: Routine) -> list[_Input]:
         """The parameters of a backward pass, which the source does not have."""
-        for param, arguments in inputs:
-            if param.name is None and (op := self._producers.get(arguments[0])):
-                param.name = "d_out" if _is_backward(op) else role_name(op)
+        makers = {param: self._producers.get(arguments[0]) for param, arguments in inputs}
+        cotangents = [param for param, op in makers.items() if _is_backward(op)]
+        for param, op in makers.items():
+            if param.name is None and op:
+                # Of several cotangents, none is known to be the result's.
+                param.name = (
+                    f"d_{routine.name}" if cotangents == [param] else "cotangent" if _is_backward(op) else role_name(op)
+                )
         return sorted(inputs, key=self._place_in_a_backward_pass)
 
     def _take_own_names(self, inputs: Sequence[_Input], routine: Routine) -> tuple[list[str], list[Value]]:
@@ -191,6 +200,8 @@ class Outliner:
             key = self._known[known] = f"{function.name}/{routine.owner}/{next(self._suffixes)}"
             self._patterns.functions[key] = function
             self._patterns.made.add(key)
+            if routine in self._patterns.landmarks:
+                self._patterns.kept.add(key)
         return self._known[known]
 
     def _can_know_sizes(self, body: Region) -> bool:
@@ -228,7 +239,8 @@ def without_small_functions(module: Module, patterns: Patterns) -> Module:
     for key in filter(patterns.made.__contains__, module.functions):
         function = module.functions[key]
         size, count = patterns.size(function.body.ops, deep=True), calls[family(function)]
-        if (count - 1) * size < _LEAST_SPARED and size < (_SMALLEST_HELPER if "/jax/" in key else _SMALLEST_ALONE):
+        is_small = size < (_SMALLEST_HELPER if "/jax/" in key and "_backward/" not in key else _SMALLEST_ALONE)
+        if is_small and (count - 1) * size < _LEAST_SPARED and key not in patterns.kept:
             small.add(function)
             continue
         for first, own in zip(*map(_values, (firsts.setdefault(family(function), function), function))):

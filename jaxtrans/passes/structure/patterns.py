@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from jaxtrans.ir import OPS, Constant, Function, Module, Op, Region, Type, Value, leaf_paths
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
+from jaxtrans.ir.nodes import Routine
 from jaxtrans.ir.ops import REDUCTIONS, VIEWS
 from jaxtrans.ir.types import I32
+from jaxtrans.passes.structure.landmarks import landmarks
 from jaxtrans.simplify.simplifier import Simplifier
 
 _LAYOUT = VIEWS | {"convert", "stop_gradient", "dimension"}
@@ -60,6 +63,9 @@ class Patterns:
         self.functions: dict[str, Function] = dict(module.functions)
         self.made: set[str] = set()
         """The keys of the functions that were recovered."""
+        self.landmarks = set[Routine]() if capabilities.least_ops else landmarks(module)
+        self.kept: set[str] = set()
+        """The keys of their functions, which stay however small they are."""
         self.has_effects = any(OPS[op.name].has_effect for op in module.walk())
         self.leaves = {module.main.body.params[k] for k, path in leaf_paths(module.signature.arguments) if path[1:]}
         """The arguments that lie in trees."""
@@ -68,6 +74,14 @@ class Patterns:
         self._index = functools.cache(lambda number: Constant(number, I32))
         self.form = functools.cache(self._form)
         self.operands = functools.cache(self._operands)
+
+    @contextlib.contextmanager
+    def inside(self, op: Op[Any]) -> Iterator[None]:
+        """The ops in its regions have its callers on their stacks too. There, those are no landmarks."""
+        outer = self.landmarks
+        self.landmarks = outer.difference(site.routine for site in op.span.stack) if op.span else outer
+        yield
+        self.landmarks = outer
 
     def _form(self, op: Op[Any], any_shape: bool = False) -> int:
         """Equal for ops that differ in their operands alone."""
