@@ -3,7 +3,7 @@
 A rule is recovered by letting JAX differentiate the one equation, which works the same for every way to define one.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ from jaxtrans.frontend import version
 from jaxtrans.frontend.names.stacks import Owner, owner_of
 from jaxtrans.frontend.rules.rule import Step
 from jaxtrans.frontend.values import retrace
-from jaxtrans.ir import CustomJvp, CustomVjp, Function, Global, NoDerivative, Region, Value
+from jaxtrans.ir import OPS, CustomJvp, CustomVjp, Function, Global, NoDerivative, Region, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
 
@@ -82,8 +82,25 @@ def call_with_rule(step: Step, name: str, body: version.Jaxpr, reverse_only: boo
             rule_body = translator.function_body(params, partial(_inline_rule, step, rule))
             translator.functions[rule_key] = Function(rule_key.partition(".")[0], rule_body)
         translator.memo[_DEPTH] = depth
+    if set(places) <= set(allowed) and _only_hands_on(
+        translator.functions[translator.memo[identity]], translator.functions
+    ):
+        return None
     inputs = [_refusing(step, name, x) if k in places and k not in allowed else x for k, x in enumerate(step.inputs)]
     return step.builder.emit("call", inputs, step.types, a.Call(translator.memo[identity]))
+
+
+def _only_hands_on(function: Function, functions: Mapping[str, Function]) -> bool:
+    """Whether it returns some of its arguments, and its rule their tangents, as JAX would without one."""
+    rule = functions.get(function.derivative.functions[0]) if isinstance(function.derivative, CustomJvp) else None
+    params, results = function.body.params, function.body.results
+    if rule is None or function.body.ops:
+        return False
+    tangents = dict(zip((x for x in params if x.dtype.is_inexact), rule.body.params[len(params) :]))
+    expected = [tangents.get(x) for x in results if x.dtype.is_inexact]
+    return expected == list(rule.body.results[len(results) :]) and not any(
+        OPS[op.name].has_effect for op in rule.body.walk()
+    )
 
 
 def _is_users(body: version.Jaxpr) -> bool:

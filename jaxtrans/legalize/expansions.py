@@ -40,6 +40,8 @@ def widened(b: Builder, op: Op[Any]) -> Sequence[Value] | None:
 def _scan(b: Builder, op: Op[a.Scan]) -> Sequence[Value]:
     (body,), count = op.regions, op.attrs.carries
     stacks = [b.op("empty", [], output.type) for output in op.outputs[count:]]
+    for stack, output in zip(stacks, op.outputs[count:]):
+        stack.name = stack.name or output.name
 
     def step(counter: Value, *carries: Value) -> list[Value]:
         rows = [b.take(xs, [counter], a.Take(0, "inside")) for xs in op.inputs[count:]]

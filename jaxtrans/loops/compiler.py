@@ -13,6 +13,7 @@ from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform, is_small
 from jaxtrans.loops.calls import with_procedures
 from jaxtrans.loops.costs import work
+from jaxtrans.loops.headings import without_empty_sections
 from jaxtrans.loops.in_place import InPlace, plan_in_place
 from jaxtrans.loops.lowering import Context, Lowering
 from jaxtrans.loops.machine import tuning_for
@@ -126,8 +127,7 @@ def _procedure(context: Context, function: Function, schedule: Sequence[TiledLoo
     for name, run in _passes(writer, outputs, None if target.thread_scratch else private_bytes):
         body, has_scopes = run(body), has_scopes and name != "coalesce"
         _notify(Stage(name, n.Procedure(function.name, inputs, outputs, body, 0, 0, 0, False, updates), has_scopes))
-    # Fusion can leave nothing on one side of the mark of the backward pass.
-    body = tuple(s for k, s in enumerate(body) if not (isinstance(s, n.Comment) and k in (0, len(body) - 1)))
+    body = without_empty_sections(body)
     placed = place(body, outputs, room // (1 if is_main else 4), private_bytes, [outputs[k] for k in updates])
     needs = placed.workspace_bytes, placed.stack_bytes + deepest, work(body), can_fail(body)
     procedure = n.Procedure(function.name, inputs, outputs, placed.body, *needs, updates)

@@ -17,6 +17,7 @@ from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform, from_elements, is_small
 from jaxtrans.loops.costs import op_cost
 from jaxtrans.loops.folding import position
+from jaxtrans.loops.headings import BACKWARD_PASS, headings
 from jaxtrans.loops.in_place import InPlace
 from jaxtrans.loops.indices import dot
 from jaxtrans.loops.machine import current_machine
@@ -62,11 +63,14 @@ class Lowering:
                 isinstance(array, Stored) and array.strides[-1:] not in [(), (0,), (1,)] and self._is_swept(param)
             )
             self._arrays[param] = array.stored(param.name or "window") if is_stored else array
+        sections = headings(self._region.ops)
         for step, op in enumerate(self._region.ops):
             self._step = step
             if marks_backward_pass and step and op.span and op.span.backward:
-                self.writer.add(n.Comment("Backward pass"))
+                self.writer.add(n.Comment(BACKWARD_PASS))
                 marks_backward_pass = False
+            if step in sections:
+                self.writer.add(n.Comment(sections[step]))
             self._lower(op)
         return [self.array(value) for value in self._region.results]
 

@@ -83,7 +83,7 @@ def _name_rows(op: Op[Any], rows: dict[Value, str], residuals: set[Value]) -> No
 
 
 def name_results(module: Module) -> None:
-    """A result that needs a variable anyway is called after its key in the returned tree."""
+    """A result that needs a variable anyway is called after its key in the returned tree, or after its gradient."""
     body = module.main.body
     params = {param.name: param.type for param in body.params}
     producers = {output: op for op in body.ops for output in op.outputs}
@@ -99,5 +99,14 @@ def name_results(module: Module) -> None:
         if op and name and counts[name] == 1 and value.name is None and (op.regions or value in used):
             is_like = params.get(name) == value.type
             value.name = f"{'d' if op.span and op.span.backward else 'new'}_{name}" if is_like else name
-            for param, output in zip(_carries(op) if op.name in _LOOPS else (), op.outputs):
-                param.name = param.name or (value.name if output is value else None)
+            _name_carry_of(value, op)
+    for position, name in module.signature.result_names.items():
+        value = body.results[position]
+        if (op := producers.get(value)) and op.name in _LOOPS and value.name is None:
+            value.name = name
+            _name_carry_of(value, op)
+
+
+def _name_carry_of(value: Value, op: Op[Any]) -> None:
+    for param, output in zip(_carries(op) if op.name in _LOOPS else (), op.outputs):
+        param.name = param.name or (value.name if output is value else None)

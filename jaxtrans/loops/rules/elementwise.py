@@ -11,7 +11,7 @@ from jaxtrans.loops.folding import fits, literal, position
 from jaxtrans.loops.indices import Index
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
-from jaxtrans.loops.nodes import INDEX, Expression
+from jaxtrans.loops.nodes import INDEX, Expression, Literal
 from jaxtrans.loops.rules.routines import call_routine
 
 
@@ -30,6 +30,8 @@ def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: 
 def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     spread = [operand.broadcast(op.output.shape) for operand in operands]
     shape = op.output.shape
+    if op.name in ("add", "sub") and op.span and op.span.backward and op.output.dtype.kind == "float":
+        return _summed_cotangents(op.name, *spread)
     routine, size = f"{op.name}_each", op.output.type.size
     is_short = (
         isinstance(size, int) and 2 * current_machine().vector_lanes <= size <= current_machine().longest_routine_map
@@ -47,6 +49,27 @@ def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     # Row by row, much of an expensive function would fall outside the vector lanes, so it gets one flat loop.
     flat = [x if isinstance(x, Uniform) else x.contiguous("operand") for x in spread]
     return mapped(op.name, *flat, dtype=op.output.dtype, attributes=op.attrs).stored(lowering.name)
+
+
+def _summed_cotangents(name: str, left: Array, right: Array) -> Array:
+    """The zeros around a part's cotangent are not added, as they are not under XLA."""
+    writer = left.writer
+
+    def element(index: Index) -> Expression:
+        first, second = left.at(index), right.at(index)
+        if _is_zero(second):
+            return first
+        if _is_zero(first):
+            return second if name == "add" else writer.apply("neg", second)
+        return writer.apply(name, first, second)
+
+    if left.shape and isinstance(left, Uniform) and isinstance(right, Uniform):
+        return Uniform(writer, left.shape, element(()))
+    return Computed(writer, left.shape, right.dtype, element, [left, right], op_cost(name))
+
+
+def _is_zero(value: Expression) -> bool:
+    return isinstance(value, Literal) and bool(value.value == 0)
 
 
 def _iota(lowering: Lowering, op: Op[None]) -> Array:

@@ -1,6 +1,6 @@
 """What the shared simplifier may do beyond its own rules, once arrays are scalars and their zeros are known.
 
-x + 0.0  ->  x             where the sign of a zero is free, or x is never -0.0
+x + 0.0  ->  x             where the sign of a zero is free, in a backward pass, or where x is never -0.0
 -x * y   ->  -(x * y)      so that a later sum takes the sign
 x / c    ->  x * (1 / c)   where the sign of a zero is free; two constant factors become one, as under XLA
 x * 0.0  ->  0.0           only with `drop_zeros`
@@ -28,6 +28,8 @@ class ScalarSimplifier(Simplifier):
         self._never_minus_zero: set[Value] = set()
         self.has_unsigned_zeros = False
         """Whether the ops that follow may give a zero of either sign."""
+        self.sums_cotangents = False
+        """Whether they belong to a backward pass, whose sums need not start from zero."""
 
     def keep(self, op: Op[Any]) -> tuple[Value, ...]:
         """Adds an op that has no simpler form. A sum is -0.0 only if both its terms are."""
@@ -36,7 +38,7 @@ class ScalarSimplifier(Simplifier):
         return super().keep(op)
 
     def _identity(self, op: Op[Any]) -> Hashable:
-        return super()._identity(op), self.has_unsigned_zeros
+        return super()._identity(op), self.has_unsigned_zeros, self.sums_cotangents
 
     def _simplified(self, op: Op[Any]) -> Value | None:
         simpler = super()._simplified(op)
@@ -54,11 +56,12 @@ class ScalarSimplifier(Simplifier):
         return x in self._never_minus_zero
 
     def _without_zero_term(self, op: Op[None]) -> Value | None:
+        is_sign_free = self.has_unsigned_zeros or self.sums_cotangents
         for other, zero in _either_way(op):
-            if self.is_all(zero, 0) and (self.has_unsigned_zeros or self._is_never_minus_zero(other)):
+            if self.is_all(zero, 0) and (is_sign_free or self._is_never_minus_zero(other)):
                 return other
         left, right = op.inputs
-        if op.name == "sub" and self.is_all(left, 0) and self.has_unsigned_zeros:
+        if op.name == "sub" and self.is_all(left, 0) and is_sign_free:
             return self.elementwise("neg", right)
         return None
 

@@ -83,7 +83,7 @@ class Terms:
     def op(self, name: str, dtype: DType, operands: tuple[int, ...], attrs: Any = None) -> int:
         """The number of the term for an elementwise op on other terms."""
         # Most elements of a sparse array are one and the same op on zeros.
-        key = name, dtype, operands, attrs, self.simplifier.has_unsigned_zeros
+        key = name, dtype, operands, attrs, self.simplifier.has_unsigned_zeros, self.simplifier.sums_cotangents
         if key not in self._numbers:
             inputs = [self._values[operand] for operand in operands]
             self._numbers[key] = self._number_of(self.simplifier.op(name, inputs, Type((), dtype), attrs))

@@ -41,6 +41,7 @@ class Tracker:
         for op in region.ops:
             self.terms.source = op
             self.terms.simplifier.has_unsigned_zeros = drop_zeros or op in unsigned
+            self.terms.simplifier.sums_cotangents = bool(op.span and op.span.backward)
             is_small = all(0 < fixed(x.type.size) < _LARGEST_ARRAY for x in op.inputs + op.outputs)
             if not is_small or len(op.outputs) != 1 or op.regions:
                 self.kept.append(op)

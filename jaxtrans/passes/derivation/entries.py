@@ -112,7 +112,8 @@ class _Lister:
         dtype = op.output.dtype
         b.span = b.span and replace(b.span, stack=tuple(x for x in b.span.stack if x.routine.owner != "jax"))
         if op.name == "eye":
-            return self._of(b, Constant(np.eye(*static_shape(op.output)), dtype))
+            rows, columns = static_shape(op.output)
+            return self._of(b, Constant(np.eye(rows, columns), dtype))
         operands = [self._of(b, x) for x in op.inputs]
         if op.name in RUN_IN_NUMPY and not index_inputs(op):
             return moved(op, operands, 0)
@@ -164,7 +165,9 @@ class _Lister:
 
 
 def _entry(scalar: Value) -> _Entry:
-    return _Entry(None if isinstance(scalar, Constant) and scalar.dtype.kind == "float" and not scalar.array else scalar)
+    return _Entry(
+        None if isinstance(scalar, Constant) and scalar.dtype.kind == "float" and not scalar.array else scalar
+    )
 
 
 def _element(b: Builder, array: Value, index: tuple[int, ...]) -> Value:
@@ -204,7 +207,7 @@ def _without_minus(b: Builder, scalar: Value) -> Value | None:
     if isinstance(scalar, Constant):
         return Constant(-scalar.array, scalar.dtype) if scalar.array < 0 else None
     negation = b.match(scalar, "neg")
-    return negation and negation.inputs[0]
+    return negation.inputs[0] if negation else None
 
 
 def _product(b: Builder, operation: str, first: _Entry, second: _Entry) -> _Entry:

@@ -79,12 +79,11 @@ def _is_factor(op: Op[Any]) -> bool:
 
 
 def _belong_together(op: Op[Any], users: list[Op[Any]]) -> bool:
-    """Whether they are all of the function that made `op`. A factor that several calls share stays outside them."""
-    assert op.span
-    own = _users_calls(op.span)
-    return all(user.span and _users_calls(user.span) == own for user in users)
+    """Whether they are all of one call of the function that made `op`. A factor that calls share stays outside them."""
+    callers = {tuple(_calls_outside_jax(user.span)[:-1]) for user in users if user.span}
+    innermost = {site.routine for each in (op, *users) if each.span for site in _calls_outside_jax(each.span)[-1:]}
+    return len(callers) == 1 and len(innermost) <= 1
 
 
-def _users_calls(span: Span) -> list[CallSite]:
-    """Those that lead to the innermost function outside JAX."""
-    return [site for site in span.stack if site.routine.owner != "jax"][:-1]
+def _calls_outside_jax(span: Span) -> list[CallSite]:
+    return [site for site in span.stack if site.routine.owner != "jax"]
