@@ -71,7 +71,7 @@ class Case:
     @cached_property
     def truth(self) -> Truth:
         with self.trace.settings.applied():
-            literals = literals_of(self.trace)
+            literals = literals_of(self.trace, self.arrays)
         return Truth(self.module, self.arrays, literals, self.rtol / 100)
 
     @cached_property

@@ -15,7 +15,8 @@ import numpy as np
 from jaxtrans.diagnosis.finding import Fault, fault_at
 from jaxtrans.diagnosis.wrong_slopes import Element
 from jaxtrans.interpreter.stepping import Lanes, Lockstep, on_host
-from jaxtrans.ir import CustomVjp, Module, Op
+from jaxtrans.ir import CustomVjp, Function, Module, Op
+from jaxtrans.ir.control import as_loop
 from jaxtrans.ir.ops import COMPARISONS
 from jaxtrans.precision.closeness import as_double, distance, is_float, norm
 from jaxtrans.precision.slopes import STEPS, moved_along, units_of
@@ -41,7 +42,7 @@ class _Suspects:
     kinks: dict[Op[Any], Fault] = field(default_factory=dict)
     """Choices that change on one side only. Two of them may cancel, as in `relu(x) - relu(-x)`."""
     has_surrogate: bool = False
-    """Whether a rule gives a slope to an identity or a step. That is no mistake, but the rule's whole purpose."""
+    """Whether a rule gives a slope to an identity, a step or a solver's loop. That is the rule's whole purpose."""
 
     def include(self, others: "_Suspects") -> None:
         self.rules, self.guards, self.kinks = (
@@ -126,6 +127,10 @@ class _Search(Lockstep):
         # A right rule makes up for the guards in its function.
         if not given.any() or (slopes := self._wrong_slopes(function.derivative, inputs, outputs)) is None:
             return outputs
+        # The rule of a solver or a sampler is the slope of what its loop stands for, and not of the loop.
+        if not function.is_users and self._iterates(function):
+            outer.has_surrogate = True
+            return outputs
         outer.include(inner)
         is_identity = np.isin(changes, given).all() and changes.any()
         is_step = not changes.any() and not inner.guards
@@ -138,6 +143,10 @@ class _Search(Lockstep):
             fault = fault_at(op, [x[0] for x in inputs], output, self.place, (0,) * output.ndim, **words)
             outer.rules.setdefault(op, fault)
         return outputs
+
+    def _iterates(self, function: Function) -> bool:
+        ops = function.body.walk()
+        return any(as_loop(op) or (op.name == "call" and self._iterates(self.module.callee(op))) for op in ops)
 
     def _wrong_slopes(
         self, rule: CustomVjp, inputs: Sequence[Lanes], outputs: Sequence[Lanes]

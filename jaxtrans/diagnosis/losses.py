@@ -63,7 +63,8 @@ class _LossSearch(Lockstep):
             results = self.in_each_lane(
                 [region], arguments, lambda lane, xs, outer: self._compiled(region, lane)(xs, list(outer.values()))
             )
-            if _largest_error(results) <= _NOTABLE * _largest_error(arguments):
+            is_first_error = self.worst is None and any(_errors(y).any() for y in results if is_float(y[0]))
+            if not is_first_error and _largest_error(results) <= _NOTABLE * _largest_error(arguments):
                 return results
         self._seen.add(region)
         return self.region(region, arguments)

@@ -19,7 +19,7 @@ from jaxtrans.precision.examples import runnable
 from jaxtrans.precision.least_part import part_of
 from jaxtrans.precision.truth import Source
 
-_PROBES = 4
+_PROBE_PAIRS = 2
 _CONDITIONING = 10
 """An error of up to so many times what the arguments' last digits do to the true result is no formula's fault."""
 _NOISY_ULPS = 1024
@@ -84,7 +84,7 @@ def _diagnose_finite(case: Case, results: Arrays, wrong: list[int]) -> Finding |
         return _completed(case, case.guard_or_rule, results, wrong)
     nearby, scale = _nearby_results(case)
     # Rounding has taken the program across a kink, or it is the true result for arguments that round to these.
-    if scale == 1 and any(max(case.errors(results, others)) <= case.rtol for others in nearby):
+    if scale == 1 and max(case.errors(results, _closest(results, [case.truth.results, *nearby]))) <= case.rtol:
         return None
     true = case.truth.results
     sensitivities = {k: max(distance(others[k], true[k]) for others in nearby) / scale for k in wrong}
@@ -101,6 +101,16 @@ def _diagnose_finite(case: Case, results: Arrays, wrong: list[int]) -> Finding |
     return _completed(case, fault, results, wrong)
 
 
+def _closest(results: Arrays, runs: Sequence[Arrays]) -> Arrays:
+    """For each element, its value in the run that comes closest to it."""
+
+    def closest(got: Any, *others: Any) -> Any:
+        distances = np.nan_to_num(abs(np.array(others) - as_double(got)), nan=np.inf)
+        return np.take_along_axis(np.array(others), distances.argmin(0)[None], 0)[0, ...]
+
+    return [closest(got, *others) if is_float(got) else got for got, *others in zip(results, *runs)]
+
+
 def _like(doubles: Arrays, results: Arrays) -> Arrays:
     return [x.astype(y.dtype) if is_float(y) else y for x, y in zip(doubles, results)]
 
@@ -109,7 +119,8 @@ def _nearby_results(case: Case) -> tuple[list[Arrays], int]:
     """The true ones for arguments that are moved by some units in their last place, and that number of units."""
     # The change has to stand out from the noise of float64, if there is nothing better.
     ulps = _NOISY_ULPS if case.truth.source is Source.NOISY_FLOAT64 else 1
-    return [case.truth.at(case.truth.nearby_arguments(ulps, seed)) for seed in range(_PROBES)], ulps
+    nearby = (case.truth.nearby_arguments(sign * ulps, seed) for seed in range(_PROBE_PAIRS) for sign in (1, -1))
+    return list(map(case.truth.at, nearby)), ulps
 
 
 def _loss(case: Case) -> Fault | None:

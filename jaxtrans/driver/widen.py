@@ -51,7 +51,7 @@ class Widening:
 def choose_widening(trace: Trace, module: Module, backend: Backend) -> Widening:
     """The least one with which `module` is right on the examples of `trace`."""
     arrays = example_arrays(trace, module, "widen=True judges by the examples, so it")
-    literals = literals_of(trace)
+    literals = literals_of(trace, arrays)
     with stage("Looking for what needs float64"), np.errstate(all="ignore"), jax.enable_x64(True):
         truth = Truth(runnable(module), arrays, literals, _WELL_WITHIN)
         parts = _least_parts(truth, trace)
@@ -65,6 +65,8 @@ def _least_parts(truth: Truth, trace: Trace) -> set[Part]:
     search = LeastPart(truth)
     advice = "jaxtrans.find_error, or --find-error, names the line and the cause"
     if not search.is_float64_enough(_STILL_RIGHT):
+        if search.is_right_as_it_is(_RIGHT):
+            return set()
         raise TranspileError(f"float64 is not enough to make {trace.name} right on these examples; {advice}")
     if spoiled := [
         label for label, y in zip(trace.result.labels, truth.results) if y.dtype.kind in "fc" and np.isnan(y).any()

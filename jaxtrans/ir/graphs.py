@@ -16,6 +16,9 @@ class Graph(Generic[Node]):
         for source, target in edges:
             self._targets[source].append(target)
 
+    def reversed(self) -> "Graph[Node]":
+        return Graph((target, source) for source, targets in self._targets.items() for target in targets)
+
     def reached(self, starts: Iterable[Node]) -> set[Node]:
         """They, and all that some path leads to from them."""
         reached, pending = set[Node](), list(starts)

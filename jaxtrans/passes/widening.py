@@ -24,13 +24,13 @@ from jaxtrans.simplify.simplifier import Simplifier
 
 Choice: TypeAlias = Callable[[Op[Any]], bool]
 """Is asked about each op that rounds."""
-Literals: TypeAlias = Callable[[Constant], NDArray[Any]]
-"""The number that the user wrote for a constant, before it was rounded to its dtype."""
+Literals: TypeAlias = Callable[[Op[Any], Constant], NDArray[Any]]
+"""The number that the user wrote for a constant operand, before it was rounded to its dtype."""
 
 _Node: TypeAlias = Value | Op[Any]
 
 
-def as_stored(constant: Constant) -> NDArray[Any]:
+def as_stored(_: Op[Any], constant: Constant) -> NDArray[Any]:
     """The `Literals` of a program whose source is not known."""
     return constant.array
 
@@ -50,6 +50,11 @@ def can_be_widened(op: Op[Any]) -> bool:
     return rounds(op) and not depends_on_format(op)
 
 
+def takes_literals(op: Op[Any]) -> bool:
+    """A comparison does not: `x >= 0.7` is to hold for the float32 that 0.7 rounds to."""
+    return rounds(op) or op.name in ("min", "max", "clamp")
+
+
 def own_ops(region: Region) -> Iterator[Op[Any]]:
     """Those in branches and loops too, but not those that are part of another op, such as a `reduce`."""
     for op in region.ops:
@@ -58,10 +63,11 @@ def own_ops(region: Region) -> Iterator[Op[Any]]:
             yield from own_ops(inner)
 
 
-def _wide_nodes(body: Region, is_chosen: Choice, has_wide_interface: bool) -> set[_Node]:
+def _wide_nodes(body: Region, is_chosen: Choice, literals: Literals, has_wide_interface: bool) -> set[_Node]:
     """The chosen ops, and all that lies between one of them and an op that has a use for its further digits."""
     chosen: list[Op[Any]] = []
     sinks: list[_Node] = list(body.results) if has_wide_interface else []
+    sources: list[_Node] = list(body.params) if has_wide_interface else []
     edges: list[tuple[_Node, _Node]] = []
     for op in own_ops(body):
         if is_control_flow(op):
@@ -69,13 +75,18 @@ def _wide_nodes(body: Region, is_chosen: Choice, has_wide_interface: bool) -> se
         elif can_be_widened(op) and is_chosen(op):
             chosen.append(op)
             sinks += op.inputs
+            sources += op.outputs
         elif not rounds(op) and not depends_on_format(op) and not op.regions and op.name != "call":
             edges += [(x, op) for x in op.inputs if x.dtype.is_inexact]
             edges += [(op, y) for y in op.outputs if y.dtype.is_inexact]
             if not all(y.dtype.is_inexact for y in op.outputs):
                 sinks.append(op)  # A comparison must see the digits that the arithmetic beside it sees.
-    sources = [*(y for op in chosen for y in op.outputs), *(body.params if has_wide_interface else ())]
-    wide = Graph(edges).reached(sources) & Graph((target, source) for source, target in edges).reached(sinks)
+            if takes_literals(op) and any(
+                isinstance(x, Constant) and literals(op, x) is not x.array for x in op.inputs
+            ):
+                sources.append(op)  # A bound such as 1 - 1e-9 brings digits of its own.
+    graph = Graph(edges)
+    wide = graph.reached(sources) & graph.reversed().reached(sinks)
     for op in own_ops(body):
         if loop := as_loop(op):
             wide.update(other for carry, other in loop.aliases if carry in wide)
@@ -90,7 +101,7 @@ class _Widener:
         self._wide: set[_Node] = set()
 
     def function_body(self, body: Region, is_chosen: Choice, has_wide_interface: bool) -> Region:
-        self._wide |= _wide_nodes(body, is_chosen, has_wide_interface)
+        self._wide |= _wide_nodes(body, is_chosen, self._literals, has_wide_interface)
         return self._region(body, [y.dtype.widest if has_wide_interface else y.dtype for y in body.results])
 
     def _dtype(self, value: Value, decisive: _Node | None) -> DType:
@@ -115,8 +126,8 @@ class _Widener:
 
     def _operand(self, op: Op[Any], value: Value) -> Value:
         dtype = self._dtype(value, op)
-        if isinstance(value, Constant) and dtype is not value.dtype and rounds(op):
-            literal = self._literals(value)
+        if isinstance(value, Constant) and dtype is not value.dtype and takes_literals(op):
+            literal = self._literals(op, value)
             if literal is not value.array:
                 return Constant(literal, dtype, value.name)
         return self._read(value, dtype)

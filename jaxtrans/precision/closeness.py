@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 Arrays: TypeAlias = list[NDArray[Any]]
 
 _NEGLIGIBLE = 1e-5
+NOISE_RATIO = 1e-7
+"""That of float64 to that of float32, with room to spare."""
 
 
 def is_float(array: Any) -> bool:
@@ -48,7 +50,7 @@ def relative_errors(got: Sequence[Any], true: Sequence[Any]) -> list[float]:
 
     def relative_error(got: Any, exact: Any) -> float:
         error, size = (distance(got, exact), norm(exact)) if is_float(got) else (0, 0)
-        if error == 0 or (size <= _NEGLIGIBLE * error and is_negligible(error, true)):
+        if error == 0 or (size <= NOISE_RATIO * error and is_negligible(error, true)):
             return 0
         return error / size if size else np.inf
 

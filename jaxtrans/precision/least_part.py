@@ -68,6 +68,13 @@ class LeastPart:
         verdicts = (self._is_right(self._mixed(arrays, flags), true, rtol) for arrays, true in self._examples)
         return next(verdicts) and any(verdicts)
 
+    def is_right_as_it_is(self, rtol: float) -> bool:
+        """Even where float64 is not, as a loop is that counts to 1 in steps of 0.1."""
+        truth = self._truth
+        results = self._mixed(truth.arrays, np.zeros(len(self.parts), bool))
+        is_known = truth.source is not Source.NOISY_FLOAT64
+        return is_known and self._is_right(results, truth.results, rtol, allows_for_noise=False)
+
     def is_float64_enough(self, rtol: float) -> bool:
         """Where the true results are not known, its noise counts, which is about ten times its error."""
         truth = self._truth

@@ -14,6 +14,7 @@ from jaxtrans.ir import Constant, Module, Op, Value, factors
 from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.moves import RUN_IN_NUMPY, moved, places, static_shape
 from jaxtrans.ir.ops import combiner, fill_value, rounds
+from jaxtrans.passes.widening import takes_literals
 from jaxtrans.precision.wide import WideEvaluator
 
 _MOST_WORK = 500_000
@@ -85,7 +86,9 @@ class ManyDigits:
     def _numbers(self, op: Op[Any], value: Value, array: Any) -> NDArray[Any]:
         if not value.dtype.is_inexact:
             return np.asarray(array)
-        array = self._wide.literals(value) if isinstance(value, Constant) and rounds(op) else np.asarray(array)
+        array = (
+            self._wide.literals(op, value) if isinstance(value, Constant) and takes_literals(op) else np.asarray(array)
+        )
         return np.asarray(
             np.frompyfunc(self._mp.mpf, 1, 1)(array if array.dtype == object else array.astype(float)), object
         )

@@ -13,7 +13,16 @@ from jaxtrans.interpreter.stepping import Arithmetic, Lockstep, on_host
 from jaxtrans.ir import Module, Op, Value
 from jaxtrans.passes.widening import Literals, can_be_widened, widened
 from jaxtrans.precision.bounded import LoopProbe
-from jaxtrans.precision.closeness import Arrays, as_double, distance, is_finite, is_float, is_negligible, norm
+from jaxtrans.precision.closeness import (
+    NOISE_RATIO,
+    Arrays,
+    as_double,
+    distance,
+    is_finite,
+    is_float,
+    is_negligible,
+    norm,
+)
 from jaxtrans.precision.compiling import jit_for
 from jaxtrans.precision.many_digits import ManyDigits, TooCostlyError, as_doubles, require_affordable
 from jaxtrans.precision.rounding import SEEDS, Disturbance, DisturbedEvaluator, disturbed_results
@@ -22,8 +31,6 @@ from jaxtrans.precision.wide import WideEvaluator
 _BITS = (256, 512)
 _SETTLED = 1e-3
 _SMUDGES = (0b01, 0b10)
-_NOISE_RATIO = 1e-7
-"""That of float64 to that of float32, with room to spare."""
 _MOST_ITERATIONS = 2**31 - 1
 
 
@@ -73,7 +80,7 @@ class Truth:
         sizes = [np.inf if np.isinf(noise).any() else norm(noise) for noise in self.noise]
         pairs = zip(sizes, self.results)
         return [
-            not size or size <= rtol * norm(y) or is_negligible(size / _NOISE_RATIO, self.results) for size, y in pairs
+            not size or size <= rtol * norm(y) or is_negligible(size / NOISE_RATIO, self.results) for size, y in pairs
         ]
 
     def _errors_of(self, run: Arrays) -> Arrays:
@@ -134,7 +141,7 @@ class Truth:
         def settled(x: Any, y: Any) -> Any:
             # What is left of a zero shrinks with the digits. An op that ran in float64 leaves noise in both.
             is_zero = abs(y) < abs(x) * 2.0**-100
-            is_noise = (abs(x - y) > _SETTLED * abs(y)) & (not is_negligible(distance(x, y) / _NOISE_RATIO, more))
+            is_noise = (abs(x - y) > _SETTLED * abs(y)) & (not is_negligible(distance(x, y) / NOISE_RATIO, more))
             return np.where(is_zero, 0, np.where(is_noise, np.nan, y))
 
         return [settled(x, y) if is_float(y) else y for x, y in zip(fewer, more)]

@@ -7,8 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxtrans.ir import Constant, DType, Module, Op, Region, Type, Value
-from jaxtrans.ir.ops import depends_on_format, rounds
-from jaxtrans.passes.widening import Literals, as_stored
+from jaxtrans.ir.ops import depends_on_format
+from jaxtrans.passes.widening import Literals, as_stored, takes_literals
 from jaxtrans.precision.bounded import BoundedEvaluator
 
 
@@ -32,10 +32,29 @@ class WideEvaluator(BoundedEvaluator):
     def op(self, op: Op[Any], inputs: Sequence[Any], outer: Mapping[Value, Any]) -> list[Any]:
         if depends_on_format(op):
             return as_widest(op.outputs, super().op(op, as_declared(op.inputs, inputs), outer))
-        if rounds(op):
-            inputs = [self.literals(value) if isinstance(value, Constant) else x for value, x in zip(op.inputs, inputs)]
-        outputs = tuple(Value(Type(value.shape, value.dtype.widest)) for value in op.outputs)
-        return as_widest(op.outputs, super().op(replace(op, outputs=outputs), as_widest(op.inputs, inputs), outer))
+        if takes_literals(op):
+            pairs = zip(op.inputs, inputs)
+            inputs = [self.literals(op, value) if isinstance(value, Constant) else x for value, x in pairs]
+        wide = replace(op, outputs=tuple(Value(Type(value.shape, value.dtype.widest)) for value in op.outputs))
+        outputs = as_widest(op.outputs, super().op(wide, as_widest(op.inputs, inputs), outer))
+        if op.name in ("eigh", "eig", "svd") and op.inputs[0].dtype is not op.inputs[0].dtype.widest:
+            return _with_same_phases(op, outputs, super().op(op, as_declared(op.inputs, inputs), outer))
+        return outputs
+
+
+def _with_same_phases(op: Op[Any], wide: Sequence[Any], narrow: Sequence[Any]) -> list[Any]:
+    """The sign of an eigenvector or a singular vector is arbitrary, so another one is no error."""
+
+    def phases(position: int) -> Any:
+        overlaps = jnp.sum(wide[position].conj() * narrow[position], -2, keepdims=True)
+        return jnp.where(abs(overlaps) > 0.5, jnp.sign(overlaps), 1)
+
+    if op.name == "svd" and op.attrs.compute_uv:
+        (s, u, vt), factors = wide, phases(1)
+        shared = factors[..., : s.shape[-1]].conj().mT
+        return [s, u * factors, vt.at[..., : s.shape[-1], :].multiply(shared)]
+    values = 1 if op.name == "eigh" else 0
+    return [y if position == values else y * phases(position) for position, y in enumerate(wide)]
 
 
 def as_widest(values: Sequence[Value], arrays: Sequence[Any]) -> list[Any]:

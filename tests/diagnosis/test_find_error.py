@@ -85,6 +85,11 @@ def test_errors_that_add_up():
     assert (finding.kind, finding.expression) == ("rounding", "total + x")
 
 
+def test_a_sum_that_is_exact_until_it_stalls():
+    finding = find_error(lambda x: lax.scan(lambda s, y: (s + y, None), x[0] * 0, x)[0], jnp.ones(300, jnp.bfloat16))
+    assert finding.expression == "s + y"
+
+
 def turned(rate):
     harmless = jnp.where(rate[0] == 0, 1, jnp.cos(rate[0]))
     size = jnp.sqrt(jnp.where(rate @ rate < 1e-16, 1, rate @ rate))
@@ -143,7 +148,17 @@ straight_through.defvjp(lambda x: (jnp.round(x), None), lambda _, g: (g,))
 SAMPLES = normal(20, 3)
 OPTIMUM = np.float32(np.linalg.lstsq(SAMPLES, SAMPLES[:, 0] ** 2)[0])
 
+
+def bisected(f, x):
+    def halve(_, ends):
+        middle = sum(ends) / 2
+        return jnp.where(f(middle) < 0, middle, ends[0]), jnp.where(f(middle) < 0, ends[1], middle)
+
+    return lax.fori_loop(0, 20, halve, (0 * x, 0 * x + 4))[0]
+
+
 RIGHT = {
+    "a bisection": (lambda a: lax.custom_root(lambda x: x**3 - a, a, bisected, lambda g, y: y / g(1.0)), np.float32(2)),
     "kinks": (lambda x: jnp.sum(abs(x) + jax.nn.relu(x) - 3 * jnp.clip(x, 0, 1)) + x.max(), ZEROS),
     "a jump": (lambda x: jnp.floor(x) @ TILT + jnp.sign(x).sum(), ZEROS),
     "stop_gradient": (lambda x: jnp.sum((x - lax.stop_gradient(x[::-1])) ** 2), TILT),
@@ -163,6 +178,17 @@ RIGHT = {
 def test_no_false_alarm(name):
     f, x = RIGHT[name]
     assert find_error(jax.value_and_grad(f), x) is None
+
+
+@pytest.mark.slow
+def test_no_false_alarm_on_a_rejection_sampler():
+    assert find_error(jax.grad(lambda a: jax.random.gamma(jax.random.key(0), a).sum()), np.float32([2, 3])) is None
+
+
+def test_no_false_alarm_on_the_signs_of_vectors_or_on_ties_of_a_floor():
+    matrix = np.float32(np.random.default_rng(1).normal(size=(6, 6)))
+    assert find_error(lambda m: (jnp.linalg.eigh(m + m.T), jnp.linalg.svd(m[:4])), matrix) is None
+    assert find_error(lambda t: jnp.floor(t * 10), np.float32([0.7, 0.9, 0.3, 0.1, 0.6, 0.2, 1.3, 2.3])) is None
 
 
 def test_no_false_alarm_on_attention_whose_key_bias_has_no_slope():

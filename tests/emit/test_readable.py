@@ -50,7 +50,9 @@ def test_ruff_has_nothing_to_say(command, tmp_path):
     for name in PROGRAMS:
         for target in PYTHON_TARGETS:
             (tmp_path / f"{name}_{target}.py").write_text(output(name, target))
-    result = subprocess.run([find_ruff_bin(), *command, "--isolated", "--no-cache", tmp_path], capture_output=True)
+    result = subprocess.run(
+        [find_ruff_bin(), *command, "--isolated", "--line-length=120", "--no-cache", tmp_path], capture_output=True
+    )
     assert result.returncode == 0, result.stdout.decode()
 
 

@@ -221,6 +221,8 @@ def test_a_name_always_holds_the_value_of_its_variable(statements, transform):
         names.append(f"v{len(names)}")
     f = define(f"def f(x, y):\n{''.join(lines)}    return {', '.join(names)}\n")
     want = dict(zip(names, f(X, Y)))
+    tangents = jax.jvp(f, (X, Y), (Y, X))[1] if transform == "tangent" else [y.T for y in jax.jacfwd(f)(X, Y)]
+    want |= {f"{name}_tangent": tangent for name, tangent in zip(names, tangents)}
     for name, value in named_values(TRANSFORMS[transform](f), X, Y):
         if not name.startswith("d_"):
             np.testing.assert_allclose(value, want[name], rtol=1e-5, atol=1e-6, err_msg=name)

@@ -113,6 +113,40 @@ def test_displacements_in_any_unit(unit):
     assert_near(got, second_differences(hencky, REST))
 
 
+@pytest.mark.parametrize("derivative", [jax.grad, jax.hessian])
+def test_a_tiny_strain_in_a_function_of_scale_one(derivative):
+    program = stabilized(derivative(lambda C: of_matrix(jnp.exp, C)[0, 1]), REST)
+    by_series = jax.jit(derivative(lambda C: jax.scipy.linalg.expm((C + C.T) / 2)[0, 1]))
+    for strain in np.diag(np.float32([1, 1, -2])), PROBE + PROBE.T:
+        for size in np.float32(10) ** -np.arange(2, 20, dtype=np.float32):
+            assert_near(program(size * strain), by_series(size * strain))
+
+
+def test_a_function_in_the_units_of_a_tiny_matrix():
+    def gaussian(C):
+        return of_matrix(lambda values: jnp.exp(-((values / 1e-18) ** 2)), C)[0, 1] * 1e-18
+
+    tiny = np.diag(np.float32([1e-18, 1e-18, -2e-18]))
+    assert stabilized(jax.grad(gaussian), tiny)(tiny)[0, 1] == pytest.approx(-np.exp(-1), 1e-4)
+
+
+def test_the_limit_stays_on_its_side_of_a_yield_point():
+    def stress(F):
+        left, stretches, _ = jnp.linalg.svd(F)
+        shear = jnp.log(stretches) - jnp.log(stretches).mean()
+        return (left * shear * jnp.minimum(1, 1e-5 / jnp.sqrt(shear @ shear + 1e-30))) @ left.T
+
+    assert stabilized(jax.jacfwd(stress), REST)(REST)[0, 0, 0, 0] == pytest.approx(2 / 3, 1e-4)
+
+
+def test_decisions_are_taken_in_float32():
+    def scheduled(F, time):
+        return hencky(F) * jnp.floor(time / 0.1) * (time * 0.7 * 10 >= 7)
+
+    args = np.diag(np.float32([1, 2, 3])), np.float32(1)
+    assert_near(stabilized(jax.grad(scheduled), *args)(*args), 10 * jax.grad(hencky)(args[0]))
+
+
 def test_values_that_stay_equal_however_the_arguments_move():
     def equibiaxial(stretch):
         return hencky(jnp.diag(jnp.array([stretch, stretch, stretch**-2])))

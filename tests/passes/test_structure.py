@@ -127,7 +127,7 @@ def test_cpp_has_the_loops_too(make):
 def test_a_gradient_has_the_modules_and_a_loop_in_each_direction():
     source = source_of(*transformer_gradient(3))
     assert source.index("def block(params, x, mask)") < source.index("def block_backward(params, residuals")
-    for text in ('block(params["params"][f"Block_{i}"], x, mask)', "in reversed(range(3))", 'params["LayerNorm_0"]'):
+    for text in ('block(params[f"Block_{i}"], x_2, mask)', "in reversed(range(3))", 'params["LayerNorm_0"]'):
         assert text in source
     assert source.count("def layer_norm(") == 1 and "def apply(variables, tokens)" in source_of(*transformer(1))
 

@@ -76,6 +76,32 @@ def test_constants_get_back_their_digits():
     assert_close(program(1e-9), np.float32(5))
 
 
+@pytest.mark.parametrize(
+    ("f", "x", "true"),
+    [
+        (lambda t: 1 - 0.99999999**t, 1e8, 1 - np.exp(-1)),
+        (lambda r: jnp.maximum(1e-77 / r**6, 0.0), 3e-10, 1e-77 / 3e-10**6),
+        (lambda p: jnp.log(1 - jnp.clip(p, 1e-9, 1 - 1e-9)), 1, np.log(1e-9)),
+        (lambda x: 1 - jnp.cos(x) - x * x / 2, 1e-3, -1e-12 / 24),
+    ],
+)
+def test_what_float32_rounds_to_nothing(f, x, true):
+    x = np.float32(x)
+    assert jaxtrans.transpile(f, x, target="numpy", widen=True)(x) == pytest.approx(true, rel=1e-3, abs=0)
+
+
+def test_an_argument_that_equals_a_constant_stays_equal():
+    x = np.float32([0.1, 0.0999999])
+    assert jaxtrans.transpile(lambda x: jnp.sqrt(0.1 - x), x, target="numpy", widen=True)(x)[0] == 0
+
+
+def test_a_loop_that_float64_would_run_once_more():
+    def grown(y):
+        return lax.while_loop(lambda s: s[0] < 1, lambda s: (s[0] + 0.1, s[1] * 1.1), (y * 0, y))[1]
+
+    assert jaxtrans.transpile(grown, 1.0, target="numpy", widen=True)(1.0) == pytest.approx(1.1**10)
+
+
 def test_random_numbers_stay_the_same():
     def f(key, x):
         return ratio(x) * jax.random.uniform(key, (3,))

@@ -61,6 +61,32 @@ def noisy_fit(key, design, target):
     return jnp.linalg.solve(design.T @ design, design.T @ normalize(target + noise))
 
 
+def turn(q):
+    outer = 2 * q[:, None] * q / (q @ q)
+    return jnp.array(
+        [
+            [1 - outer[2, 2] - outer[3, 3], outer[1, 2] - outer[0, 3], outer[1, 3] + outer[0, 2]],
+            [outer[1, 2] + outer[0, 3], 1 - outer[1, 1] - outer[3, 3], outer[2, 3] - outer[0, 1]],
+            [outer[1, 3] - outer[0, 2], outer[2, 3] + outer[0, 1], 1 - outer[1, 1] - outer[2, 2]],
+        ]
+    )
+
+
+def misfit(q, points, targets):
+    error = points @ turn(q).T - targets
+    return jnp.sum(error**2)
+
+
+def poisson_residual(u, source):
+    error = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1] - source
+    return jnp.sum(error**2)
+
+
+def lorenz(state, rho):
+    x, y, z = state
+    return jnp.array([10 * (y - x), x * (rho - z) - y, x * y - 8 / 3 * z])
+
+
 def f32(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
@@ -75,4 +101,7 @@ PROGRAMS = {
     "newton": (newton_root, [f32()], ["python", "numpy", "cpp"]),
     "diffuse": (diffuse, [f32(500), 3], ["python", "numpy"]),
     "fit": (noisy_fit, [jax.random.key(0), f32(8, 3), f32(8, 3)], ["python"]),
+    "rotation": (jax.grad(misfit), [f32(4), f32(20, 3), f32(20, 3)], ["numpy"]),
+    "stencil": (jax.grad(poisson_residual), [f32(66, 66), f32(64, 64)], ["python", "numpy"]),
+    "lorenz": (jax.jacfwd(lorenz), [f32(3), f32()], ["numpy", "cpp"]),
 }

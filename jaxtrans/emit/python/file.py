@@ -30,6 +30,7 @@ _PACKAGES = {"np": "numpy>=2", "jax": "jax>=0.10.2", "ml_dtypes": "ml-dtypes", "
 _HELPERS = Path(__file__).with_name("shared_helpers")
 _PLACEHOLDER = "\0"
 _TEXT = re.compile(r'"""(?:\\.|[^\\])*?"""|"(?:\\.|[^"\\\n])*"|\'(?:\\.|[^\'\\\n])*\'|#.*')
+_FUNCTION = re.compile(r"^def .*(?:\n+ .*)*", re.MULTILINE)
 _NAME = re.compile(r"(?<![\w.])[^\W\d]\w*")
 
 
@@ -59,7 +60,8 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
     used = names_in("\n".join([printer.requirement, *reading, *scope.globals, *definitions]))
     helpers = _used_helpers(available, used)
     # The others come last, out of the reader's way.
-    early = _used_helpers(available, names_in("\n".join([*scope.globals, *map(_run_on_import, definitions)])))
+    on_import = [*scope.globals, *map(_run_on_import, definitions)]
+    early = _used_helpers(available, names_in("\n".join(on_import)))
     imports = [[line for name, line in group.items() if name in used] for group in IMPORTS]
     imports[-1] += [line for name, (line, _) in printer.imports.items() if name in used]
     source = render(
@@ -82,8 +84,8 @@ def emit_file(module: Module, printer: type[Printer], options: Mapping[str, obje
 
 
 def _run_on_import(definition: str) -> str:
-    """Its lines that are not indented, such as decorators and base classes."""
-    return "\n".join(line for line in definition.splitlines() if not line.startswith(" "))
+    """All but its functions: decorators, classes and statements."""
+    return _FUNCTION.sub("", definition)
 
 
 def _reading_weights(scope: FileScope, file_name: str) -> list[str]:

@@ -160,6 +160,8 @@ class Trees:
             if not isinstance(holder.tree, int):
                 first = unit.results[next(leaves(holder.tree))[1]].name or "d_step"
                 stem = unit.name.removesuffix("_backward") if op.name == "call" else holder.name
+                # `d_block` would be the cotangent of the block's result.
+                stem += "_params" if op.name == "call" and is_backward else ""
                 holder.name = (
                     (first if stem == "result" else f"{'d' if is_backward else 'new'}_{stem}")
                     .rstrip("_0123456789")

@@ -87,15 +87,20 @@ class _Lister:
         self._drop_zeros = drop_zeros
         self._entries: dict[Value, Array] = {}
         self._listed: set[Value] = set()
+        self._whole: set[Value] = set()
+        """What has come from an identity through an op that it cannot follow, such as a matrix product."""
 
     def replaced(self, b: Builder, op: Op[Any]) -> Sequence[Value] | None:
-        if not self.is_complete or not (_is_small_identity(op) or any(x in self._entries for x in op.inputs)):
+        is_reached = _is_small_identity(op) or any(x in self._entries or x in self._whole for x in op.inputs)
+        if not self.is_complete or not is_reached:
             return None
-        is_listed = op.name == "slice" or not self._listed.isdisjoint(op.inputs)
+        is_listed = (op.name == "slice" and op.inputs[0] in self._entries) or not self._listed.isdisjoint(op.inputs)
         is_derivative = op.span is None or op.span.backward or op.span.is_forward_mode
-        entries = self._followed(b, op) if is_derivative or op.name in VIEWS or op.name == "eye" else None
+        may_follow = (is_derivative or op.name in VIEWS or op.name == "eye") and self._whole.isdisjoint(op.inputs)
+        entries = self._followed(b, op) if may_follow else None
         if entries is None:
             self.is_complete = not (is_listed and is_derivative)
+            self._whole.update(op.outputs if is_derivative else ())
             return None
         array = self._as_array(b, entries, op.output.type) if is_listed else b.add(op)[0]
         # The array may have been simplified to one that has other users. A copy stands for these entries alone.

@@ -88,12 +88,20 @@ def _as_base(b: Simplifier, total: Value, type_: Type) -> Value:
 
 def _update(b: Simplifier, base: Value, placed: _Placed, combine: Any) -> Value:
     part = placed.part
-    shaped = b.match(part, "reshape", "broadcast")
-    if negated := b.match(shaped.inputs[0] if shaped else part, "neg"):
-        part = b.op(shaped.name, negated.inputs, part.type) if shaped else negated.inputs[0]
-        combine = "sub" if combine == "add" else "add"
+    if opposite := _without_negation(b, part):
+        part, combine = opposite, "sub" if combine == "add" else "add"
     attrs = a.UpdateSlice(tuple(range(len(base.shape))), "inside", combine=combine)
     return b.op("update_slice", [base, part, *(Constant(start, I32) for start in placed.corner)], base.type, attrs)
+
+
+def _without_negation(b: Simplifier, value: Value) -> Value | None:
+    """Its opposite, if it is `-x`, perhaps reshaped or times a constant."""
+    op = b.match(value, "neg", "reshape", "broadcast", "mul")
+    if op is None or op.name == "neg":
+        return op.inputs[0] if op else None
+    *factors, operand = op.inputs
+    opposite = _without_negation(b, operand) if all(isinstance(x, Constant) for x in factors) else None
+    return opposite and b.op(op.name, [*factors, opposite], value.type)
 
 
 def _placed(b: Simplifier, value: Value) -> _Placed | None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxtrans.ir import Constant, Module, Op, Value
+from jaxtrans.ir.control import is_control_flow
 from jaxtrans.ir.graphs import value_graph
 from jaxtrans.ir.nodes import expression_of
 from jaxtrans.ir.ops import copied_inputs
@@ -49,6 +50,26 @@ class Gaps:
             if any(sources[op.inputs[0]] & bit for op in self.decompositions)
             and not any(copies[y] & bit for y in labels)
         }
+
+    def for_decisions(self) -> set[Op[Any]]:
+        """The ops that lead to a comparison or a `floor`, and whose digits the limit does not need."""
+        module, ops = self._module, list(self._module.walk())
+        every, smooth = value_graph(module, lambda op: op.inputs), value_graph(module, _smooth_inputs)
+        deciding = every.reversed().reached(x for op in ops if _decides(op) for x in op.inputs)
+        needed = every.reached(y for op in self.decompositions for y in op.outputs)
+        needed |= smooth.reversed().reached(y for op in self.decompositions for y in op.outputs)
+        needed |= smooth.reached(self.movable()) & smooth.reversed().reached(module.main.body.results)
+        return {op for op in ops if not deciding.isdisjoint(op.outputs) and needed.isdisjoint(op.outputs)}
+
+
+def _decides(op: Op[Any]) -> bool:
+    """Whether its results jump as a float changes."""
+    is_step = op.name in ("floor", "ceil", "round", "round_even", "sign")
+    return not is_control_flow(op) and (is_step or not all(y.dtype.is_inexact for y in op.outputs))
+
+
+def _smooth_inputs(op: Op[Any]) -> Sequence[Value]:
+    return () if _decides(op) else op.inputs
 
 
 def _is_table_of_differences(op: Op[Any]) -> bool:

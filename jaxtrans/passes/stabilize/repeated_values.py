@@ -15,11 +15,12 @@ A derivative that has no limit, as that of a single eigenvector, gives no smooth
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxtrans.ir import OPS, Constant, Function, Module, Op, Type, Value
 from jaxtrans.ir import attrs as a
@@ -31,18 +32,25 @@ from jaxtrans.passes.widening import widened
 from jaxtrans.simplify.inline import inline_calls
 from jaxtrans.simplify.simplifier import Simplifier
 
-_NODES = np.array([-3.0, -1, 1, 3, 5])
-_AT_ZERO = np.array([-5, 60, 90, -20, 3]) / 128
-"""The weights of the polynomial through the nodes."""
-_ROUGHNESS = np.array([1, -4, 6, -4, 1]) / 16
+_NODES = np.array([-3.1416, -1.0986, 0.9163, 2.7183, 4.6692])
+"""At even distances, the rounding errors of the samples would often lie on a line too."""
+_AT_ZERO, *_, _LEADING = np.linalg.inv(np.vander(_NODES, increasing=True))
+"""The weights that give the first and the last coefficient of the polynomial through the nodes."""
+_ROUGHNESS = _LEADING / abs(_LEADING).sum()
 """A fourth difference, which is next to nothing for a smooth curve."""
-_STEPS = np.array([1e-4, 1e-2, 1e-6, 1e-8])
-"""Relative to an argument's largest element. How far that moves the matrix depends on the user's units."""
+_ATTEMPTS = [(1e-7, 1e-3), (1e-4, 1e-6), (1e-2, 1e-8), (1e-4, 1), (1e-4, 0), (1e-9, 0)]
+_LONGER_ATTEMPTS = [(1e-5, 1e-9), (1e-4, 1e-9), (1e-2, 1e-12), (1e-4, 1), (1e-4, 0), (1e-6, 0), (1e-8, 0)]
+"""A step, relative to an argument's largest element or to a least scale. How far it moves the matrix depends on units.
+
+The first is the shortest that leaves enough digits, since a longer one may pass over a branch. The least scales are for
+a function such as `exp`, which in float64 would not notice a move of a tiny argument.
+"""
+_TINY = 1e-3
 _TOLERANCE = 1e-5
 # An element that is zero but for rounding is judged by this share of the largest one.
 _SHARE_OF_LARGEST = 1e-2
 
-# Relative to the values. Below these, a first and a second division by a gap leave too few digits.
+# Relative to the values, or to 1. Below these, a first and a second division by a gap leave too few digits.
 _SMALLEST_GAP, _SMALLEST_SQUARED_GAP = 1e-7, 1e-5
 
 _CHANGE = "the slope at repeated {} -> its limit, with the whole function in float64"
@@ -53,7 +61,9 @@ def with_limits(module: Module) -> tuple[Module, list[Rewrite]]:
     gaps = Gaps(module)
     if not gaps.differences or module.ranks or any(OPS[op.name].has_effect and op.outputs for op in module.walk()):
         return module, []
-    wide = widened(module, _is_single_or_double, has_wide_interface=True)
+    # With other digits, `floor(t / 0.1)` may be another number.
+    kept = gaps.for_decisions()
+    wide = widened(module, lambda op: op not in kept and _is_single_or_double(op), has_wide_interface=True)
     functions = {**wide.functions, "sample": Function(f"{module.main.name}_at", sampled_body(wide))}
     params = [Value(x.type, x.name) for x in module.main.body.params]
     b = Simplifier()
@@ -108,36 +118,49 @@ class _Limits:
             "cond", [is_needed], [y.type for y in kept], None, [b.region((), lambda: kept), b.region((), build)]
         )
 
-    def _scan(self, carries: Sequence[Value], rows: Value, build: Callable[..., list[Value]]) -> Sequence[Value]:
-        length, count = rows.shape[0], len(carries)
-        params = [*(Value(x.type, x.name) for x in carries), Value(Type((), F64), rows.name and rows.name[:-1])]
+    def _scan(
+        self, carries: Sequence[Value], lists: Mapping[str, ArrayLike], build: Callable[..., list[Value]]
+    ) -> Sequence[Value]:
+        """`lists` has the numbers for each step, by the name of one."""
+        rows = [Constant(numbers, F64, f"{name}s") for name, numbers in lists.items()]
+        length, count = rows[0].shape[0], len(carries)
+        params = [*(Value(x.type, x.name) for x in carries), *(Value(Type((), F64), name) for name in lists)]
         body = self._b.region(params, build)
         types = [*(x.type for x in carries), *(Type((length, *y.shape), y.dtype) for y in body.results[count:])]
-        return self._b.emit("scan", [*carries, rows], types, a.Scan(length, count), [body])
+        return self._b.emit("scan", [*carries, *rows], types, a.Scan(length, count), [body])
 
     def _limits(self, arguments: Sequence[Value], are_open: Sequence[Value]) -> list[Value]:
         """The float results. Where no limit is found, they are those at the arguments, with whatever gaps there are."""
-        pairs, movable = enumerate(zip(self._body.params, arguments)), self._gaps.movable()
-        directions = [self._direction(x, k) if old in movable else None for k, (old, x) in pairs]
+        b, do, movable = self._b, self._do, self._gaps.movable()
+        pairs = zip(self._body.params, arguments)
+        scales = {x: named(unless_zero(b, largest_of(b, size_of(b, x))), "scale") for old, x in pairs if old in movable}
         count, direct = len(are_open), self._sample(arguments, Constant(0.0))
 
         def attempt(*params: Value) -> list[Value]:
-            *state, step = params
+            *state, step, least_scale = params
 
             def interpolate() -> list[Value]:
+                directions = [
+                    self._direction(x, seed, do("max", scales[x], least_scale)) if x in scales else None
+                    for seed, x in enumerate(arguments)
+                ]
+                smallest = functools.reduce(functools.partial(do, "min"), [Constant(1.0), *scales.values()])
+                settled = functools.partial(self._settled, named(do("lt", smallest, _TINY), "is_tiny"))
                 samples = self._samples(arguments, directions, step)
-                results, still_open = zip(*map(self._settled, samples, state[:count], state[count:]))
+                results, still_open = zip(*map(settled, samples, state[:count], state[count:]))
                 return [*results, *still_open]
 
             return list(self._if_any(state[count:], interpolate, state))
 
-        return list(self._scan([*direct, *are_open], Constant(_STEPS, name="steps"), attempt)[:count])
+        needs_more_digits = self._gaps.are_squared or any(y.dtype is F64 for y in self._body.results)
+        steps, least_scales = zip(*(_LONGER_ATTEMPTS if needs_more_digits else _ATTEMPTS))
+        attempts = {"step": steps, "least_scale": least_scales}
+        return list(self._scan([*direct, *are_open], attempts, attempt)[:count])
 
-    def _direction(self, x: Value, seed: int) -> Value:
-        """Numbers without a pattern, of the size of `x`."""
+    def _direction(self, x: Value, seed: int, scale: Value) -> Value:
+        """Numbers without a pattern, in the shape of `x`."""
         b, do = self._b, self._do
         count = do("add", b.reshape(b.op("iota", [], Type((x.type.size,), F64)), x.shape), seed + 1)
-        scale = unless_zero(b, largest_of(b, size_of(b, x)))
         return named(b.convert(do("mul", scale, do("sin", do("square", count))), x.dtype), "direction")
 
     def _samples(self, arguments: Sequence[Value], directions: Sequence[Value | None], step: Value) -> Sequence[Value]:
@@ -151,9 +174,9 @@ class _Limits:
             ]
             return self._sample(moved, shift)
 
-        return [named(x, "samples") for x in self._scan([], Constant(_NODES, name="nodes"), sample)]
+        return [named(x, "samples") for x in self._scan([], {"node": _NODES}, sample)]
 
-    def _settled(self, samples: Value, result: Value, is_open: Value) -> tuple[Value, Value]:
+    def _settled(self, is_tiny: Value, samples: Value, result: Value, is_open: Value) -> tuple[Value, Value]:
         """`result` with the limit for each open element whose samples are smooth, and which are still open."""
         b, do = self._b, self._do
 
@@ -166,4 +189,6 @@ class _Limits:
         largest = largest_of(b, do("where", do("lt", roughness, do("mul", _TOLERANCE, size)), size, 0))
         allowed = do("mul", _TOLERANCE, do("add", size, do("mul", _SHARE_OF_LARGEST, largest)))
         is_smooth = named(do("and", do("le", roughness, allowed), do("is_finite", size)), "is_smooth")
-        return do("where", do("and", is_open, is_smooth), limit, result), do("and", is_open, do("not", is_smooth))
+        # Near a tiny argument a slope may round to nothing, and far from it die away. Other steps can tell.
+        is_final = do("and", is_smooth, do("or", do("gt", size, 0), do("not", is_tiny)))
+        return do("where", do("and", is_open, is_smooth), limit, result), do("and", is_open, do("not", is_final))

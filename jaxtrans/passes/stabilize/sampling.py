@@ -50,9 +50,12 @@ def _in_order_of_copying(region: Region) -> Iterator[Op[Any]]:
 
 def _trusted_gaps(b: Builder, difference: Op[Any], smallest_gap: Value) -> Value:
     do, (gaps,) = b.elementwise, b.add(difference)
-    sizes = named(do("add", *(size_of(b, x) for x in difference.inputs)), "sizes")
-    least = do("add", do("mul", smallest_gap, sizes), do("mul", _ROUNDING_GAP, largest_of(b, sizes, 2)))
-    is_repeated = do("and", do("le", size_of(b, named(gaps, "gaps")), least), _off_diagonal(b, gaps))
+    # JAX adds ones on the diagonal, which say nothing of the values.
+    off_diagonal = _off_diagonal(b, gaps)
+    sizes = named(do("where", off_diagonal, do("add", *(size_of(b, x) for x in difference.inputs)), 0), "sizes")
+    # The function may vary on the scale of 1 however small the values are, as `exp` of a strain does.
+    least = do("add", do("mul", smallest_gap, do("max", sizes, 1)), do("mul", _ROUNDING_GAP, largest_of(b, sizes, 2)))
+    is_repeated = do("and", do("le", size_of(b, named(gaps, "gaps")), least), off_diagonal)
     return do("where", named(is_repeated, "is_repeated"), math.nan, gaps)
 
 
