@@ -102,22 +102,23 @@ def _slice(b: FactBuilder, op: Op[a.Slice]) -> Value | None:
     if (inner := b.match(x, "slice")) and all(stride == 1 for stride in inner.attrs.strides):
         starts = tuple(outer + start for outer, start in zip(inner.attrs.starts, bounds.starts))
         return _window(b, inner.inputs[0], starts, shape)
-    if part := _slice_of_row(b, x, bounds.starts, shape):
+    if part := _element_of_row(b, x, bounds.starts, shape):
         return part
     joined = b.match(x, "concatenate", "stack")
     return _slice_of_part(b, joined, bounds.starts, shape) if joined else None
 
 
-def _slice_of_row(b: FactBuilder, row: Value, starts: Shape, shape: Shape) -> Value | None:
-    """`m[2][0]` is `m[2, 0]`, unless the user has named the row."""
-    squeezed = b.match(row, "reshape")
+def _element_of_row(b: FactBuilder, row: Value, starts: Shape, shape: Shape) -> Value | None:
+    """`m[2][0]` is `m[2, 0]`, unless the user has named the row. Tiles need longer parts to stay the row's."""
+    squeezed = None if without_units(shape) else b.match(row, "reshape")
     outer = squeezed and b.match(squeezed.inputs[0], "slice")
     if not outer or row.name or row.shape != without_units(outer.output.shape) or max(outer.attrs.strides) != 1:
         return None
-    own = iter(zip(starts, shape))
-    axes = [(0, 1) if size == 1 else next(own) for size in outer.output.shape]
-    corner = tuple(first + start for first, (start, _) in zip(outer.attrs.starts, axes))
-    return b.reshape(_window(b, outer.inputs[0], corner, tuple(size for _, size in axes)), shape)
+    own = iter(starts)
+    corner = tuple(
+        first + (0 if size == 1 else next(own)) for first, size in zip(outer.attrs.starts, outer.output.shape)
+    )
+    return b.reshape(_window(b, outer.inputs[0], corner, (1,) * len(corner)), shape)
 
 
 def _window(b: FactBuilder, x: Value, starts: Shape, shape: Shape) -> Value:

@@ -81,6 +81,10 @@ class Simplifier(FactBuilder):
             rows = op.outputs[op.attrs.carries :]
             return op.inputs[: op.attrs.carries] + tuple(self.op("empty", [], row.type) for row in rows)
         outputs = self.keep(op)
+        if op.name == "scan":
+            # JAX stacks a value again if it is a result and also a residual.
+            count, stacks = op.attrs.carries, dict[Value, Value]()
+            return outputs[:count] + tuple(map(stacks.setdefault, op.regions[0].results[count:], outputs[count:]))
         if op.name != "cond":
             return outputs
         # What every branch passes on unchanged needs no branch.

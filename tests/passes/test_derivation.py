@@ -135,6 +135,14 @@ def test_one_backward_function_with_its_factors_and_names(target):
     assert "d_drag" in found["grad_landing"]
 
 
+def test_a_result_that_is_also_a_residual_is_stacked_once():
+    def f(x):
+        return jnp.sum(lax.scan(lambda x, _: (x * x, x), x, length=3)[1] ** 2)
+
+    assert_matches_jax(jax.grad(f), normal(4), target="numpy")
+    assert source_of(jax.grad(f), normal(4)).count("np.empty(") == 1
+
+
 def test_unpacked_values_keep_their_names():
     def attend(x):
         q, k, v = x.reshape(5, 3, 4).transpose(1, 0, 2)

@@ -117,7 +117,8 @@ class _Inliner(Rewriter):
             new = tuple(
                 self.expression(x, is_conditional or (branches and k > 0)) for k, x in enumerate(value.operands)
             )
-            return _without_negation(n.Apply(value.op, new, value.dtype, value.attrs))
+            applied = n.Apply(value.op, new, value.dtype, value.attrs)
+            return _without_unit_factor(applied) or _without_negation(applied)
         if not isinstance(value, Variable) or (definition := self._definitions.get(value)) is None:
             return value
         is_current = all(self._last_write.get(resource, -1) < definition.place for resource in definition.reads)
@@ -130,6 +131,15 @@ class _Inliner(Rewriter):
         self._room -= definition.size
         self._remaining[value] -= 1
         return definition.value
+
+
+def _without_unit_factor(value: n.Apply) -> Expression | None:
+    """A 1 or a -1 that only shows once a small array has become variables."""
+    if value.op == "mul" and value.dtype.kind == "float":
+        for factor, other in value.operands, value.operands[::-1]:
+            if isinstance(factor, n.Literal) and abs(factor.value) == 1:
+                return other if factor.value == 1 else n.Apply("neg", (other,), value.dtype)
+    return None
 
 
 def _without_negation(value: n.Apply) -> n.Apply:
