@@ -39,7 +39,7 @@ class Case:
 
     def translated(self, trace: Trace, **options: Any) -> Module:
         with self.trace.settings.applied():
-            return translate(trace.jaxpr, trace.name, trace.signature, **options)
+            return translate(trace.jaxpr, trace.name, trace.signature, widens_approximations=True, **options)
 
     # What the program gives
 

@@ -20,6 +20,7 @@ from jaxtrans.frontend.tracing import Trace
 from jaxtrans.frontend.translate import translate
 from jaxtrans.frontend.weights import StoredArrays
 from jaxtrans.ir import Module, Type, sizes
+from jaxtrans.ir.types import F64
 from jaxtrans.legalize.legalizer import legalize
 from jaxtrans.legalize.repeats import stack_lists
 from jaxtrans.passes.derivation import as_derived
@@ -173,6 +174,7 @@ def _transformed(trace: Trace, backend: Backend, steps: _Steps, lifts_weights: b
         traces_jax=backend.traces_jax,
         has_autograd=backend.has_autograd,
         lifts_weights=lifts_weights,
+        widens_approximations=steps.widen if isinstance(steps.widen, bool) else bool(steps.widen.parts),
         idioms=idioms,
         closed_over=trace.closed_over,
         stored=None if are_constants else _stored_arrays(trace, backend),
@@ -191,6 +193,9 @@ def _transformed(trace: Trace, backend: Backend, steps: _Steps, lifts_weights: b
     widening = None
     if steps.widen:
         widening = choose_widening(trace, module, backend) if steps.widen is True else steps.widen
+        if steps.widen is True and not widening.parts and F64 in module.dtypes():
+            # JAX's special functions do not need their float64 forms either.
+            return _transformed(trace, backend, replace(steps, widen=widening), lifts_weights)
         module, widened = widening.applied(module)
         rewrites += widened
     if steps.mpi:

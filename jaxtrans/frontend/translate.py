@@ -32,6 +32,7 @@ def translate(
     traces_jax: bool = False,
     has_autograd: bool = False,
     lifts_weights: bool = False,
+    widens_approximations: bool = False,
     idioms: frozenset[str] = frozenset(),
     closed_over: ClosedOver | None = None,
     stored: StoredArrays | None = None,
@@ -42,6 +43,7 @@ def translate(
     translator.keeps_rules |= has_autograd
     translator.lifted = LiftedWeights(closed_over) if lifts_weights and closed_over else None
     translator.stored = stored
+    translator.widens_approximations = widens_approximations
     translator.closed_over = None if lifts_weights else closed_over
     names: dict[int, str] = {}
     for parameter in signature.parameters:

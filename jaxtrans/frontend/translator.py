@@ -45,6 +45,7 @@ class Translator:
         self.lifted: LiftedWeights | None = None
         self.stored: StoredArrays | None = None
         self._idioms = idioms
+        self.widens_approximations = False
         self.functions: dict[str, Function] = {}
         # Functions that the user did not write as such, which are not worth keeping for one call.
         self.incidental: set[str] = set()

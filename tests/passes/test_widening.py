@@ -90,6 +90,18 @@ def test_what_float32_rounds_to_nothing(f, x, true):
     assert jaxtrans.transpile(f, x, target="numpy", widen=True)(x) == pytest.approx(true, rel=1e-3, abs=0)
 
 
+@pytest.mark.parametrize("target", ["python", "numpy"])
+def test_a_special_function_far_in_its_tail(target):
+    def tail(x):
+        return jnp.log(jax.scipy.special.ndtr(x))
+
+    true = mpmath.npdf(-18) / mpmath.ncdf(-18)
+    assert jaxtrans.transpile(jax.grad(tail), -18.0, target=target, widen=True)(-18.0) == pytest.approx(
+        float(true), 1e-4
+    )
+    assert "float64" not in jaxtrans.transpile(tail, -1.0, target=target, widen=True).source
+
+
 def test_an_argument_that_equals_a_constant_stays_equal():
     x = np.float32([0.1, 0.0999999])
     assert jaxtrans.transpile(lambda x: jnp.sqrt(0.1 - x), x, target="numpy", widen=True)(x)[0] == 0

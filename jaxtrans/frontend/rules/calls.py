@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import jaxpr_as_fun
 
-from jaxtrans.frontend import derivatives, idioms, version
+from jaxtrans.frontend import approximations, derivatives, idioms, version
 from jaxtrans.frontend.jaxprs import equation_count, has_fixed_sizes
 from jaxtrans.frontend.marks import Mark
 from jaxtrans.frontend.names.stacks import Owner, owner_of
@@ -86,8 +86,10 @@ def _checkpoint(step: Step, jaxpr: Any, prevent_cse: Any, differentiated: bool, 
 def _custom_derivative(reverse_only: bool) -> Rule:
     def rule(step: Step, call_jaxpr: version.Jaxpr, **rules: object) -> Results:
         name = version.opened(call_jaxpr).debug_info.func_name
-        is_softmax = name == "_softmax" and _owner(version.opened(call_jaxpr)) is Owner.MACHINERY
-        if is_softmax and isinstance(step.builder, MaskKeeper):
+        is_jaxs = _owner(version.opened(call_jaxpr)) is Owner.MACHINERY
+        if is_jaxs and step.translator.widens_approximations and (wide := approximations.in_float64(call_jaxpr)):
+            return step.translator.inline(wide, step.inputs, fixed_span=True)
+        if is_jaxs and name == "_softmax" and isinstance(step.builder, MaskKeeper):
             # Mending has to see its exponentials, and its rule only saves work.
             return _inline(step, call_jaxpr)
         if (known := idioms.recognize(step, name)) is not None:
