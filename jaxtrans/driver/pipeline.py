@@ -228,9 +228,10 @@ def emit(program: Transformed, backend: Backend) -> Emitted:
 def _lowered(program: Transformed, backend: Backend) -> Module:
     # A compiler has to see all of a sparse derivative to leave out its zeros.
     is_sparse = any(op.name == "unsigned_zeros" for op in program.module.walk())
-    module = program.module
+    module, drop_zeros = program.module, bool(backend.options.get("drop_zeros"))
     if not backend.flat_ops:
-        module = as_derived(module, backend.supports, drop_zeros=bool(backend.options.get("drop_zeros")))
+        # Under another library's transformations an update takes a helper, which reads worse than padding.
+        module = as_derived(module, backend.supports, drop_zeros=drop_zeros, keeps_padding=backend.has_autograd)
     if not program.structure or (backend.flat_ops and is_sparse):
         return legalize(module, backend)
     # Once work is inside a function, it can no longer leave the loop around the call.

@@ -135,6 +135,16 @@ def test_one_backward_function_with_its_factors_and_names(target):
     assert "d_drag" in found["grad_landing"]
 
 
+def test_the_differentiated_function_is_not_split():
+    def bend(p):
+        tangent = p[1:] - p[:-1]
+        length = jnp.linalg.norm(tangent, axis=1)
+        unit = tangent / length[:, None]
+        return jnp.sum((unit[1:] - unit[:-1]) ** 2) + jnp.sum((length - 1) ** 2) + p[0, 1] ** 2 - p[-1, 0]
+
+    assert "_backward" not in source_of(jax.grad(bend), normal(9, 2))
+
+
 def test_a_result_that_is_also_a_residual_is_stacked_once():
     def f(x):
         return jnp.sum(lax.scan(lambda x, _: (x * x, x), x, length=3)[1] ** 2)

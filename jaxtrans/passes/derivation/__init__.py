@@ -16,7 +16,7 @@ from jaxtrans.passes.structure.landmarks import landmarks
 from jaxtrans.spmd.meshes import is_parallel
 
 
-def as_derived(module: Module, supports: Callable[[Op[Any]], bool], drop_zeros: bool) -> Module:
+def as_derived(module: Module, supports: Callable[[Op[Any]], bool], *, drop_zeros: bool, keeps_padding: bool) -> Module:
     """A program for several devices or ranks stays as it is."""
     if module.ranks or any(map(is_parallel, module.walk())):
         return module
@@ -24,5 +24,7 @@ def as_derived(module: Module, supports: Callable[[Op[Any]], bool], drop_zeros: 
     if not any(op.span and op.span.backward for op in module.walk()):
         return module
     routines = {routine for routine in landmarks(module) if routine.owner == "user"}
-    module = with_updates(with_own_contributions(module, routines), supports, routines)
+    module = with_own_contributions(module, routines)
+    if not keeps_padding:
+        module = with_updates(module, supports, routines)
     return with_factors_beside_their_uses(with_cheap_residuals_recomputed(module))

@@ -65,7 +65,9 @@ class Outliner:
             if each.routine.owner == "jax":
                 is_part = each.stop - each.start < len(ops) and not counts[each.routine, True]
                 return size >= _SMALLEST_HELPER and (is_part or count > 1)
-            return count > 1 and size >= _SMALLEST_FUNCTION
+            # The backward pass of the outermost function only looks like several, where its ops are out of order.
+            is_outermost = not each.callers and counts[each.routine, False] == 1
+            return count > 1 and size >= _SMALLEST_FUNCTION and not is_outermost
 
         return self._outlined(replace(region, ops=tuple(ops)), list(filter(is_wanted, root.walk())))
 

@@ -34,7 +34,7 @@ def landmarks(module: Module) -> set[Routine]:
                 backward_passes[routine] += each.backward
                 is_callback = bool(callers) and callers[-1].span is None
                 is_large_part = each.backward and size >= _SMALLEST_ALONE and any(site.span for site in callers)
-                if is_callback or is_large_part or backward_passes[routine] > 1:
+                if is_callback or is_large_part or (callers and backward_passes[routine] > 1):
                     found.add(routine)
     return found
 
