@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from support.agreement import PYTHON_TARGETS, TARGETS, assert_close, assert_matches_jax, normal, source_of
-from support.golden_programs import lorenz, misfit, poisson_residual
+from support.golden_programs import lorenz, misfit, poisson_residual, turn
 
 import jaxtrans
 
@@ -28,6 +28,25 @@ def test_the_transpose_of_indexing_is_an_update(target):
     for f, args in (misfit, [normal(4), normal(5, 3), normal(5, 3)]), (poisson_residual, [normal(6, 6), normal(4, 4)]):
         assert_matches_jax(jax.grad(f), *args, target=target)
         assert "pad(" not in source_of(jax.grad(f), *args, target=target)
+
+
+def test_a_rotation_and_a_stencil_agree_with_their_derivations():
+    q, points, targets = normal(4), normal(5, 3, seed=1), normal(5, 3, seed=2)
+    outer, d_turn = 2 * np.outer(q, q) / (q @ q), 2 * (points @ np.asarray(turn(q)).T - targets).T @ points
+    d_outer = np.zeros((4, 4), np.float32)
+    d_outer[1:, 1:] = np.triu(d_turn + d_turn.T, 1) + np.diag(np.diag(d_turn) - np.trace(d_turn))
+    d_outer[0, 1:] = (d_turn - d_turn.T)[[2, 0, 1], [1, 2, 0]]
+    d_q = 2 * ((d_outer + d_outer.T) @ q - np.sum(d_outer * outer) * q) / (q @ q)
+    assert_close(
+        jaxtrans.transpile(jax.grad(misfit), q, points, targets, target="numpy")(q, points, targets), d_q, 1e-4
+    )
+
+    def laplacian(u):
+        return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1]
+
+    u, source = normal(6, 6), normal(4, 4)
+    d_u = laplacian(np.pad(2 * (laplacian(u) - source), 2))
+    assert_close(jaxtrans.transpile(jax.grad(poisson_residual), u, source, target="numpy")(u, source), d_u, 1e-4)
 
 
 def test_cpp_adds_no_zeros_in_a_backward_pass():
