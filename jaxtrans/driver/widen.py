@@ -25,6 +25,8 @@ _STILL_RIGHT = 1e-3
 _WELL_WITHIN = 2e-5
 """What is aimed at once something is wrong, since a target rounds in its own way."""
 _PRICE_OF_A_MARGIN = 1.5
+_FREE_ELEMENTS = 256
+"""So many cost nothing in float64, and a short formula may be within `_RIGHT` by luck."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,6 @@ def _least_parts(truth: Truth, trace: Trace) -> set[Part]:
         return set()
     parts, safer = search.least(_RIGHT), search.least(_WELL_WITHIN)
     # A model's own rounding may lie between the two. Then the margin would widen what is not at fault.
-    if search.size(safer) <= _PRICE_OF_A_MARGIN * search.size(parts):
+    if search.size(safer) <= _PRICE_OF_A_MARGIN * search.size(parts) + _FREE_ELEMENTS:
         parts = safer
     return parts if search.holds_once_built(parts, _RIGHT) else set(search.parts)
