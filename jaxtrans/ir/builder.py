@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 from jaxtrans.ir import attrs as a
@@ -156,5 +155,4 @@ class Builder:
 
 def rewrite(module: Module, rule: Rule | None, builder: Callable[[], Builder] = Builder) -> Module:
     """A copy of `module` in which every op of every function has been offered to `rule`."""
-    functions = {key: replace(f, body=builder().copy(f.body, rule)) for key, f in module.functions.items()}
-    return replace(module, main=replace(module.main, body=builder().copy(module.main.body, rule)), functions=functions)
+    return module.with_bodies(lambda body: builder().copy(body, rule))

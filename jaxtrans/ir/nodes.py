@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -334,6 +334,11 @@ class Module:
         """Those of all its values."""
         values = (value for op in self.walk() for value in op.inputs + op.outputs)
         return {value.dtype for value in (*values, *self.main.body.params, *self.main.body.results)}
+
+    def with_bodies(self, change: Callable[[Region], Region]) -> Module:
+        """A copy in which `change` has been applied to the body of each function, the main one last."""
+        functions = {key: replace(f, body=change(f.body)) for key, f in self.functions.items()}
+        return replace(self, main=replace(self.main, body=change(self.main.body)), functions=functions)
 
     def callee(self, op: Op[Call]) -> Function:
         """The function that a `call` op runs."""

@@ -13,8 +13,7 @@ _STAYS = ("empty", "broadcast", "call")
 
 def hoist_invariants(module: Module) -> Module:
     """`module` with loop-invariant ops computed before their loops. No op can fail, so a loop may run zero times."""
-    functions = {key: replace(f, body=_hoisted(f.body)) for key, f in module.functions.items()}
-    return replace(module, main=replace(module.main, body=_hoisted(module.main.body)), functions=functions)
+    return module.with_bodies(_hoisted)
 
 
 def _hoisted(region: Region) -> Region:

@@ -8,8 +8,7 @@ from jaxtrans.ir.ops import OPS
 
 
 def with_elements_at_their_uses(module: Module) -> Module:
-    functions = {key: replace(f, body=_repeated(f.body)) for key, f in module.functions.items()}
-    return replace(module, main=replace(module.main, body=_repeated(module.main.body)), functions=functions)
+    return module.with_bodies(_repeated)
 
 
 def _repeated(region: Region) -> Region:

@@ -1,5 +1,6 @@
 """Ops that make each element from scalars."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
@@ -17,14 +18,19 @@ from jaxtrans.loops.rules.routines import call_routine
 
 def mapped(name: str, *operands: Array, dtype: DType | None = None, attributes: object = None) -> Array:
     """A scalar op on arrays of one shape."""
-    writer, shape, result = operands[0].writer, operands[0].shape, dtype or operands[-1].dtype
+    writer, result = operands[0].writer, dtype or operands[-1].dtype
 
     def element(index: Index) -> Expression:
         return writer.apply(name, *(operand.at(index) for operand in operands), dtype=result, attrs=attributes)
 
+    return _array_of(element, name, operands, result)
+
+
+def _array_of(element: Callable[[Index], Expression], name: str, operands: Sequence[Array], dtype: DType) -> Array:
+    writer, shape = operands[0].writer, operands[0].shape
     if shape and all(isinstance(operand, Uniform) for operand in operands):
         return Uniform(writer, shape, element(()))
-    return Computed(writer, shape, result, element, operands, op_cost(name))
+    return Computed(writer, shape, dtype, element, operands, op_cost(name))
 
 
 def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
@@ -63,9 +69,7 @@ def _summed_cotangents(name: str, left: Array, right: Array) -> Array:
             return second if name == "add" else writer.apply("neg", second)
         return writer.apply(name, first, second)
 
-    if left.shape and isinstance(left, Uniform) and isinstance(right, Uniform):
-        return Uniform(writer, left.shape, element(()))
-    return Computed(writer, left.shape, right.dtype, element, [left, right], op_cost(name))
+    return _array_of(element, name, [left, right], right.dtype)
 
 
 def _is_zero(value: Expression) -> bool:

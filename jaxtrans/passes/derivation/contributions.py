@@ -31,8 +31,7 @@ def with_own_contributions(module: Module, routines: Collection[Routine]) -> Mod
                 _move_totals_out(slots, each, uses)
         return replace(region, ops=tuple(op for slot in slots for op in slot))
 
-    functions = {key: replace(f, body=changed(f.body)) for key, f in module.functions.items()}
-    return replace(module, main=replace(module.main, body=changed(module.main.body)), functions=functions)
+    return module.with_bodies(changed)
 
 
 def _move_totals_out(slots: Sequence[list[Op[Any]]], call: Invocation, uses: Counter[Value]) -> None:

@@ -20,10 +20,7 @@ from jaxtrans.simplify.dead_code import remove_dead_code
 
 
 def with_factors_beside_their_uses(module: Module) -> Module:
-    functions = {key: replace(f, body=_sunk(f.body)) for key, f in module.functions.items()}
-    return remove_dead_code(
-        replace(module, main=replace(module.main, body=_sunk(module.main.body)), functions=functions)
-    )
+    return remove_dead_code(module.with_bodies(_sunk))
 
 
 def _is_backward(op: Op[Any]) -> bool:

@@ -16,9 +16,7 @@ from jaxtrans.simplify.dead_code import remove_dead_code
 
 
 def with_cheap_residuals_recomputed(module: Module) -> Module:
-    functions = {key: replace(f, body=_recomputed(f.body)) for key, f in module.functions.items()}
-    main = replace(module.main, body=_recomputed(module.main.body))
-    return remove_dead_code(replace(module, main=main, functions=functions))
+    return remove_dead_code(module.with_bodies(_recomputed))
 
 
 def _recomputed(region: Region) -> Region:

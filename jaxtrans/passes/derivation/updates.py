@@ -36,9 +36,7 @@ def with_updates(module: Module, supports: Callable[[Op[Any]], bool], whole: Col
     if not all(map(supports, needed)):
         return module
     module = remove_dead_code(rewrite(module, functools.partial(_as_update, whole), Simplifier))
-    functions = {key: replace(f, body=_with_elements_merged(f.body)) for key, f in module.functions.items()}
-    main = replace(module.main, body=_with_elements_merged(module.main.body))
-    return remove_dead_code(rewrite(replace(module, main=main, functions=functions), None, Simplifier))
+    return remove_dead_code(rewrite(module.with_bodies(_with_elements_merged), None, Simplifier))
 
 
 def _as_update(whole: Collection[Routine], b: Builder, op: Op[Any]) -> Sequence[Value] | None:
