@@ -98,9 +98,20 @@ def _only_hands_on(function: Function, functions: Mapping[str, Function]) -> boo
         return False
     tangents = dict(zip((x for x in params if x.dtype.is_inexact), rule.body.params[len(params) :]))
     expected = [tangents.get(x) for x in results if x.dtype.is_inexact]
-    return expected == list(rule.body.results[len(results) :]) and not any(
-        OPS[op.name].has_effect for op in rule.body.walk()
-    )
+    primals = dict(zip(params, rule.body.params))
+    expected = [*(primals.get(x) for x in results), *expected]
+    has_effect = any(OPS[op.name].has_effect for op in rule.body.walk())
+    return not has_effect and expected == _origins(rule.body, functions)
+
+
+def _origins(region: Region, functions: Mapping[str, Function]) -> list[Value]:
+    """Its results, traced back through calls that only hand on arguments, such as a rule's call of its function."""
+    given: dict[Value, Value] = {}
+    for op in (op for op in region.ops if op.name == "call" and op.attrs.function in functions):
+        callee = functions[op.attrs.function].body
+        arguments = {param: given.get(x, x) for param, x in zip(callee.params, op.inputs)}
+        given |= {y: arguments[result] for y, result in zip(op.outputs, callee.results) if result in arguments}
+    return [given.get(y, y) for y in region.results]
 
 
 def _is_users(body: version.Jaxpr) -> bool:

@@ -203,3 +203,18 @@ def test_derivative_rules_take_symbolic_sizes():
 
 def test_a_zeroth_power_has_no_slope_at_zero():
     assert jax.grad(jaxtrans.transpile(lambda x: jax.lax.pow(x, 0), 0.0))(0.0) == 0
+
+
+def test_a_rule_that_changes_the_value_of_an_identity_is_kept():
+    @jax.custom_jvp
+    def rounded_in_training(x):
+        return x
+
+    rounded_in_training.defjvp(lambda primals, tangents: (jnp.round(primals[0]), tangents[0]))
+
+    def f(x):
+        return (rounded_in_training(x) ** 2).sum()
+
+    x = np.float32([0.4, 1.7])
+    emitted = jaxtrans.transpile(f, x, target="python")
+    np.testing.assert_allclose(jax.grad(emitted)(x), jax.grad(f)(x))

@@ -211,3 +211,18 @@ def test_numbered_names_share_a_line_and_are_all_read(names):
     program = jaxtrans.transpile(f, normal(99), target="numpy")
     assert_close(program(normal(99)), f(normal(99)))
     assert "{0.." in program.source or not {"a0", "a1", "a2"} <= names
+
+
+@pytest.mark.parametrize("target", ALL_TARGETS)
+@pytest.mark.parametrize("width", [130, 90])
+def test_closures_of_one_function_keep_their_own_weights(target, width):
+    def linear(before, after, seed):
+        weights = jnp.asarray(normal(before, after, seed=seed) / 11)
+        return lambda x: jnp.tanh(x @ weights)
+
+    first, second, third = linear(130, 130, 1), linear(130, width, 2), linear(width, 130, 3)
+
+    def net(x):
+        return third(second(first(x)))
+
+    assert_close(jaxtrans.transpile(net, X, target=target)(X), net(X), 1e-4, 1e-4)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import itertools
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -100,7 +100,7 @@ class ClosedOver:
         found = defaultdict(list)
         pending: deque[tuple[_Path, Any]] = deque([((), self._function)])
         seen: dict[int, tuple[object, _Path]] = {}
-        room = _MOST_OBJECTS
+        room, namesakes = _MOST_OBJECTS, Counter[_Path]()
         while pending:
             path, value = pending.popleft()
             if id(value) in seen:
@@ -116,8 +116,18 @@ class ClosedOver:
                     pending.extend(parts)
                     room -= len(parts)
                 elif path:
-                    found[value.size].append((path, value))
+                    found[value.size].append((_unique(path, namesakes), value))
         return found
+
+
+def _unique(path: _Path, namesakes: Counter[_Path]) -> _Path:
+    """The closures that one function makes all have the same variables. The second `weights` is `weights_2`."""
+    own = path
+    while namesakes[own]:
+        namesakes[path] += 1
+        own = (f"{path[0]}_{namesakes[path]}", *path[1:])
+    namesakes[own] += 1
+    return own
 
 
 def _is_view(view: NDArray[Any], array: NDArray[Any], may_reshape: bool = True) -> bool:
