@@ -102,6 +102,10 @@ class Backend(ABC):
         """
         return None
 
+    def specialize(self, module: Module) -> Module:
+        """`module` in a form of the target's own. It is still flat, and may hold ops that the backend lacks."""
+        return module
+
     @abstractmethod
     def supports(self, op: Op[Any]) -> bool:
         """Whether the backend translates `op`. If not, the op is decomposed into simpler ones, or else refused."""

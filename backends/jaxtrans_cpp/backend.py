@@ -66,6 +66,9 @@ class CppBackend(Backend):
         """A solver's interface has no place for them."""
         return self._solver is None and sum(sizes) > MOST_WRITTEN_ELEMENTS
 
+    def specialize(self, module: Module) -> Module:
+        return loops.specialize(module)
+
     def supports(self, op: Op[Any]) -> bool:
         has_types = all(value.dtype.name in TYPES for value in (*op.inputs, *op.outputs))
         return has_types and loops.supports(op, self._target) and (not OPS[op.name].elementwise or can_print(op))

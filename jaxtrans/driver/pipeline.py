@@ -232,7 +232,16 @@ def _lowered(program: Transformed, backend: Backend) -> Module:
     if not backend.flat_ops:
         # Under another library's transformations an update takes a helper, which reads worse than padding.
         module = as_derived(module, backend.supports, drop_zeros=drop_zeros, keeps_padding=backend.has_autograd)
-    if not program.structure or (backend.flat_ops and is_sparse):
+    has_structure = program.structure and not (backend.flat_ops and is_sparse)
+    module = backend.specialize(module)
+    if module.preparation:
+        derivation = _legal(module.preparation.derivation, backend, has_structure)
+        module = replace(module, preparation=replace(module.preparation, derivation=derivation))
+    return _legal(module, backend, has_structure)
+
+
+def _legal(module: Module, backend: Backend, has_structure: bool) -> Module:
+    if not has_structure:
         return legalize(module, backend)
     # Once work is inside a function, it can no longer leave the loop around the call.
     flat = module if backend.traces_jax else hoist_invariants(module)

@@ -359,26 +359,29 @@ class Lanes:
 
 
 class TileWindow(NamedTuple):
-    """The part of an array that a tile reads."""
+    """The part of an array that a tile reads or writes."""
 
     axis: int
-    scale: int
+    scale: Dim
     """The elements along the axis for each one of the range."""
-    offset: int
+    offset: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """`tiles(*arrays)` cuts a range of `length` into tiles of `size`, and runs its region on a window of each array.
+    """`tiles(*arrays)` cuts a range of `length` into `count` tiles, and runs its region on a window of each array.
 
-    An output is cut along the axis in `writes`, or with None stacks the results of all tiles. A last tile that would be
-    shorter starts earlier, and the region's first parameter says by how much.
+    The region's first parameter says where its tile starts. An output that has no window in `writes` stacks the results
+    of all tiles.
     """
 
-    length: int
+    length: Dim
+    count: Dim
     size: int
+    extent: Dim
+    """The length of a tile: `size`, or a name for what is at most that."""
     reads: tuple[TileWindow, ...]
-    writes: tuple[int | None, ...]
+    writes: tuple[TileWindow | None, ...]
 
 
 Mesh: TypeAlias = tuple[tuple[str, int], ...]

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ast
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -87,7 +89,7 @@ def apply(function: str, left: Dim, right: Dim) -> Dim:
     """`floordiv`, `mod`, `max` or `min` of two dimensions."""
     if isinstance(left, int) and isinstance(right, int):
         return _FUNCTIONS[function](left, right)
-    if function in ("floordiv", "mod") and (quotient := _exact_quotient(left, right)) is not None:
+    if function in ("floordiv", "mod") and (quotient := exact_quotient(left, right)) is not None:
         return quotient if function == "floordiv" else 0
     return Symbolic((((Applied(function, left, right),), 1),))
 
@@ -183,7 +185,8 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Symbolic(tuple(kept))
 
 
-def _exact_quotient(left: Dim, right: Dim) -> Dim | None:
+def exact_quotient(left: Dim, right: Dim) -> Dim | None:
+    """None unless `right` is one term, which divides each of those of `left`."""
     if len(_terms(right)) != 1:
         return None
     ((divisor, scale),) = _terms(right)
@@ -199,15 +202,37 @@ def _exact_quotient(left: Dim, right: Dim) -> Dim | None:
 
 
 TYPICAL_SIZE = 256
-"""What a symbolic size counts as, in every estimate: users make those axes symbolic that grow."""
+"""What a symbolic size counts as in an estimate: users make those axes symbolic that grow."""
+_assumed_size = ContextVar("assumed_size", default=TYPICAL_SIZE)
+
+
+@contextmanager
+def assuming(size: int) -> Iterator[None]:
+    """Meanwhile, a symbolic size counts as this."""
+    token = _assumed_size.set(size)
+    try:
+        yield
+    finally:
+        _assumed_size.reset(token)
+
+
+class Bounded(str):
+    """The name of a size that is from 1 to `most`."""
+
+    most: int
+
+
+def at_its_most(size: Dim) -> Dim:
+    """`size`, which grows with each of its names, where the bounded ones are as large as they can be."""
+    bounds: dict[str, Dim] = {name: name.most for name in variables(size) if isinstance(name, Bounded)}
+    return substitute(size, bounds) if bounds else size
 
 
 def typical(size: Dim) -> int:
     """`size`, or a guess at it."""
     if isinstance(size, int):
         return size
-    guess = substitute(size, dict.fromkeys(variables(size), TYPICAL_SIZE))
-    assert isinstance(guess, int)
+    guess: int = evaluate(size, lambda name: name.most if isinstance(name, Bounded) else _assumed_size.get(), apply)
     return guess
 
 

@@ -173,6 +173,12 @@ class Weight(Global):
         return "/".join(map(str, self.path))
 
 
+class Derived(Weight):
+    """An array that a module's `preparation` makes from its weights. Its `array` only has the right type."""
+
+    __slots__ = ()
+
+
 @dataclass(eq=False, slots=True)
 class Op(Generic[AttrsT]):
     """One operation. `OPS[name]` says what it means, and which class `attrs` has."""
@@ -300,6 +306,19 @@ class Pattern(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Preparation:
+    """The work on a module's weights that is done once, ahead of its calls."""
+
+    derivation: Module
+    """It has no parameters, and its results are the `derived` arrays. A call that is not prepared runs it first."""
+    derived: tuple[Value, ...]
+    packing: tuple[Op[Any], ...]
+    """From weights and derived arrays to further ones, which such a call does without."""
+    superseded: frozenset[Value]
+    """What a call no longer reads once it has been packed."""
+
+
+@dataclass(frozen=True, eq=False)
 class Module:
     """A whole program. `main`'s parameters and results are the leaves of `signature`."""
 
@@ -320,6 +339,8 @@ class Module:
     """For a backend that `lifts_weights`: the program with its closed-over weights as its last parameter."""
     weights: tuple[Weight, ...] | None = None
     """Of such a program: the leaves of that parameter."""
+    preparation: Preparation | None = None
+    """Set by a backend's `specialize`."""
     aliases: Mapping[int, int] = field(default_factory=dict)
     """From the position of a result to that of the donated parameter, of the same type, whose memory it may take."""
     is_outline: bool = False

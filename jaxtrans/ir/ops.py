@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir import kernels
 from jaxtrans.ir.control import is_control_flow
 from jaxtrans.ir.meaning import axes, costs, type_rules
 from jaxtrans.ir.nodes import Op, Value
@@ -274,7 +275,18 @@ OPS: dict[str, OpKind] = {
     "scan": _opaque(a.Scan, None, type_rules.loop),
     # A Python loop of the user's. Passes get the flat ops.
     "repeat": _opaque(a.Repeat, None, type_rules.repeat),
-    # Only the loop layer makes and sees these two.
+    # Only the loop layer makes and sees these. The right factor of `widening_dot` is narrower than the result, and
+    # `copy` puts its operand in memory, row by row.
+    "widening_dot": _array_op(a.Dot, 2, type_rules.dot, axes.dot, costs.dot),
+    "pack": _opaque(kernels.Packing, 1, type_rules.of_rank(1), costs.per_output(1)),
+    "packed_dot": _array_op(
+        kernels.Packing, 3, kernels.packed_dot_type, kernels.packed_dot_axes, kernels.packed_dot_cost
+    ),
+    "convolve": _array_op(
+        kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.convolve_cost
+    ),
+    "winograd": _array_op(kernels.Winograd, 3, kernels.convolution_type, kernels.winograd_axes, kernels.winograd_cost),
+    "copy": _dense(_array_op(None, 1, type_rules.like_first_input, axes.broadcasting, _ONE_PASS)),
     "lanes": _opaque(a.Lanes, None, type_rules.lanes),
     "tiles": _opaque(a.Tiles, None, type_rules.tiles),
     "call": _opaque(a.Call, None, type_rules.declared_elsewhere),
@@ -318,6 +330,7 @@ OPS: dict[str, OpKind] = {
 MPI_OPS = tuple(name for name in OPS if name.startswith("mpi_"))
 REDUCTIONS = {"sum": "add", "prod": "mul", **{name: name for name in ("max", "min", "and", "or", "xor")}}
 """The op that each `reduce_` op and each running one applies."""
+PRODUCTS = frozenset(["dot", "conv", "widening_dot", "packed_dot", "convolve", "winograd"])
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 

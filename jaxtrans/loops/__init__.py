@@ -8,7 +8,7 @@ An index is a `jaxtrans.ir.Dim` whose factors are `Variable`s and the names in `
 """
 
 from jaxtrans.ir.dims import typical
-from jaxtrans.loops.compiler import lower, supports, symbolic_sizes
+from jaxtrans.loops.compiler import lower, specialize, supports, symbolic_sizes
 from jaxtrans.loops.indices import axes_of
 from jaxtrans.loops.machine import Machine
 from jaxtrans.loops.nodes import (
@@ -27,6 +27,7 @@ from jaxtrans.loops.nodes import (
     Declare,
     Expression,
     Fail,
+    Fields,
     For,
     If,
     Let,
@@ -62,6 +63,7 @@ __all__ = [
     "Declare",
     "Expression",
     "Fail",
+    "Fields",
     "For",
     "If",
     "Let",
@@ -87,6 +89,7 @@ __all__ = [
     "operands",
     "parts",
     "reads",
+    "specialize",
     "supports",
     "symbolic_sizes",
     "typical",

@@ -149,7 +149,7 @@ class Stored(Array):
     @property
     def is_whole(self) -> bool:
         """Whether it is all of its buffer, in order."""
-        return self.offset == 0 and self.size == self.buffer.size and self.is_contiguous
+        return self.offset == 0 and dims.at_its_most(self.size) == self.buffer.size and self.is_contiguous
 
     def address(self, index: Index) -> Dim:
         return dot(index, self.strides) + self.offset

@@ -6,7 +6,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from jaxtrans.ir import Function, Module, Op, Region, Value
+from jaxtrans.ir import Function, Module, Op, Region, Value, Weight
+from jaxtrans.ir.kernels import Packing
 from jaxtrans.ir.sizes import definitions
 from jaxtrans.legalize.threads import plan_threads
 from jaxtrans.loops import nodes as n
@@ -15,6 +16,7 @@ from jaxtrans.loops.calls import with_procedures
 from jaxtrans.loops.costs import work
 from jaxtrans.loops.headings import without_empty_sections
 from jaxtrans.loops.in_place import InPlace, plan_in_place
+from jaxtrans.loops.kernels import with_kernels
 from jaxtrans.loops.lowering import Context, Lowering
 from jaxtrans.loops.machine import tuning_for
 from jaxtrans.loops.outlining import outline_repeats
@@ -28,8 +30,10 @@ from jaxtrans.loops.passes.schedule import schedule as mark_hints
 from jaxtrans.loops.passes.struct_of_arrays import short_loop, store_by_columns
 from jaxtrans.loops.passes.subexpressions import eliminate_subexpressions
 from jaxtrans.loops.passes.tiling import tile
+from jaxtrans.loops.preparation import with_preparation, with_weights_in_sight
 from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.rules.control import advance
+from jaxtrans.loops.rules.products import write_packing
 from jaxtrans.loops.strength import reduce_strength
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.tiles import Scheduler
@@ -39,6 +43,7 @@ from jaxtrans.loops.write_backs import with_write_backs
 from jaxtrans.loops.writer import Writer
 from jaxtrans.loops.zeros import without_known_zeros
 from jaxtrans.simplify.hoist import hoist_invariants
+from jaxtrans.spmd.meshes import is_parallel
 
 _PLAIN = Target()
 
@@ -81,7 +86,38 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
         return _lower(module, target)
 
 
+def specialize(module: Module) -> Module:
+    """For `Backend.specialize`, if the target has the routines for packed weights and for convolutions."""
+    if any(map(is_parallel, module.walk())):
+        return module
+    if not any(isinstance(x, Weight) for op in module.walk() for x in op.inputs):
+        return with_kernels(module)
+    return with_preparation(with_kernels(with_weights_in_sight(module)))
+
+
 def _lower(module: Module, target: Target) -> n.Program:
+    writer, messages, derivation, packing, helpers = Writer(target), list[str](), None, None, list[n.Procedure]()
+    if preparation := module.preparation:
+        derived = tuple(writer.weight(x) for x in preparation.derived if isinstance(x, Weight))
+        if derived:
+            *helpers, derivation = _procedures(preparation.derivation, writer, messages, derived)
+        packing = _packing(preparation.packing, writer) if preparation.packing else None
+    *procedures, main = _procedures(module, writer, messages)
+    everything = (main, *procedures, *helpers, *filter(None, (derivation, packing)))
+    named = (b for each in everything for statement in walk(each.body) for b in buffers_of(statement))
+    constants = tuple(
+        dict.fromkeys(b for b in (*named, *(y for each in everything for y in each.outputs)) if b.is_global)
+    )
+    return n.Program(
+        main, (*helpers, *procedures), constants, symbolic_sizes(module), tuple(messages), derivation, packing
+    )
+
+
+def _procedures(
+    module: Module, writer: Writer, messages: list[str], outputs: tuple[n.Buffer, ...] | None = None
+) -> list[n.Procedure]:
+    """Each after those that it calls, and so the main one last."""
+    target = writer.target
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= target.machine.shard_work)
     )
@@ -90,18 +126,27 @@ def _lower(module: Module, target: Target) -> n.Program:
         module = with_write_backs(module)
     scheduler = Scheduler(target, plan_in_place(module).sparse_updates if target.in_place else ())
     module = scheduler.in_tiles(module)
-    context = Context(target, RULES, Writer(target), plan_in_place(module) if target.in_place else InPlace())
+    context = Context(target, RULES, writer, plan_in_place(module) if target.in_place else InPlace(), {}, messages)
     for key, function in module.functions.items():
         context.procedures[key] = _procedure(context, function, scheduler.schedule, is_main=False)
-    main, outlined = outline_repeats(_procedure(context, module.main, scheduler.schedule, is_main=True), context.writer)
+    main, outlined = outline_repeats(_procedure(context, module.main, scheduler.schedule, True, outputs), writer)
     used, statements = {main}, list(walk(main.body))
     for statement in statements:
         if isinstance(statement, n.Call) and isinstance(statement.callee, n.Procedure) and statement.callee not in used:
             used.add(statement.callee)
             statements.extend(walk(statement.callee.body))
-    procedures = (*(procedure for procedure in context.procedures.values() if procedure in used), *outlined)
-    constants = dict.fromkeys(b for statement in statements for b in buffers_of(statement) if b.is_global)
-    return n.Program(main, procedures, tuple(constants), symbolic_sizes(module), tuple(context.messages))
+    return [*(procedure for procedure in context.procedures.values() if procedure in used), *outlined, main]
+
+
+def _packing(ops: Sequence[Op[Packing]], writer: Writer) -> n.Procedure:
+    def buffer(x: Value) -> n.Buffer:
+        assert isinstance(x, Weight)
+        return writer.weight(x)
+
+    with writer.scope() as body:
+        for op in ops:
+            write_packing(writer, op.attrs, n.Pointer(buffer(op.inputs[0])), buffer(op.output))
+    return n.Procedure("pack_weights", (), tuple(buffer(op.output) for op in ops), tuple(body), 0, 0, work(body), False)
 
 
 def symbolic_sizes(module: Module) -> tuple[str, ...]:
@@ -109,11 +154,19 @@ def symbolic_sizes(module: Module) -> tuple[str, ...]:
     return tuple(definition.name for definition in definitions([value.type for value in module.main.body.params]))
 
 
-def _procedure(context: Context, function: Function, schedule: Sequence[TiledLoop], is_main: bool) -> n.Procedure:
+def _procedure(
+    context: Context,
+    function: Function,
+    schedule: Sequence[TiledLoop],
+    is_main: bool,
+    outputs: tuple[n.Buffer, ...] | None = None,
+) -> n.Procedure:
     writer, target, region = context.writer, context.target, function.body
     writer.short_loop = short_loop(region)
     inputs = tuple(_input(writer, value) for value in region.params)
-    outputs = tuple(n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results)
+    outputs = outputs or tuple(
+        n.Buffer(value.name or "result", value.dtype, value.type.size) for value in region.results
+    )
     # An argument that is never read need not be there at the start.
     read = {*region.results, *(value for op in region.ops for value in op.uses)}
     updates = {

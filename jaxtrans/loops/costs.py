@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from jaxtrans.ir import OPS, Dim
+from jaxtrans.ir import OPS, Dim, dims
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.meaning.costs import TYPICAL_TRIPS
 from jaxtrans.loops import nodes as n
@@ -18,7 +18,7 @@ def op_cost(name: str) -> int:
 def trips(loop: n.For) -> Dim:
     """The most iterations that a loop can have, or a guess if only the data knows."""
     known = limits(loop.stop - loop.start)
-    return known[1] if known and typical(known[1]) < 1 << 30 else TYPICAL_TRIPS
+    return dims.at_its_most(known[1]) if known and typical(known[1]) < 1 << 30 else TYPICAL_TRIPS
 
 
 def work(block: Iterable[n.Statement]) -> Dim:
@@ -32,5 +32,5 @@ def work(block: Iterable[n.Statement]) -> Dim:
             inner *= trips(statement)
         elif isinstance(statement, n.While):
             inner *= TYPICAL_TRIPS
-        total += statement.work if isinstance(statement, n.Call) else inner
+        total += dims.at_its_most(statement.work) if isinstance(statement, n.Call) else inner
     return total

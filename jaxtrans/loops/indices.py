@@ -19,7 +19,13 @@ def variables_of(index: Dim) -> list[Variable]:
     """The variables in `index`."""
     if isinstance(index, int):
         return []
-    return [factor for monomial, _ in index.terms for factor in monomial if isinstance(factor, Variable)]
+    found = []
+    for factor in (factor for monomial, _ in index.terms for factor in monomial):
+        if isinstance(factor, Variable):
+            found.append(factor)
+        elif not isinstance(factor, str):
+            found += variables_of(factor.left) + variables_of(factor.right)
+    return found
 
 
 def linear_form(index: Dim) -> tuple[dict[Variable, Dim], Dim]:
@@ -29,7 +35,7 @@ def linear_form(index: Dim) -> tuple[dict[Variable, Dim], Dim]:
     coefficients: dict[Variable, Dim] = {}
     rest: Dim = 0
     for monomial, number in index.terms:
-        variable = next((factor for factor in monomial if isinstance(factor, Variable)), None)
+        variable = next((factor for factor in monomial if type(factor) is Variable), None)
         sizes = tuple(factor for factor in monomial if factor is not variable)
         term = Symbolic(((sizes, number),)) if sizes else number
         if variable is None:
@@ -110,7 +116,16 @@ def unpick(items: Sequence[Dim], axes: Sequence[int]) -> Index:
 
 
 def _is_never_negative(size: Dim) -> bool:
-    return size >= 0 if isinstance(size, int) else _has_no_negative_term(size)
+    return size >= 0 if isinstance(size, int) else _has_no_negative_term(size) or _is_at_worst_natural(size)
+
+
+def _is_at_worst_natural(size: Symbolic) -> bool:
+    """With each extent that is subtracted as large as it can be."""
+    worst: Dim = 0
+    for monomial, number in size.terms:
+        term = Symbolic(((monomial, number),)) if monomial else number
+        worst += dims.at_its_most(term) if number < 0 and all(isinstance(x, str) for x in monomial) else term
+    return worst != size and _is_never_negative(worst)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxtrans.ir import Dim, DType, Shape, Span, Weight
+from jaxtrans.ir.dims import Bounded
 
 INDEX = DType("index", "int", np.dtype(np.int64))
 """The type of counters and offsets. Its arithmetic never overflows."""
@@ -27,6 +28,10 @@ class Variable(str):
     """The user's name for it: any text, and not unique."""
     limits: tuple[Dim, Dim] | None = None
     """The least and the greatest value that an integer can have, if they are known."""
+
+
+class Extent(Variable, Bounded):
+    """The length of a tile. In an index it counts as a size, so it may multiply a counter."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -113,6 +118,16 @@ class Choice:
     index: Dim
     options: tuple[Pointer, ...]
     name: str
+
+
+@dataclass(frozen=True, slots=True)
+class Fields:
+    """An argument of a routine: a few numbers that belong together, or several such."""
+
+    items: tuple[Expression | Fields, ...]
+
+
+Argument: TypeAlias = Expression | Pointer | Choice | Fields
 
 
 @dataclass(frozen=True, slots=True)
@@ -228,7 +243,7 @@ class Call:
     """Runs a procedure, or the routine of that name from the target's library."""
 
     callee: Procedure | str
-    arguments: tuple[Expression | Pointer | Choice, ...]
+    arguments: tuple[Argument, ...]
     """For a procedure: its inputs and its outputs."""
     scratch: Buffer | None = None
     """The callee's workspace."""
@@ -314,3 +329,7 @@ class Program:
     sizes: tuple[str, ...]
     """The symbolic sizes, which any `Dim` may name."""
     messages: tuple[str, ...]
+    derivation: Procedure | None = None
+    """For a module with a `preparation`: its outputs are those `constants` that are derived from weights."""
+    packing: Procedure | None = None
+    """The same for those that are packed. Where it has not run, they are null."""

@@ -64,7 +64,9 @@ class _Printer:
                     yield "  else:"
                 yield from (f"  {line}" for line in self.block(body))
 
-    def _argument(self, given: Operand | n.Choice) -> str:
+    def _argument(self, given: n.Argument) -> str:
+        if isinstance(given, n.Fields):
+            return f"({', '.join(map(self._argument, given.items))})"
         if isinstance(given, n.Choice):
             return f"({', '.join(map(self.text, given.options))})[{self.index(given.index)}]"
         return self.text(given)

@@ -22,9 +22,9 @@ class Tiling:
 class Target:
     """The defaults ask for plain loops: no library and no threads."""
 
-    routines: Mapping[str, Callable[..., Dim] | None] = field(default_factory=dict)
+    routines: Mapping[str, Callable[..., Dim | None] | None] = field(default_factory=dict)
     """The library's routines, which docs/loops.md lists. Each has None, or a function from the element type and the
-    routine's sizes to the bytes of scratch that it needs."""
+    routine's sizes to the bytes of scratch that it needs, which may give None too."""
     threads: bool = False
     """Whether loops may be marked for threads."""
     stack_bytes: int = 1 << 16

@@ -65,15 +65,23 @@ def operands(statement: Statement) -> tuple[Operand, ...]:
         case n.While() | n.If():
             return (statement.condition,)
         case n.Call(_, arguments, scratch):
-            found: list[Operand] = []
-            for x in arguments:
-                found += [n.Position(x.index, n.INDEX), *x.options] if isinstance(x, n.Choice) else [x]
-            return *found, *([n.Pointer(scratch, 0, True)] if scratch else [])
+            return *_flat(arguments), *([n.Pointer(scratch, 0, True)] if scratch else [])
         case n.Print():
             return statement.arguments
         case n.Fail(status):
             return (status,)
     return ()
+
+
+def _flat(arguments: Iterable[n.Argument]) -> Iterator[Operand]:
+    for x in arguments:
+        if isinstance(x, n.Choice):
+            yield n.Position(x.index, n.INDEX)
+            yield from x.options
+        elif isinstance(x, n.Fields):
+            yield from _flat(x.items)
+        else:
+            yield x
 
 
 def parts(roots: Iterable[Operand]) -> list[Operand]:
@@ -225,6 +233,8 @@ class Rewriter:
     def _argument(self, argument: Any) -> Any:
         if isinstance(argument, n.Choice):
             return n.Choice(self.index(argument.index), tuple(map(self._argument, argument.options)), argument.name)
+        if isinstance(argument, n.Fields):
+            return n.Fields(tuple(map(self._argument, argument.items)))
         if isinstance(argument, n.Pointer):
             return n.Pointer(*self.address(argument.buffer, argument.offset), argument.is_written)
         return self.expression(argument)

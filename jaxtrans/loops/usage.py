@@ -66,7 +66,7 @@ def _repeated_inputs(op: Op[Any]) -> list[Value]:
         return list(op.uses[len(op.inputs) :]) if op.name != "cond" else []
     if OPS[op.name].elementwise or op.name == "broadcast":
         return [value for value in op.inputs if value.type.size != op.outputs[0].type.size]
-    if op.name == "dot":
+    if op.name in ("dot", "widening_dot"):
         lhs, rhs = factors(op)
         return [own.value for own, other in ((lhs, rhs), (rhs, lhs)) if other.free]
     if op.name == "take":

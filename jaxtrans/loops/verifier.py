@@ -30,6 +30,8 @@ def verify(procedure: n.Procedure, has_scopes: bool = True) -> None:
                 continue
             new = writes(s) if isinstance(s, n.Let | n.Declare | n.For | n.Allocate) else []
             is_twice = not defined.isdisjoint(new) and (has_scopes or not isinstance(s, n.Allocate))
+            # Each piece of a loop that was split has the same extents.
+            is_twice &= not any(isinstance(x, n.Extent) for x in new)
             if fault := "it defines a name again" if is_twice else _fault(s, scope, procedure):
                 raise AssertionError(f"{fault}:\n{show(replace(procedure, body=(s,)))}in\n{show(procedure)}")
             defined.update(new)

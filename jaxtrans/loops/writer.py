@@ -131,7 +131,8 @@ class Writer:
         return self.remember((buffer, offset), read)
 
     def allocate(self, name: str, dtype: DType, size: Dim) -> Buffer:
-        buffer = Buffer(name, dtype, size)
+        """With room for the longest tile, if the size has a tile's extent."""
+        buffer = Buffer(name, dtype, dims.at_its_most(size))
         self.add(n.Allocate(buffer))
         return buffer
 

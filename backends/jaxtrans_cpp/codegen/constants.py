@@ -6,7 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from jaxtrans.loops import Buffer
+from jaxtrans.ir import Derived
+from jaxtrans.loops import Buffer, Program
 from jaxtrans.weights_file import WeightsFile, constant_key, description
 from jaxtrans_cpp.codegen.spelling import string, table_entry, type_name
 
@@ -17,8 +18,12 @@ _ALWAYS_WRITTEN_ELEMENTS = 64
 class StoredBuffers:
     """What a program reads from its weights file: its weights, and its largest constants if `any_constant`."""
 
-    def __init__(self, buffers: Sequence[Buffer], any_constant: bool) -> None:
-        entries = {buffer: (buffer.weight.key, buffer.weight.array) for buffer in buffers if buffer.weight}
+    def __init__(self, program: Program, any_constant: bool) -> None:
+        buffers = program.constants
+        self.made = [y for ahead in (program.derivation, program.packing) if ahead for y in ahead.outputs]
+        """The arrays that are derived from those of the file, and then those that are packed."""
+        weights = {buffer: buffer.weight for buffer in buffers if buffer.weight}
+        entries = {buffer: (x.key, x.array) for buffer, x in weights.items() if not isinstance(x, Derived)}
         tables = {buffer: buffer.data for buffer in buffers if buffer.data is not None and any_constant}
         room = MOST_WRITTEN_ELEMENTS
         for buffer, data in sorted(tables.items(), key=lambda entry: entry[1].size):
@@ -27,7 +32,7 @@ class StoredBuffers:
                 entries[buffer] = constant_key(data), data
         # In the order of the file's header, which is then read in one pass.
         self._entries: dict[Buffer, tuple[str, NDArray[Any]]] = dict(sorted(entries.items(), key=lambda e: e[1][0]))
-        self.positions = {buffer: position for position, buffer in enumerate(self._entries)}
+        self.positions = {buffer: position for position, buffer in enumerate([*self._entries, *self.made])}
         self.file = WeightsFile(dict(self._entries.values()))
 
     def table(self, name: str) -> str:

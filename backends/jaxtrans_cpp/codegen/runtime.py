@@ -14,6 +14,8 @@ from jaxtrans_cpp.codegen.expressions import plain_halves
 
 _SORTS = ("sort", "smallest", "argsort", "argsmallest", "refine_order", "top_k")
 _FFTS = ("fft", "fft_columns", "rfft", "irfft")
+_PRODUCTS = ("matmul", "matmul_packed")
+_CONTRACTIONS = ("pack", "convolve", "convolve_packed")
 _BATCHED = ("cholesky_each", "lu_each", "triangular_solve_each")
 _LINEAR_ALGEBRA = {
     **dict.fromkeys(("cholesky", "triangular_solve")),
@@ -31,7 +33,9 @@ _HEADERS: dict[object, str] = {
     **dict.fromkeys(("complex64", "complex128"), "complex.h"),
     **dict.fromkeys(_SORTS, "sort.h"),
     "threads": "threads.h",
-    "matmul": "matmul.h",
+    **dict.fromkeys(_PRODUCTS, "matmul.h"),
+    **dict.fromkeys(_CONTRACTIONS, "contraction.h"),
+    **dict.fromkeys(("winograd_kernel", "winograd_convolve"), "winograd.h"),
     **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
     **dict.fromkeys(_BATCHED, "batched.h"),
     **dict.fromkeys(_FFTS, "fft.h"),
@@ -44,12 +48,21 @@ def _in_bytes(elements: Callable[..., Any]) -> Callable[..., Dim]:
     return lambda dtype, *sizes: elements(*sizes) * dtype.numpy.itemsize
 
 
+def _product_bytes(dtype: DType, m: Dim, n: Dim, k: Dim, is_transposed: bool) -> Dim | None:
+    gains = (
+        is_transposed and dtype.kind == "float" and min(map(loops.typical, (m, n, k))) >= scratch.LEAST_GATHERED_SIDE
+    )
+    return scratch.GATHERED_BLOCK * dtype.numpy.itemsize if gains else None
+
+
 def _sort_bytes(dtype: DType, length: Dim) -> Dim:
     return scratch.sort_bytes(length, dtype.numpy.itemsize)  # type: ignore[no-any-return]
 
 
-ROUTINES: dict[str, Callable[..., Dim] | None] = {
-    **dict.fromkeys(("matmul", "sin_each", "cos_each", *_BATCHED)),
+ROUTINES: dict[str, Callable[..., Dim | None] | None] = {
+    **dict.fromkeys(("sin_each", "cos_each", "winograd_kernel", *_CONTRACTIONS, *_BATCHED)),
+    **dict.fromkeys(_PRODUCTS, _product_bytes),
+    "winograd_convolve": _in_bytes(scratch.winograd),
     **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},
     **dict.fromkeys(_FFTS, _in_bytes(scratch.fft)),
@@ -59,7 +72,7 @@ ROUTINES: dict[str, Callable[..., Dim] | None] = {
 
 def includes(program: loops.Program, has_ranks: bool) -> list[str]:
     """The headers that the program's source has to include."""
-    procedures = (program.main, *program.procedures)
+    procedures = (program.main, *program.procedures, *filter(None, (program.derivation, program.packing)))
     statements = [s for procedure in procedures for s in loops.walk(procedure.body)]
     values = parts(operand for s in statements for operand in operands(s))
     typed = [*values, *(x for p in program.procedures for x in p.inputs + p.outputs)]
@@ -101,7 +114,6 @@ def without_includes(text: str) -> str:
     return _INCLUDE.sub("", text)
 
 
-@functools.cache
 @functools.cache
 def _read(header: str) -> str:
     return (RUNTIME / header).read_text(encoding="utf-8")

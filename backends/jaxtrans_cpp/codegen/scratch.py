@@ -1,7 +1,7 @@
-"""How much scratch each routine of linalg.h and fft.h needs, in elements of its type (complex, for an FFT).
+"""How much scratch each routine of the runtime needs, in elements of its type (complex, for an FFT).
 
 The formulas only add and multiply, so sizes may be symbolic. That is also why `k`, the lesser of `m` and `n`, is passed
-in. `matmul`, `cholesky` and `triangular_solve` need no scratch.
+in. `cholesky` and `triangular_solve` need no scratch.
 """
 
 import math
@@ -15,6 +15,16 @@ _INSERTION_LIMIT = 80
 _SORT_COUNT_BYTES = 8192
 _FFT_ROWS = 32
 _FFT_PRIMES = math.prod((2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31))
+_WINOGRAD_TILES, _WINOGRAD_FEATURES, _PANEL = 30, 64, 16
+
+GATHERED_BLOCK = 192 * 256
+"""For `jt::matmul` of a transposed left factor, which gains from it if no side is shorter than the following."""
+LEAST_GATHERED_SIDE = 64
+
+
+def winograd(side: int, channels: int) -> int:
+    """For `jt::winograd_convolve` with tiles of this side."""
+    return ((side + 2) ** 2 * _WINOGRAD_TILES + 1) * (-(-channels // _PANEL) * _PANEL + _WINOGRAD_FEATURES + 2 * _PANEL)
 
 
 def lu(m: Size, n: Size) -> Size:

@@ -12,7 +12,7 @@ from jaxtrans.ir import MPI_OPS, Module, Ranks
 from jaxtrans.loops import Buffer, Procedure, Variable
 from jaxtrans.weights_file import WeightsFile
 from jaxtrans_cpp.building import mpi
-from jaxtrans_cpp.codegen import constants, runtime, size_guard, solvers
+from jaxtrans_cpp.codegen import constants, prepared, runtime, size_guard, solvers
 from jaxtrans_cpp.codegen.expressions import Expressions
 from jaxtrans_cpp.codegen.interface import Interface, Parameter, describe
 from jaxtrans_cpp.codegen.spelling import comment, fresh, global_name, new_namer, string, type_name
@@ -20,11 +20,12 @@ from jaxtrans_cpp.codegen.statements import Body, Names, wrapped
 
 _COMPANIONS = (
     "entry check_sizes message workspace_bytes weights weights_bytes check_weights read_weights on_rank".split()
+    + "prepare prepared_bytes".split()
 )
 _MOST_WRITTEN_ENTRIES = 1 << 17
-# The address of each weight. `spelling` keeps the name free.
 _MOST_OPTIMIZED_PARAMETERS = 800
 _MOST_UNOPTIMIZED_STATEMENTS = 100
+# The address of each weight. `spelling` keeps the name free.
 _ARRAYS = "weight_arrays"
 
 
@@ -48,7 +49,7 @@ class _Writer:
         self._program = program
         # A solver's interface has no place for weights, and the tables of a sparse derivative are part of its code.
         has_file = not for_casadi and not (module.pattern and len(module.pattern.rows) <= _MOST_WRITTEN_ENTRIES)
-        self.stored = constants.StoredBuffers(program.constants, has_file)
+        self.stored = constants.StoredBuffers(program, has_file)
         self.has_weights = bool(self.stored.positions)
         self._globals = new_namer()
         function = self._globals.reserve(global_name(module.main.name))
@@ -73,10 +74,15 @@ class _Writer:
         ]
         self.weights_table = ""
         """The identifier of the table of weights. Their statuses follow all others."""
+        self.layout = prepared.Layout(self.stored, program, module.preparation)
         if self.has_weights:
             self.weights_table = self._name(self.stored, "weight_table", self._globals)
+            self._name(self.layout, "prepared_layout", self._globals)
+        ahead = list(filter(None, (program.derivation, program.packing)))
+        self.procedures = [self._procedure(procedure) for procedure in (*program.procedures, *ahead)]
+        if self.has_weights:
             self.tables.append(self.stored.table(self.weights_table))
-        self.procedures = [self._procedure(procedure) for procedure in program.procedures]
+            self.tables.append(self.layout.definition(self._names[self.layout], [*self.tables, *self.procedures]))
 
     def _name(self, thing: object, hint: str, namer: Namer) -> str:
         self._names[thing] = fresh(namer, hint)
@@ -87,14 +93,52 @@ class _Writer:
         for buffer, position in self.stored.positions.items():
             if buffer in used:
                 element, name = type_name(buffer.dtype), self._name(buffer, buffer.name, namer)
-                body.line(f"const auto* const {name} = static_cast<const {element}*>({_ARRAYS}[{position}]);")
+                if buffer in procedure.outputs:
+                    body.line(f"auto* const {name} = jt::to_fill<{element}>({_ARRAYS}[{position}]);")
+                else:
+                    body.line(f"const auto* const {name} = static_cast<const {element}*>({_ARRAYS}[{position}]);")
 
-    def _find_weights(self, body: Body, namer: Namer) -> None:
+    def _declare_weights(self, body: Body, namer: Namer) -> str:
         found = fresh(namer, "found_weights")
         body.line(f"const void* {found}[{len(self.stored.positions)}];")
+        body.line(f"[[maybe_unused]] const void* const* const {_ARRAYS} = {found};")
+        return found
+
+    def _search_file(self, body: Body, found: str) -> None:
         search = f"jt::find_weights(weights, jt::unknown_size, {self.weights_table}, {found})"
         body.line(f"if (const int status = {search}) return {len(self.messages)} + status;")
-        body.line(f"const void* const* const {_ARRAYS} = {found};")
+
+    def _run_ahead(self, body: Body, procedure: Procedure | None, memory: str) -> None:
+        if procedure:
+            scratch = (
+                [f"jt::at<char>({memory}, {self.layout.scratch_offset})"] if procedure.workspace_bytes != 0 else []
+            )
+            body.line(f"{self._names[procedure]}({', '.join([*scratch, *self._passed_on[procedure]])});")
+
+    def _find_weights(self, body: Body, namer: Namer) -> None:
+        found, layout = self._declare_weights(body, namer), self._names[self.layout]
+        with body.scope(f"if (!jt::find_prepared(weights, {layout}, {found})) {{"):
+            self._search_file(body, found)
+            if self._program.derivation:
+                body.line(f"jt::place_derived(workspace, {layout}, {found});")
+                self._run_ahead(body, self._program.derivation, "workspace")
+        if self._program.derivation:
+            body.line(f"workspace = jt::at<char>(workspace, {self.layout.derivation_bytes});")
+
+    def prepare(self) -> str:
+        namer = self._globals.child()
+        body = Body(self._program.main, self._names, namer, self._passed_on)
+        found = self._declare_weights(body, namer)
+        self._search_file(body, found)
+        placing = f"jt::place_prepared(prepared, {self.weights_table}, {self._names[self.layout]}, {found})"
+        body.line(f"if (const int status = {placing}) return {len(self.messages)} + status;")
+        body.line("const jt::DefaultFloatMode mode;")
+        self._run_ahead(body, self._program.derivation, "prepared")
+        self._run_ahead(body, self._program.packing, "prepared")
+        body.line("return 0;")
+        return _function(
+            f'extern "C" int {self.interface.function}_prepare', ["const void* weights", "void* prepared"], body.lines
+        )
 
     def _procedure(self, procedure: Procedure) -> str:
         name, namer = self._name(procedure, global_name(procedure.name), self._globals), self._own_namer()
@@ -104,7 +148,8 @@ class _Writer:
             else f"const {type_name(x.dtype)}* {self._name(x, x.name, namer)}"
             for x in _own_inputs(procedure)
         ]
-        parameters += [f"{type_name(y.dtype)}* JT_RESTRICT {self._name(y, y.name, namer)}" for y in procedure.outputs]
+        outputs = [y for y in procedure.outputs if not y.is_global]
+        parameters += [f"{type_name(y.dtype)}* JT_RESTRICT {self._name(y, y.name, namer)}" for y in outputs]
         body = Body(procedure, self._names, namer, self._passed_on)
         self._name_weights(body, procedure, namer)
         body.block(procedure.body)
@@ -128,7 +173,11 @@ class _Writer:
         touched, callees = _touched(procedure), [s for s in loops.walk(procedure.body) if isinstance(s, loops.Call)]
         if procedure is self._program.main:
             touched |= _taken_over(procedure)
-        idle = {self._names[x] for x in (*_own_inputs(procedure), *procedure.outputs) if x not in touched}
+        idle = {
+            self._names[x]
+            for x in (*_own_inputs(procedure), *procedure.outputs)
+            if x not in touched and x in self._names
+        }
         needs = {
             _ARRAYS: not touched.isdisjoint(self.stored.positions),
             "workspace": procedure.workspace_bytes != 0,
@@ -257,7 +306,7 @@ class _Writer:
         return _function(head, parameters, [w for x in lines for w in wrapped(x, "  ")], unused)
 
     def workspace_bytes(self) -> str:
-        total = self._program.main.workspace_bytes
+        total = self._program.main.workspace_bytes + self.layout.derivation_bytes
         size = Expressions(self._names, {}).index(total).text
         head = f'extern "C" size_t {self.interface.function}_workspace_bytes'
         if not self.interface.sizes:
@@ -331,6 +380,7 @@ def write(module: Module, program: loops.Program, solver: str | None = None, is_
     context["check_sizes"] = writer.check_sizes() if interface.sizes else ""
     context["casadi"] = solvers.definitions(solver, module, interface, program) if solver else ""
     context |= {"weights_table": writer.weights_table, "weights": writer.stored.file}
+    context |= {"prepare": writer.prepare() if writer.has_weights else "", "layout": writer.layout}
     source = render("jaxtrans_templates", "cpp/program.cpp.jinja", includes=includes, **context)
     headers = runtime.collect(includes)
     own_code = runtime.without_includes(source.replace(f'#include "{name}.h"\n', "", 1))

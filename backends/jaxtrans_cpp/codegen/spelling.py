@@ -34,7 +34,7 @@ throw true try typedef typeid typename typeof union unsigned using virtual void 
 _SYSTEM_NAMES = """I L_ctermid L_cuserid L_tmpnam P_tmpdir assert complex errno i386 imaginary linux math_errhandling
 noreturn offsetof printf ptrdiff_t size_t std stderr stdin stdout unix"""
 _RESERVED = frozenset(
-    [*f"{_KEYWORDS} {_SYSTEM_NAMES} jt workspace weights weight_arrays status comm".split(), *C_TYPES.values()]
+    [*f"{_KEYWORDS} {_SYSTEM_NAMES} jt workspace weights prepared weight_arrays status comm".split(), *C_TYPES.values()]
 )
 
 _MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9_]{2,}")

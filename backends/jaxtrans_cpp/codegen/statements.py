@@ -36,9 +36,9 @@ def wrapped(line: str, indent: str = "") -> list[str]:
     while len(prefix) + len(line) > _WIDTH and '"' not in line.removeprefix('extern "C"'):
         depth, breaks = 0, []
         for place, char in enumerate(line[: _WIDTH - len(prefix)]):
-            if char in "([":
+            if char in "([{":
                 depth += 1
-            elif char in ")]":
+            elif char in ")]}":
                 depth -= 1
             if char == " " and place > _WIDTH // 3 and line[place - 1] in ",+-*/?:&|":
                 breaks.append((-depth, line[place - 1] not in "*/", place))
@@ -113,7 +113,7 @@ class Body:
             _PRINTERS[type(statement)](self, statement)
 
     @contextmanager
-    def _scope(self, opening: str, closing: str | None = "}") -> Iterator[None]:
+    def scope(self, opening: str, closing: str | None = "}") -> Iterator[None]:
         self.line(opening)
         outer, self._namer = self._namer, self._namer.child()
         self._depth += 1
@@ -133,7 +133,7 @@ class Body:
                 self._declared.add(s.variable)
         fails = loops.can_fail(part.statements)
         opening = "if (const int status = [&]() JT_NOINLINE {" if fails else "[&]() JT_NOINLINE {"
-        with self._scope(opening, "}()) return status;" if fails else "}();"):
+        with self.scope(opening, "}()) return status;" if fails else "}();"):
             self._statements(part.statements)
             if fails:
                 self.line("return 0;")
@@ -295,14 +295,14 @@ class Body:
         self._loop_body(loop, opening, f"{', '.join(['}', *(self._names[output] for output in outputs)])});")
 
     def _loop_body(self, loop: loops.For, opening: str, closing: str) -> None:
-        with self._scope(opening, closing):
+        with self.scope(opening, closing):
             self._expressions.avoids_branches = loop.simd
             (self._statements if loop.simd else self.block)(loop.body)
             self._expressions.avoids_branches = False
 
     def _while(self, loop: loops.While) -> None:
         tests = [] if loop.prelude else [self._expressions.code(loop.condition).within(Level.COMPARISON)]
-        with self._scope(f"while ({' && '.join([*tests, '!jt::interrupted()'])}) {{"):
+        with self.scope(f"while ({' && '.join([*tests, '!jt::interrupted()'])}) {{"):
             if loop.prelude:
                 self._statements(loop.prelude)
                 self.line(f"if (!{self._expressions.code(loop.condition).within(Level.ATOM)}) break;")
@@ -311,15 +311,17 @@ class Body:
     def _if(self, s: loops.If, keyword: str = "if") -> None:
         if not s.then:
             s = loops.If(Apply("not", (s.condition,), s.condition.dtype), s.otherwise)
-        with self._scope(f"{keyword} ({self.text(s.condition)}) {{", None if s.otherwise else "}"):
+        with self.scope(f"{keyword} ({self.text(s.condition)}) {{", None if s.otherwise else "}"):
             self.block(s.then)
         if len(s.otherwise) == 1 and isinstance(s.otherwise[0], loops.If):
             self._if(s.otherwise[0], "} else if")
         elif s.otherwise:
-            with self._scope("} else {"):
+            with self.scope("} else {"):
                 self.block(s.otherwise)
 
-    def _argument(self, given: Expression | loops.Pointer | loops.Choice) -> str:
+    def _argument(self, given: Expression | loops.Pointer | loops.Choice | loops.Fields) -> str:
+        if isinstance(given, loops.Fields):
+            return f"{{{', '.join(map(self._argument, given.items))}}}"
         if not isinstance(given, loops.Choice):
             return self._expressions.argument(given)
         name, first = fresh(self._namer, given.name), given.options[0]

@@ -19,7 +19,7 @@ from jaxtrans.weights_file import aligned_bytes, home_of
 from jaxtrans_cpp.building import mpi, routines, toolchain
 from jaxtrans_cpp.codegen.interface import weights_name
 from jaxtrans_cpp.codegen.spelling import global_name
-from jaxtrans_cpp.loading import pool
+from jaxtrans_cpp.loading import blas, pool
 from jaxtrans_cpp.loading.libraries import function_address, open_program
 from jaxtrans_cpp.loading.native import Kernel, LeafType, load_kernel
 
@@ -122,7 +122,7 @@ def _messages(message: Callable[[int], bytes | None]) -> Iterator[str]:
 
 
 def _read_weights(handle: ctypes.CDLL, function: str, path: Path, messages: list[str]) -> list[NDArray[Any]]:
-    """The bytes of the weights file, if the program has one."""
+    """What the program takes as its weights, if it has a file of them."""
     if not hasattr(handle, f"{function}_weights_bytes"):
         return []
     if not path.is_file():
@@ -141,7 +141,22 @@ def _read_weights(handle: ctypes.CDLL, function: str, path: Path, messages: list
     check = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t)(address)
     if status := check(weights.ctypes.data, weights.size):
         raise BuildError(f"cannot use {path}: {messages[status - 1]}")
-    return [weights]
+    return [_prepared(handle, function, weights, messages) if hasattr(handle, f"{function}_prepare") else weights]
+
+
+def _prepared(handle: ctypes.CDLL, function: str, weights: NDArray[Any], messages: list[str]) -> NDArray[Any]:
+    blas.connect(handle)
+    pool.connect(handle)
+    prepared = aligned_bytes(
+        ctypes.CFUNCTYPE(ctypes.c_size_t)(function_address(handle, f"{function}_prepared_bytes"))()
+    )
+    # The gaps between the arrays count in the program's digest.
+    prepared.fill(0)
+    address = function_address(handle, f"{function}_prepare")
+    prepare = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(address)
+    if status := prepare(weights.ctypes.data, prepared.ctypes.data):
+        raise BuildError(f"cannot prepare the weights: {messages[status - 1]}")
+    return prepared
 
 
 def _bytes_in(path: Path) -> NDArray[Any]:

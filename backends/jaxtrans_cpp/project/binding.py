@@ -71,8 +71,9 @@ def binding_source(module: Module, interface: Interface) -> str:
     if module.aliases:
         lines.append("const Donations donations(inputs);")
     if interface.weights_file:
-        arguments = ", ".join([string(interface.weights_file), f"{function}_read_weights", f"{function}_message"])
-        lines.append(f"static Weights weights({arguments});")
+        companions = (f"{function}_{name}" for name in ("read_weights", "prepared_bytes", "prepare", "message"))
+        arguments = ", ".join([string(interface.weights_file), *companions])
+        lines.append(f"static Weights weights = {{{arguments}}};")
         pointers.append("weights.data()")
     declared = [f"py::object {name}" for name in parameters]
     if interface.ranks:

@@ -122,11 +122,14 @@ def _call(interface: Interface, recording: str) -> list[str]:
     lines = [f"const jt::Array<char> workspace({function}_workspace_bytes({', '.join(interface.sizes)}));"]
     if interface.weights_file:
         path = f"{recording}.beside({string(interface.weights_file)}).data"
+        arguments += ["prepared.data", "workspace.data"]
         lines += [
             "void* weights = nullptr;",
             f"int status = {function}_read_weights({path}, &weights);",
-            f"if (status == 0) status = ::{interface.symbol}({', '.join([*arguments, 'weights', 'workspace.data'])});",
+            f"const jt::Array<char> prepared({function}_prepared_bytes());",
+            f"if (status == 0) status = {function}_prepare(weights, prepared.data);",
             "::free(weights);",
+            f"if (status == 0) status = ::{interface.symbol}({', '.join(arguments)});",
         ]
     else:
         lines.append(f"const int status = ::{interface.symbol}({', '.join([*arguments, 'workspace.data'])});")

@@ -23,6 +23,8 @@ class IterationAxis(NamedTuple):
     """The op that joins the results of the parts, if the axis is reduced. An update's operand must be neutral."""
     shift: int | None = None
     """Where the output starts in the input, if a slice shortens the axis."""
+    start: int | None = None
+    """The position of a scalar input that says where along the axis the output starts, if no input is cut."""
 
 
 AxesRule: TypeAlias = Callable[[Op[Any]], Iterable[IterationAxis]]

@@ -1,6 +1,6 @@
 """The cost of an op, in simple operations such as one addition or one load. It steers choices, never a result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 from jaxtrans.ir import attrs as a
@@ -88,16 +88,16 @@ def window_choice(op: Op[a.WindowChoice]) -> float:
 
 def dot(op: Op[a.Dot]) -> float:
     lhs, _ = factors(op)
-    return _sums_of_products(op, typical(dims.product(sizes_along(lhs.value, lhs.contracted))))
+    return sums_of_products(op.output, typical(dims.product(sizes_along(lhs.value, lhs.contracted))), op.inputs)
 
 
 def conv(op: Op[a.Conv]) -> float:
     _, *summed = op.attrs.rhs_spec
-    return _sums_of_products(op, typical(dims.product(sizes_along(op.inputs[1], summed))))
+    return sums_of_products(op.output, typical(dims.product(sizes_along(op.inputs[1], summed))), op.inputs)
 
 
-def _sums_of_products(op: Op[Any], terms: int) -> float:
-    return elements(op.output) * terms / _PRODUCT_SPEED + sum(map(elements, op.inputs))
+def sums_of_products(result: Value, terms: int, read: Iterable[Value]) -> float:
+    return elements(result) * terms / _PRODUCT_SPEED + sum(map(elements, read))
 
 
 def factorization(op: Op[Any]) -> float:

@@ -331,7 +331,7 @@ def lanes(op: Op[a.Lanes]) -> bool:
 
 def tiles(op: Op[a.Tiles]) -> bool:
     (body,) = op.regions
-    _overlap, *windows = body.params
+    _start, *windows = body.params
     pairs = [*zip(windows, op.inputs, strict=True), *zip(body.results, op.outputs, strict=True)]
     return all(part.dtype is whole.dtype for part, whole in pairs)
 

@@ -201,27 +201,34 @@ def place(
 
     A threaded loop whose buffers take more than `private_bytes` is planned by itself, and gets them as its scratch.
     """
-    outputs, stacks = tuple(outputs), [0]
+    outputs = tuple(outputs)
     mentions = functools.cache(lambda: _mentions(block) + Counter(outputs))
     placed: set[Buffer] = set()
 
-    def with_scratch(statement: Statement) -> Block:
+    def with_scratch(block: Block, stacks: list[int]) -> Block:
+        """`stacks` gets what each loop with scratch takes of the stack."""
+        return tuple(s for statement in block for s in planned(statement, stacks))
+
+    def planned(statement: Statement, stacks: list[int]) -> Block:
         if not isinstance(statement, n.For) or statement.threads is None:
-            return (map_bodies(statement, lambda body: tuple(s for inner in body for s in with_scratch(inner))),)
+            return (map_bodies(statement, lambda body: with_scratch(body, stacks)),)
         if fits_the_stack(statement.body, private_bytes):
             return (statement,)
         # Coalescing may have given the name of an outer buffer to a copy that is only read.
-        private = _allocated(statement.body)
-        private &= {buffer for buffer, count in _mentions(statement.body).items() if count == mentions()[buffer]}
-        inner = _place(statement.body, private, (), set(), min(private_bytes, stack_bytes) // 2)
+        shared = {buffer for buffer, count in _mentions(statement.body).items() if count != mentions()[buffer]}
+        nested = [0]
+        body = with_scratch(statement.body, nested)
+        private = _allocated(body) - shared - placed
+        inner = _place(body, private, (), placed, min(private_bytes, stack_bytes) // 2 - max(nested))
         if inner.workspace_bytes == 0:
             return (statement,)
         scratch = Buffer("own", n.SCRATCH, inner.workspace_bytes)
-        stacks.append(inner.stack_bytes)
+        stacks.append(inner.stack_bytes + max(nested))
         placed.update(private)
         return n.Allocate(scratch), replace(statement, body=_within(inner.body, scratch), scratch=scratch)
 
-    body = tuple(s for statement in block for s in with_scratch(statement))
+    stacks = [0]
+    body = with_scratch(block, stacks)
     lenders = [output for output in outputs if output not in updated]
     outer = _place(body, _allocated(body) - placed - set(outputs), lenders, placed, stack_bytes - max(stacks))
     return replace(outer, stack_bytes=outer.stack_bytes + max(stacks))
@@ -236,7 +243,7 @@ def fits_the_stack(block: Block, room: int) -> bool:
 def _within(block: Block, scratch: Buffer) -> Block:
     return tuple(
         replace(s, within=scratch)
-        if isinstance(s, n.Allocate) and s.offset is not None
+        if isinstance(s, n.Allocate) and s.offset is not None and s.within is None
         else map_bodies(s, lambda body: _within(body, scratch))
         for s in block
     )

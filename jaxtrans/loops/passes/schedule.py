@@ -19,6 +19,8 @@ from jaxtrans.loops.passes.placement import fits_the_stack
 from jaxtrans.loops.traverse import accumulations, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
+_SELF_THREADED = ("matmul", "matmul_packed", "convolve", "convolve_packed", "winograd_convolve")
+
 
 def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread: bool) -> Block:
     """`block` with `simd` and `threads` set. A thread has `private_bytes` of stack, or with None scratch."""
@@ -33,11 +35,17 @@ def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread
         if not isinstance(statement, n.For) or not statement.independent:
             return map_bodies(statement, lambda body: schedule(body, writer, private_bytes, may_thread))
         threads = _surplus_work(statement, private_bytes) if may_thread else None
-        body = schedule(statement.body, writer, private_bytes, may_thread and threads is None)
+        may_be_alone = private_bytes is None and _has_symbolic_tiles(statement)
+        body = schedule(statement.body, writer, private_bytes, may_thread and (threads is None or may_be_alone))
         simd = is_straight(body) and not _is_short_sum(statement) and not _only_gathers(statement)
         return replace(statement, body=body, simd=simd, threads=threads)
 
     return tuple(map(visit, block))
+
+
+def _has_symbolic_tiles(loop: n.For) -> bool:
+    """There may be any number of them. A single one leaves the threads to the loops inside it."""
+    return loop.counter.name == "tile" and not isinstance(loop.stop, int)
 
 
 def _is_short_sum(loop: n.For) -> bool:
@@ -69,10 +77,12 @@ def _surplus_work(loop: n.For, private_bytes: int | None) -> Dim | None:
         else fits_the_stack(loop.body, private_bytes)
     ):
         return None
-    if typical(trips(loop)) >= current_machine().thread_trips:
+    if typical(trips(loop)) >= current_machine().thread_trips or _has_symbolic_tiles(loop):
         return surplus
     # A few iterations share out unevenly, so the loops inside get the threads if they have most of the work.
     inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
     shared = [s for s in inner if typical(_surplus_work(s, private_bytes) or 0) > 0]
-    shared_work = typical(work([*shared, *(s for s in loop.body if isinstance(s, n.Call) and s.callee == "matmul")]))
+    shared_work = typical(
+        work([*shared, *(s for s in loop.body if isinstance(s, n.Call) and s.callee in _SELF_THREADED)])
+    )
     return None if shared and 4 * shared_work >= 3 * typical(work(loop.body)) else surplus

@@ -3,6 +3,7 @@
 from jaxtrans.loops.lowering import Rule
 from jaxtrans.loops.rules import (
     control,
+    convolutions,
     elementwise,
     indexing,
     parallel,
@@ -16,6 +17,18 @@ from jaxtrans.loops.rules import (
 
 RULES: dict[str, Rule] = {
     name: rule
-    for group in (control, elementwise, indexing, parallel, products, reductions, routines, sorting, tiles, views)
+    for group in (
+        control,
+        convolutions,
+        elementwise,
+        indexing,
+        parallel,
+        products,
+        reductions,
+        routines,
+        sorting,
+        tiles,
+        views,
+    )
     for name, rule in group.RULES.items()
 }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jaxtrans.ir import OPS, DType, Op, attrs, dtype_of
+from jaxtrans.ir import OPS, DType, Op, attrs, dims, dtype_of
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.meaning.costs import FUNCTION_COST
 from jaxtrans.loops.arrays import Array, Computed, Stored, Uniform
@@ -39,8 +39,9 @@ def _elementwise(lowering: Lowering, op: Op[Any], *operands: Array) -> Array:
     if op.name in ("add", "sub") and op.span and op.span.backward and op.output.dtype.kind == "float":
         return _summed_cotangents(op.name, *spread)
     routine, size = f"{op.name}_each", op.output.type.size
+    most = dims.at_its_most(size)
     is_short = (
-        isinstance(size, int) and 2 * current_machine().vector_lanes <= size <= current_machine().longest_routine_map
+        isinstance(most, int) and 2 * current_machine().vector_lanes <= most <= current_machine().longest_routine_map
     )
     if routine in lowering.context.target.routines and op.output.dtype.kind == "float" and is_short:
         result = Stored.allocate(lowering.writer, lowering.name, shape, op.output.dtype)

@@ -1,15 +1,23 @@
 """Matrix products: written out, as loops, or by the library, as their size suggests."""
 
-from jaxtrans.ir import Dim, Op, Shape, attrs, dims
+from typing import Any
+
+from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
 from jaxtrans.ir.dims import typical
+from jaxtrans.ir.kernels import Packing
 from jaxtrans.ir.shapes import factors
 from jaxtrans.loops.arrays import Array, Computed, Stored, reshaped
 from jaxtrans.loops.indices import Index, at_most, pick, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
-from jaxtrans.loops.nodes import Expression
+from jaxtrans.loops.nodes import Buffer, Expression, Pointer
 from jaxtrans.loops.rules.reductions import combiner, fastest_axis, reduce
-from jaxtrans.loops.rules.routines import call_routine
+from jaxtrans.loops.rules.routines import Argument, call_routine, routine_call
+from jaxtrans.loops.target import Target
+from jaxtrans.loops.writer import Writer
+
+# A row of a packed matrix, once it is widened.
+_PANEL_BYTES = 64
 
 
 def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array:
@@ -20,7 +28,7 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
     if (
         "matmul" in lowering.context.target.routines
         and lhs.dtype.is_inexact
-        and _needs_library(m, n, k, lowering.writer.short_loop)
+        and needs_library(m, n, k, lowering.writer.short_loop)
     ):
         a, b = _matrices(lhs, lhs_order, (*batch, m, k)), _matrices(rhs, rhs_order, (*batch, k, n))
         return reshaped(_by_library(lowering, a, b), shape, lowering.name)
@@ -29,7 +37,7 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
     def term(index: Index) -> Expression:
         left = lhs.at(unpick(index[:middle] + index[rank:], lhs_order))
         right = rhs.at(unpick(index[: len(batch)] + index[rank:] + index[middle:rank], rhs_order))
-        return writer.apply(combiner("mul", lhs.dtype), left, right)
+        return writer.apply(combiner("mul", lhs.dtype), left, writer.convert(right, lhs.dtype))
 
     # The loops follow the memory of the operand that has the result's last axis.
     axes = list(range(rank, rank + len(inner)))
@@ -43,7 +51,7 @@ def _dot(lowering: Lowering, op: Op[attrs.Dot], lhs: Array, rhs: Array) -> Array
     return reduce(terms, axes, combiner("add", lhs.dtype), lowering.name, along)
 
 
-def _needs_library(m: Dim, n: Dim, k: Dim, short_loop: int) -> bool:
+def needs_library(m: Dim, n: Dim, k: Dim, short_loop: int) -> bool:
     if k in (0, 1) or (m, n) == (1, 1) or sorted(map(typical, (m, n, k)))[1] <= short_loop:
         return False
     return typical(m * n * k) >= (
@@ -80,7 +88,7 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
 
     def multiply(index: Index) -> None:
         arguments = [m, n, k, a.pointer(index), *a_layout, b.pointer(index), *b_layout, c.pointer(index, True), n]
-        call_routine(lowering, "matmul", a.dtype, arguments, work=m * n * k)
+        call_routine(lowering, "matmul", a.dtype, arguments, [m, n, k, a_layout[1]], work=m * n * k)
 
     is_few = typical(dims.product(batch)) < current_machine().thread_trips
     lowering.writer.nest(
@@ -89,4 +97,71 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
     return c
 
 
-RULES = {"dot": Rule(_dot, lambda op, _: not op.output.dtype.is_narrow_float)}
+def _packed_dot(lowering: Lowering, op: Op[Packing], lhs: Array, source: Stored, packed: Stored) -> Array:
+    ((k, down),), (n, across) = op.attrs.terms, op.attrs.columns
+    m = dims.product(lhs.shape[:-1])
+    a, *a_layout = _matrices(lhs, list(range(len(lhs.shape))), (m, k))
+    b_layout = (down, False) if across == 1 else (across, True)
+    b = Pointer(source.buffer, source.offset + op.attrs.offset)
+    c = Stored.allocate(lowering.writer, lowering.name, op.output.shape, op.output.dtype)
+    arguments = [m, n, k, a.pointer(), *a_layout, b, *b_layout, packed.pointer(), c.pointer((), True), n]
+    call_routine(lowering, "matmul_packed", c.dtype, arguments, [m, n, k, a_layout[1]], work=m * n * k)
+    return c
+
+
+def in_memory(x: Array, name: str) -> Stored:
+    """With any strides."""
+    return x if isinstance(x, Stored) else x.contiguous(name)
+
+
+def panel_size(terms: Dim, columns: Dim, dtype: DType) -> Dim:
+    """The elements of a packed matrix."""
+    width = _PANEL_BYTES // max(dtype.numpy.itemsize, 4)
+    return terms * ((columns + width - 1) // width * width)
+
+
+def packed_size(packing: Packing, dtype: DType) -> Dim:
+    """The elements of what `pack` makes."""
+    size = panel_size(dims.product(count for count, _ in packing.terms), packing.columns.length, dtype)
+    if packing.winograd_side:
+        return size // 9 * (packing.winograd_side + 2) ** 2 + _PANEL_BYTES // dtype.numpy.itemsize
+    return packing.groups * size
+
+
+def write_packing(writer: Writer, packing: Packing, source: Pointer, target: Buffer) -> None:
+    """Adds the calls that fill `target`."""
+
+    def pack_group(group: Dim) -> None:
+        matrix = Pointer(
+            source.buffer, source.offset + packing.offset + group * packing.columns.length * packing.columns.step
+        )
+        arguments: list[Argument] = [
+            packing.terms,
+            packing.columns,
+            matrix,
+            Pointer(target, group * (target.size // packing.groups), True),
+        ]
+        if packing.winograd_side:
+            writer.add(routine_call("winograd_kernel", [packing.winograd_side, *arguments], work=target.size))
+        else:
+            writer.add(routine_call("pack", arguments, work=target.size // packing.groups))
+
+    writer.loop(0, packing.groups, pack_group, independent=False, name="group")
+
+
+def _pack(lowering: Lowering, op: Op[Packing], x: Array) -> Array:
+    packed = Stored.allocate(lowering.writer, lowering.name, op.output.shape, op.output.dtype)
+    write_packing(lowering.writer, op.attrs, x.contiguous("kernel").pointer(), packed.buffer)
+    return packed
+
+
+def _has_kernels(op: Op[Any], target: Target) -> bool:
+    return "pack" in target.routines
+
+
+RULES = {
+    "dot": Rule(_dot, lambda op, _: not op.output.dtype.is_narrow_float),
+    "widening_dot": Rule(_dot, _has_kernels),
+    "packed_dot": Rule(_packed_dot, _has_kernels),
+    "pack": Rule(_pack, _has_kernels),
+}

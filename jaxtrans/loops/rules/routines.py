@@ -1,7 +1,7 @@
 """Factorizations and Fourier transforms, as calls of the target's library."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
 from jaxtrans.ir.dims import typical
@@ -15,7 +15,7 @@ from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.target import Target
 
-Argument = Dim | bool | n.Pointer
+Argument: TypeAlias = "Dim | bool | n.Pointer | tuple[Argument, ...]"
 _LARGEST_BATCHED = 12
 
 
@@ -23,15 +23,21 @@ def call_routine(
     lowering: Lowering, name: str, dtype: DType, arguments: Sequence[Argument], sizes: Sequence[Dim] = (), work: Dim = 0
 ) -> None:
     """Adds a call, with the scratch that the routine wants for `sizes`."""
+    scratch_bytes = lowering.context.target.routines[name]
+    size = scratch_bytes(dtype, *sizes) if scratch_bytes else None
+    scratch = None if size is None else lowering.writer.allocate("scratch", n.SCRATCH, size)
+    lowering.writer.add(routine_call(name, arguments, scratch, work))
 
-    def operand(argument: Argument) -> n.Expression | n.Pointer:
+
+def routine_call(name: str, arguments: Sequence[Argument], scratch: n.Buffer | None = None, work: Dim = 0) -> n.Call:
+    def operand(argument: Argument) -> Any:
         if isinstance(argument, n.Pointer):
             return argument
+        if isinstance(argument, tuple):
+            return n.Fields(tuple(map(operand, argument)))
         return literal(argument, BOOL) if isinstance(argument, bool) else position(argument, n.INDEX)
 
-    scratch_bytes = lowering.context.target.routines[name]
-    scratch = scratch_bytes and lowering.writer.allocate("scratch", n.SCRATCH, scratch_bytes(dtype, *sizes))
-    lowering.writer.add(n.Call(name, tuple(map(operand, arguments)), scratch, work))
+    return n.Call(name, tuple(map(operand, arguments)), scratch, work)
 
 
 # From an op, the rows and columns of its first input, and pointers to its inputs and outputs:
@@ -113,7 +119,7 @@ def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
         arguments: list[Argument] = [*sizes, rows.pointer(), result.pointer((), True)]
         flags = [] if is_real else [kind.startswith("i")]
         dtype = x.dtype if x.dtype.kind == "complex" else result.dtype
-        call_routine(lowering, kind if is_real else "fft", dtype, arguments + flags, sizes, work=FFT_COST * rows.size)
+        call_routine(lowering, kind if is_real else "fft", dtype, [*arguments, *flags], sizes, work=FFT_COST * rows.size)
         x = result.transpose(order)
     return x
 

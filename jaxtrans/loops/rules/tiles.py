@@ -1,12 +1,13 @@
 """The loop over tiles."""
 
-from jaxtrans.ir import Dim, Op, Shape, attrs
+from jaxtrans.ir import Dim, Op, Shape, attrs, dims
 from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.lowering import Lowering, Rule
+from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.traverse import Rewriter, walk
 from jaxtrans.loops.writer import Writer
 
@@ -29,9 +30,35 @@ class _InPlace(Rewriter):
         return (place.buffer, place.offset + offset) if place else (buffer, offset)
 
 
-def _bounded(writer: Writer, op: str, index: Dim, bound: int, most: int, role: str) -> Dim:
-    value = n.Apply(op, (position(index, n.INDEX), position(bound, n.INDEX)), n.INDEX)
-    return writer.index(writer.let(value, role), (0, most))
+def _apply(op: str, left: n.Expression, right: n.Expression) -> n.Apply:
+    return n.Apply(op, (left, right), n.INDEX)
+
+
+def _index(value: Dim) -> n.Expression:
+    return position(value, n.INDEX)
+
+
+def _start(writer: Writer, spec: attrs.Tiles, tile: Dim) -> Dim:
+    """Where the tile starts. It also defines the tile's extent, if that varies."""
+    if isinstance(spec.extent, int):
+        return tile * spec.size
+    (extent,) = dims.variables(spec.extent)
+    assert isinstance(extent, n.Extent)
+    if isinstance(spec.length, int):
+        writer.add(n.Let(extent, _apply("min", _index(spec.size), _index(spec.length - tile * spec.size))))
+        return tile * spec.size
+    # Tiles share out whole units evenly, so that none is left with a sliver.
+    unit = max(1, min(spec.size // 8, 2 * current_machine().vector_lanes))
+    units = writer.let(_index((spec.length + unit - 1) // unit), "units")
+    tiles = writer.let(_index(spec.count), "tiles")
+
+    def edge(number: Dim) -> n.Expression:
+        share = _apply("div", _apply("mul", _index(number), units), tiles)
+        return share if unit == 1 else _apply("mul", _index(unit), share)
+
+    first = writer.index(writer.let(edge(tile), "first"), (0, spec.length - 1))
+    writer.add(n.Let(extent, _apply("sub", _apply("min", _index(spec.length), edge(tile + 1)), _index(first))))
+    return first
 
 
 def _window(x: Array, axis: int, start: Dim, shape: Shape) -> Array:
@@ -39,38 +66,30 @@ def _window(x: Array, axis: int, start: Dim, shape: Shape) -> Array:
 
 
 def _tiles(lowering: Lowering, op: Op[attrs.Tiles], *arrays: Array) -> list[Array]:
-    writer, (body,), length, size = lowering.writer, op.regions, op.attrs.length, op.attrs.size
+    writer, (body,) = lowering.writer, op.regions
     outputs = [Stored.allocate(writer, y.name or lowering.name, y.shape, y.dtype) for y in op.outputs]
 
     def run_tile(tile: Dim) -> None:
-        first: Dim = tile * size
-        overlap: Dim = 0
-        if length % size:
-            first = _bounded(writer, "min", tile * size, length - size, length - size, "first")
-            overlap = _bounded(writer, "max", tile * size - (length - size), 0, -length % size, "overlap")
+        first = _start(writer, op.attrs, tile)
         windows = [
             _window(x, axis, scale * first + offset, param.shape)
             for x, param, (axis, scale, offset) in zip(arrays, body.params[1:], op.attrs.reads)
         ]
         with writer.scope() as statements:
-            results = lowering.inner(body, [Uniform(writer, (), position(overlap, I32)), *windows])
+            results = lowering.inner(body, [Uniform(writer, (), position(first, I32)), *windows])
             in_place = _InPlace(writer.open_block())
-            for y, result, axis in zip(outputs, results, op.attrs.writes):
-                if axis is None:
+            for y, result, window in zip(outputs, results, op.attrs.writes):
+                if window is None:
                     target: Array = y.view(result.shape, lambda index: (tile, *index))
                 else:
-                    # What the tile before has made is computed again, but not written again.
-                    scale = y.shape[axis] // length
-                    shape = replaced(result.shape, axis, scale * (size - overlap))
-                    result = _window(result, axis, scale * overlap, shape) if overlap != 0 else result
-                    target = _window(y, axis, scale * tile * size, shape)
+                    target = _window(y, window.axis, window.scale * first, result.shape)
                 if not (isinstance(target, Stored) and in_place.take(result, target)):
                     result.write_to(target)
         for statement in statements:
             if not (isinstance(statement, n.Allocate) and statement.buffer in in_place.places):
                 writer.add(in_place.statement(statement))
 
-    writer.loop(0, -(-length // size), run_tile, name="tile")
+    writer.loop(0, op.attrs.count, run_tile, name="tile")
     return list(outputs)
 
 

@@ -133,4 +133,5 @@ RULES = {
     "rev": Rule(_rev),
     "concatenate": Rule(_concatenate),
     "pad": Rule(_pad),
+    "copy": Rule(lambda lowering, op, x: x.contiguous(lowering.name)),
 }

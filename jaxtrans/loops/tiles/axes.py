@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from jaxtrans.ir import OPS, Op, Value
 from jaxtrans.ir.control import as_loop
+from jaxtrans.ir.dims import typical
+from jaxtrans.ir.ops import PRODUCTS
 from jaxtrans.loops.tiles.batched_while import is_batched_test
 
 
@@ -36,6 +38,8 @@ class Axis:
     """The op that joins the results of the tiles, if this axis is reduced."""
     shift: int | None = None
     """The start of a slice that shortens the axis."""
+    start: int | None = None
+    """The position of an input that says where the output starts."""
     nested: Mapping[Op[Any], Axis] = field(default_factory=dict)
     """The ops of its regions that are cut too."""
     inner: Mapping[Value, int] = field(default_factory=dict)
@@ -54,7 +58,7 @@ class Axis:
 def ends_fusion(op: Op[Any]) -> bool:
     """Whether its operands and results lie in memory. A reduction is dense too, but takes in the loop before it."""
     is_reduction = op.name.startswith(("reduce_", "arg"))
-    return op.name in ("dot", "for", "while", "cond") or (OPS[op.name].is_dense and not is_reduction)
+    return op.name in PRODUCTS or op.name in ("for", "while", "cond") or (OPS[op.name].is_dense and not is_reduction)
 
 
 def has_effects(op: Op[Any]) -> bool:
@@ -64,15 +68,15 @@ def has_effects(op: Op[Any]) -> bool:
 
 
 def axes(op: Op[Any]) -> Iterator[Axis]:
-    """Those of a static op, outermost first."""
+    """Outermost first."""
     if op.regions:
-        largest = max(op.outputs, key=lambda y: y.type.size if isinstance(y.type.size, int) else 0, default=None)
+        largest = max(op.outputs, key=lambda y: typical(y.type.size), default=None)
         if largest:
             yield from filter(None, (along(op, Cut(largest, k)) for k in range(len(largest.shape))))
-    elif _is_static(op):
+    elif _has_elements(op):
         for own in OPS[op.name].axes(op):
             reads, writes = tuple(map(Access, op.inputs, own.inputs)), tuple(map(Access, op.outputs, own.outputs))
-            axis = Axis(reads, writes, own.reduction, own.shift)
+            axis = Axis(reads, writes, own.reduction, own.shift, own.start)
             if axis.cuts and all(value.shape[k] != 1 for value, k in axis.cuts):
                 yield axis
 
@@ -81,13 +85,13 @@ def along(op: Op[Any], cut: Cut) -> Axis | None:
     """The op's axis that cuts one of its operands or results in this way."""
     if not op.regions:
         return next((axis for axis in axes(op) if cut in axis.cuts), None)
-    if op.name not in ("for", "while", "cond") or has_effects(op) or not _is_static(op):
+    if op.name not in ("for", "while", "cond") or has_effects(op) or not _has_elements(op):
         return None
     return None if cut.value.shape[cut.axis] == 1 else _ThroughRegions(op).axis(cut)
 
 
-def _is_static(op: Op[Any]) -> bool:
-    return all(x.type.is_static and 0 not in x.shape for x in op.inputs + op.outputs)
+def _has_elements(op: Op[Any]) -> bool:
+    return all(0 not in x.shape for x in op.inputs + op.outputs)
 
 
 class _ThroughRegions:
@@ -147,7 +151,9 @@ class _ThroughRegions:
                 if inner in self._nested:
                     continue
                 axis = along(inner, cut)
-                if axis is None or axis.shift is not None or (axis.reduction and not is_batched_test(self._op, inner)):
+                if axis is None or axis.shift is not None or axis.start is not None:
+                    return False
+                if axis.reduction and not is_batched_test(self._op, inner):
                     return False
                 self._nested[inner] = axis
                 pending += axis.cuts

@@ -10,11 +10,11 @@ from jaxtrans.ir import OPS, Op, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import typical
 from jaxtrans.ir.meaning.costs import FUNCTION_COST, SCALAR_COST, elements
-from jaxtrans.ir.ops import VIEWS
+from jaxtrans.ir.ops import PRODUCTS, VIEWS
 from jaxtrans.ir.work import runs, work
 from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.target import Target
-from jaxtrans.loops.tiles.axes import Axis, Cut, ends_fusion
+from jaxtrans.loops.tiles.axes import Access, Axis, Cut, ends_fusion
 from jaxtrans.loops.tiles.groups import Group
 
 _UPDATES = ("put", "update_slice")
@@ -52,6 +52,13 @@ def _contiguous(cut: Cut) -> int:
     return typical(dims.product(cut.value.shape[cut.axis :]))
 
 
+def _read_in_full(op: Op[Any], axis: Axis) -> tuple[Access, ...]:
+    """A product's operands. A packed one counts once, and images do not count if a tile has only some of their rows."""
+    if op.name in ("packed_dot", "winograd"):
+        return axis.reads[::2]
+    return axis.reads[axis.start is not None : 2]
+
+
 def _is_running(op: Op[Any]) -> bool:
     return isinstance(op.attrs, a.Cumulative)
 
@@ -73,6 +80,7 @@ class Model:
 
     def __init__(self, group: Group, target: Target) -> None:
         self._group, self._target, self._machine = group, target, target.machine
+        self._length = typical(group.length)
         self._makers = {y: op for op in group.members for y in op.outputs}
         self._work = sum(map(work, group.members))
         self._buffer_bytes: list[int] = []
@@ -92,7 +100,7 @@ class Model:
             self._count(op, axis, 1)
         partial_results = sum(_bytes(y) for y, axis in group.exports.items() if axis is None)
         self._repeated += _PASSES_OF_A_COPY * partial_results * self._machine.byte_cost
-        self._halo = sum(group.halos[op].width * work(op) / group.length for op in group.members)
+        self._halo = sum(group.halos[op].width * work(op) / self._length for op in group.members)
         """Work for the rows beyond a tile's own."""
         self._footprint = sum(sorted(self._buffer_bytes)[-_LIVE_BUFFERS:])
         self._edges = {cut for axis in group.members.values() for cut in axis.cuts if cut.value not in self._makers}
@@ -146,8 +154,8 @@ class Model:
 
     def _count(self, op: Op[Any], axis: Axis, times: int) -> None:
         """`times` is how often the loops around it, within the group, run it."""
-        if op.name == "dot":
-            uncut = sum(_bytes(x) for x, cut_axis in axis.reads if cut_axis is None)
+        if op.name in PRODUCTS:
+            uncut = sum(_bytes(x) for x, cut_axis in _read_in_full(op, axis) if cut_axis is None)
             self._repeated += times * uncut * self._machine.byte_cost
         elif self._is_routine_map(op):
             self._routine_maps.append(_RoutineMap(elements(op.output), times))
@@ -166,7 +174,7 @@ class Model:
                 self._repeated += times * work(inner)
                 continue
             self._count(inner, axis.nested[inner], times)
-            is_stored = inner.name == "dot" or not set(inner.outputs).isdisjoint(op.regions[-1].results)
+            is_stored = inner.name in PRODUCTS or not set(inner.outputs).isdisjoint(op.regions[-1].results)
             if is_stored and inner.name not in _UPDATES:
                 self._buffer_bytes += map(_bytes, inner.outputs)
                 self._step_traffic += 2 * times * sum(map(_bytes, inner.outputs)) * self._machine.byte_cost
@@ -184,13 +192,15 @@ class Model:
 
     def best_size(self) -> int:
         """Among the divisors of the length, the powers of two, and the length's halves, quarters and so on."""
-        length = self._group.length
-        sizes = {k for low in range(1, math.isqrt(length) + 1) if length % low == 0 for k in (low, length // low)}
-        sizes |= {size for k in range(length.bit_length()) for size in (2**k, math.ceil(length / 2**k))}
+        length = self._length
+        sizes = {1 << k for k in range(length.bit_length())}
+        if isinstance(self._group.length, int):
+            sizes |= {k for low in range(1, math.isqrt(length) + 1) if length % low == 0 for k in (low, length // low)}
+            sizes |= {math.ceil(length / 2**k) for k in range(length.bit_length())}
         return max(sizes - {length}, key=lambda size: (self.estimate(size).net_gain, size))
 
     def estimate(self, size: int) -> Estimate:
-        machine, length, threads = self._machine, self._group.length, self._target.threads
+        machine, length, threads = self._machine, self._length, self._target.threads
         count = math.ceil(length / size)
         uneven_share = (1 / machine.thread_trips + count % machine.cores) / count
         gains = {
@@ -203,7 +213,7 @@ class Model:
             "starts": count * machine.tile_cost,
             "halos": count * self._halo,
             "repeats": (count - 1) * self._repeated,
-            "overlap": self._overlap_cost(size, count),
+            "uneven tiles": self._work * (count * size / length - 1 + 1 / 32) if length % size else 0,
             "copies": self._copies / 2,
             "idle threads": self._work * uneven_share if threads else 0,
             "short runs": self._short_runs_cost(size),
@@ -217,7 +227,7 @@ class Model:
 
     def _cache_gain(self, size: int) -> float:
         whole, first_level = self._footprint, self._machine.l1_cache
-        part = whole * size / self._group.length
+        part = whole * size / self._length
         # The body of a loop over single rows is tiled in turn, along its next axis, until that fits.
         is_cut_again = size == 1 and not any(axis.reduction for axis in self._group.members.values())
         misses_saved = self._misses(whole) - (0 if is_cut_again else self._misses(part))
@@ -225,7 +235,7 @@ class Model:
         return (self._traffic + self._step_traffic) * misses_saved + first_level_gain
 
     def _library_gain(self, size: int) -> float:
-        longest, share = self._machine.longest_routine_map, size / self._group.length
+        longest, share = self._machine.longest_routine_map, size / self._length
         shortened = [each for each in self._routine_maps if each.elements * share <= longest < each.elements]
         return sum(2 * FUNCTION_COST * each.elements * each.runs for each in shortened)
 
@@ -233,19 +243,14 @@ class Model:
         """A while loop runs until its slowest item ends, and the slowest of many is slower."""
         if not any(op.name == "while" for op in self._group.members):
             return 0
-        return self._work / 2 * (1 - math.log(size) / math.log(self._group.length))
-
-    def _overlap_cost(self, size: int, count: int) -> float:
-        """The last tile computes some rows again. All results are then copied out, and a reduction's terms masked."""
-        length = self._group.length
-        return self._work * (count * size / length - 1 + 1 / 16) if length % size else 0
+        return self._work / 2 * (1 - math.log(size) / math.log(self._length))
 
     def _short_runs_cost(self, size: int) -> float:
         """A tile of an inner axis is many short runs in memory, and prefetching starts anew for each."""
         total = 0.0
         for cut in self._edges:
             if dims.product(cut.value.shape[: cut.axis]) != 1:
-                run_bytes = _contiguous(cut) * size / self._group.length * cut.value.dtype.numpy.itemsize
+                run_bytes = _contiguous(cut) * size / self._length * cut.value.dtype.numpy.itemsize
                 total += _bytes(cut.value) * self._machine.byte_cost * self._machine.stream_run / run_bytes
         return total
 
@@ -253,6 +258,6 @@ class Model:
         """If the tile's own axis is the one in vector lanes, what does not fill a vector runs an element at a time."""
         lanes = 2 * self._machine.vector_lanes
         widest = max(self._edges, key=lambda cut: (elements(cut.value), _contiguous(cut)), default=None)
-        if widest is None or _contiguous(widest) >= lanes * self._group.length:
+        if widest is None or _contiguous(widest) >= lanes * self._length:
             return 0
         return self._work * self._machine.vector_lanes / 2 * (size % lanes) / size

@@ -1,16 +1,15 @@
 """Makes the `tiles` op of a group."""
 
-import math
 from typing import Any, NamedTuple
 
-from jaxtrans.ir import Builder, Constant, Op, Region, Type, Value
+from jaxtrans.ir import Builder, Constant, Dim, Op, Region, Type, Value, dims
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.control import as_loop
-from jaxtrans.ir.dims import fixed
-from jaxtrans.ir.ops import REDUCTIONS
 from jaxtrans.ir.roles import role_name
 from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
+from jaxtrans.loops.machine import current_machine
+from jaxtrans.loops.nodes import INDEX, Extent
 from jaxtrans.loops.tiles.axes import Axis, Cut
 from jaxtrans.loops.tiles.groups import Group, Halo
 
@@ -32,9 +31,26 @@ class _Part(NamedTuple):
     """How far beyond the tile's own start it begins."""
 
 
-def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
-    """The ops that define the group's exports, by tiles of this size."""
-    tile, count = _Tile(group, size), math.ceil(group.length / size)
+def tile_count(length: Dim, size: int) -> Dim:
+    """A symbolic length gets one tile, or else as many for each core."""
+    count, cores = (length + size - 1) // size, current_machine().cores
+    if isinstance(length, int) or size == 1:
+        return count
+    return dims.apply("min", cores * count - cores + 1, (length + cores * size - 1) // (cores * size) * cores)
+
+
+def _extent(length: Dim, size: int, key: str) -> Dim:
+    if length % size == 0 and (size == 1 or isinstance(length, int)):
+        return size
+    extent = Extent(key)
+    extent.dtype, extent.role, extent.most = INDEX, "extent", size
+    return dims.variable(extent)
+
+
+def tiled(group: Group, size: int, key: str) -> tuple[Op[Any], ...]:
+    """The ops that define the group's exports, by tiles of at most this size. `key` is unique in the program."""
+    extent, count = _extent(group.length, size, f"{key} of {size}"), tile_count(group.length, size)
+    tile = _Tile(group, extent)
     body = tile.region()
     for op in group.members:
         for y in (y for y in op.outputs if y in group.exports):
@@ -47,7 +63,8 @@ def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
     }
     inputs, outputs = tuple(cut.value for cut, _ in tile.windows), tuple(stacks.get(y, y) for y in group.exports)
     reads = tuple(a.TileWindow(cut.axis, tile.scale(cut), halo.low) for cut, halo in tile.windows)
-    spec = a.Tiles(group.length, size, reads, tuple(group.exports.values()))
+    writes = tuple(None if k is None else a.TileWindow(k, tile.scale(Cut(y, k))) for y, k in group.exports.items())
+    spec = a.Tiles(group.length, count, size, extent, reads, writes)
     ops: list[Op[Any]] = [Op("tiles", inputs, outputs, spec, (body,), group.span)]
     for op, axis in group.members.items():
         for y in (y for y in op.outputs if y in stacks):
@@ -62,17 +79,17 @@ def tiled(group: Group, size: int) -> tuple[Op[Any], ...]:
 class _Tile:
     """Builds the region that computes one tile."""
 
-    def __init__(self, group: Group, size: int) -> None:
-        self._group, self._size, self._has_halos = group, size, group.has_halos
+    def __init__(self, group: Group, extent: Dim) -> None:
+        self._group, self._extent, self._has_halos = group, extent, group.has_halos
         self._builder = Builder()
-        self._overlap = Value(Type((), I32))
-        """How many of its rows the tile before has had."""
+        self._start = Value(Type((), I32))
         self._parts: dict[Value, _Part] = {}
         self.windows: dict[_Window, Value] = {}
 
-    def scale(self, cut: Cut) -> int:
+    def scale(self, cut: Cut) -> Dim:
         """The value's elements along its axis for each one of the group's range."""
-        return 1 if self._has_halos else fixed(cut.value.shape[cut.axis]) // self._group.length
+        whole = cut.value.shape[cut.axis]
+        return 1 if self._has_halos or whole == self._group.length else whole // self._group.length
 
     def region(self) -> Region:
         def build() -> list[Value]:
@@ -81,12 +98,12 @@ class _Tile:
             return [self._read(y, axis) for y, axis in self._group.exports.items()]
 
         region = self._builder.region((), build)
-        return Region((self._overlap, *self.windows.values()), region.ops, region.results)
+        return Region((self._start, *self.windows.values()), region.ops, region.results)
 
     def _new_part(self, x: Value, axis: int | None, halo: Halo = _NO_HALO) -> Value:
         if axis is None:
             return Value(x.type, x.name)
-        length = self.scale(Cut(x, axis)) * self._size + halo.width
+        length = self.scale(Cut(x, axis)) * self._extent + halo.width
         return Value(Type(replaced(x.shape, axis, length), x.dtype), x.name)
 
     def _read(self, x: Value, axis: int | None, halo: Halo = _NO_HALO) -> Value:
@@ -103,8 +120,10 @@ class _Tile:
 
     def _add(self, op: Op[Any], axis: Axis, halo: Halo = _NO_HALO) -> None:
         inputs = tuple(self._read(*access, halo.shifted(axis.shift)) for access in axis.reads[: len(op.inputs)])
-        if axis.reduction and op in self._group.members and self._group.length % self._size:
-            inputs = self._without_overlap(op, axis, inputs)
+        if axis.start is not None:
+            b, (cut,) = self._builder, axis.cuts
+            start = b.elementwise("add", b.elementwise("mul", self._start, b.size(self.scale(cut), I32)), halo.low)
+            inputs = (*inputs[: axis.start], b.elementwise("add", inputs[axis.start], start), *inputs[axis.start + 1 :])
         outputs = tuple(self._new_part(*access, halo) for access in axis.writes)
         regions = tuple(self._nested(op, region, axis) for region in op.regions)
         attrs = op.attrs
@@ -112,24 +131,6 @@ class _Tile:
             attrs = a.Slice(replaced(attrs.starts, k, 0), replaced(attrs.stops, k, outputs[0].shape[k]), attrs.strides)
         self._builder.add(Op(op.name, inputs, outputs, attrs, regions, op.span))
         self._parts.update((y, _Part(part, halo.low)) for y, part in zip(op.outputs, outputs))
-
-    def _without_overlap(self, op: Op[Any], axis: Axis, inputs: tuple[Value, ...]) -> tuple[Value, ...]:
-        """The operands of a reduction, with neutral terms in the place of those that the tile before has had."""
-        b, combine = self._builder, REDUCTIONS[str(axis.reduction).removeprefix("reduce_")]
-
-        def masked(terms: Value, cut: Cut, further_axes: int = 0) -> Value:
-            """The `terms` end with the axes of the cut value, and then some further ones."""
-            length, later_axes = self.scale(cut) * self._size, len(cut.value.shape) - 1 - cut.axis + further_axes
-            rows = b.reshape(b.op("iota", [], Type((length,), I32)), (length, *(1,) * later_axes))
-            is_new = b.elementwise("ge", rows, b.elementwise("mul", self._overlap, self.scale(cut)))
-            return b.elementwise("where", is_new, terms, Constant(terms.dtype.identity(combine)))
-
-        if op.name != "put":
-            return tuple(map(masked, inputs, axis.cuts))
-        operand, updates, *indices = inputs
-        cuts_an_index = any(access.axis is not None for access in axis.reads[2:])
-        row_rank = len(operand.shape) - op.attrs.axis - len(indices)
-        return operand, masked(updates, axis.cuts[-1], row_rank if cuts_an_index else 0), *indices
 
     def _nested(self, op: Op[Any], region: Region, axis: Axis) -> Region:
         loop = as_loop(op)

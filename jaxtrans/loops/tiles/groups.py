@@ -2,14 +2,16 @@
 
 import functools
 import math
-from collections import defaultdict
+import operator
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxtrans.ir import OPS, Constant, Op, Region, Span, Value
-from jaxtrans.ir.dims import fixed, typical
+from jaxtrans.ir import OPS, Constant, Dim, Op, Region, Span, Value, dims
+from jaxtrans.ir.dims import typical
 from jaxtrans.ir.ops import VIEWS
+from jaxtrans.loops.indices import at_most
 from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.tiles.axes import Axis, along, axes, ends_fusion, has_effects
 
@@ -54,7 +56,7 @@ class Group:
     exports: dict[Value, int | None] = field(default_factory=dict)
     """What is needed after the loop, with the axis along which it is cut."""
     halos: dict[Op[Any], Halo] = field(default_factory=dict)
-    length: int = 0
+    length: Dim = 0
     extent: int = 0
     """How many ops of the region it replaces."""
 
@@ -67,9 +69,9 @@ class Group:
         return any(axis.shift is not None for axis in self.members.values())
 
 
-def lengths(axis: Axis) -> set[int]:
+def lengths(axis: Axis) -> set[Dim]:
     """The lengths of all the axes that are cut, in an op's regions too."""
-    own = {fixed(x.shape[k]) for x, k in (*axis.cuts, *axis.inner.items())}
+    own = {x.shape[k] for x, k in (*axis.cuts, *axis.inner.items())}
     return own.union(*map(lengths, axis.nested.values()))
 
 
@@ -238,8 +240,19 @@ def _measure(group: Group) -> bool:
         for x, _ in axis.reads:
             wanted[x] = read.joined(wanted.get(x, read))
     if group.has_halos:
-        ends = {fixed(y.shape[k]) for y, k in group.exports.items() if k is not None}
+        ends = {y.shape[k] for y, k in group.exports.items() if k is not None}
         group.length = ends.pop() if len(ends) == 1 else 0
     else:
-        group.length = math.gcd(*(length for axis in group.members.values() for length in lengths(axis)))
-    return group.length > 1
+        group.length = _common_factor({length for axis in group.members.values() for length in lengths(axis)})
+    # Without a tile there would be no result to take, of what every tile has alike.
+    return typical(group.length) > 1 and (None not in group.exports.values() or at_most(1, group.length))
+
+
+def _common_factor(sizes: set[Dim]) -> Dim:
+    """The greatest that is easy to see."""
+    if len(sizes) <= 1:
+        return min(sizes, default=0, key=typical)
+    monomials = [(((), size),) if isinstance(size, int) else size.terms for size in sizes]
+    number = math.gcd(*(coefficient for terms in monomials for _, coefficient in terms))
+    shared = functools.reduce(operator.and_, (Counter(names) for terms in monomials for names, _ in terms))
+    return number * dims.product(dims.Symbolic((((name,), 1),)) for name in shared.elements())

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxtrans.ir import Span
+from jaxtrans.ir import Dim, Span
 from jaxtrans.loops.target import Tiling
 from jaxtrans.loops.tiles.costs import Estimate
 from jaxtrans.loops.tiles.groups import Group
@@ -14,7 +14,7 @@ class TiledLoop:
     """A tiling that was applied. Given to a `Target`, the tilings of a schedule make the same loops again."""
 
     tiling: Tiling
-    length: int
+    length: Dim
     ops: tuple[str, ...]
     span: Span | None
     estimate: Estimate

@@ -13,7 +13,7 @@ from jaxtrans.ir import OPS, Constant, Function, Module, Op, Region, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.equality import fingerprint
 from jaxtrans.ir.nodes import Routine
-from jaxtrans.ir.ops import REDUCTIONS, VIEWS
+from jaxtrans.ir.ops import PRODUCTS, REDUCTIONS, VIEWS
 from jaxtrans.ir.types import I32
 from jaxtrans.passes.structure.landmarks import landmarks
 from jaxtrans.simplify.simplifier import Simplifier
@@ -21,7 +21,7 @@ from jaxtrans.simplify.simplifier import Simplifier
 _LAYOUT = VIEWS | {"convert", "stop_gradient", "dimension"}
 _REDUCTIONS = frozenset(f"reduce_{name}" for name in REDUCTIONS)
 # A product or a reduction is a whole loop nest in a language without arrays.
-_NESTS = _REDUCTIONS | {"dot", "conv", "reduce_window"}
+_NESTS = _REDUCTIONS | PRODUCTS | {"reduce_window"}
 _NEST_WEIGHT = 10
 
 

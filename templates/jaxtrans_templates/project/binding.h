@@ -179,28 +179,32 @@ class Donations {
 
 [[maybe_unused]] static py::handle own_module;
 
-// The weights file beside the module. It is read in the first call, since Python says where a module is only after import.
-class Weights {
- public:
-  using Reader = int(const char* path, void** weights);
-  Weights(const char* name, Reader* read, const char* (*message)(int)) : name_(name), read_(read), message_(message) {}
+// The weights file beside the module. It is read and prepared in the first call, since Python says where a module is only
+// after import.
+struct Weights {
+  const char* name;
+  int (*read)(const char* path, void** weights);
+  size_t (*prepared_bytes)();
+  int (*prepare)(const void* weights, void* prepared);
+  const char* (*message)(int);
+  // Never freed, since a call on another thread may outlive static objects.
+  const Buffer* prepared = nullptr;
 
   const void* data() {
-    if (data_) return data_;
-    const py::object path = py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name_);
+    if (prepared) return prepared->data();
+    const py::object path = py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name);
     const std::string encoded = py::module_::import("os").attr("fsencode")(path).cast<std::string>();
     // Another thread may have come here while Python ran.
-    if (const int status = data_ ? 0 : read_(encoded.c_str(), &data_)) {
-      throw std::runtime_error("cannot use " + text(path) + ": " + message_(status));
-    }
-    return data_;
+    if (prepared) return prepared->data();
+    auto memory = std::make_unique<Buffer>(prepared_bytes());
+    void* stored = nullptr;
+    int status = read(encoded.c_str(), &stored);
+    if (status == 0) status = prepare(stored, memory->data());
+    free(stored);
+    if (status != 0) throw std::runtime_error("cannot use " + text(path) + ": " + message(status));
+    prepared = memory.release();
+    return prepared->data();
   }
-
- private:
-  const char* name_;
-  Reader* read_;
-  const char* (*message_)(int);
-  void* data_ = nullptr;
 };
 
 // An array, or a NumPy scalar if it has no axes.

@@ -60,7 +60,7 @@ JT_BLAS_ROUTINES(JT_X)
 #undef JT_X
 
 #define JT_X(name, s, d, c, z) {s##_, d##_, c##_, z##_},
-#ifdef __ELF__
+#if JT_GNU && defined(__ELF__)
 extern "C" __attribute__((weak)) int openblas_get_num_threads();
 extern "C" __attribute__((weak)) void openblas_set_num_threads(int);
 inline const Library library = {{JT_BLAS_ROUTINES(JT_X)}, openblas_get_num_threads, openblas_set_num_threads};
@@ -74,7 +74,7 @@ inline const Library library = {{JT_BLAS_ROUTINES(JT_X)}, nullptr, nullptr};
 inline Library library = {};
 
 // `find` gives the address of a routine such as "sgemm", or null. Call this before any other thread uses the library.
-extern "C" __attribute__((used, visibility("default"))) inline void jaxtrans_connect_blas(void* (*find)(const char*)) {
+extern "C" JT_EXPORTED inline void jaxtrans_connect_blas(void* (*find)(const char*)) {
 #define JT_X(name, s, d, c, z) {#s, #d, #c, #z},
   static const char names[routine_count][4][8] = {JT_BLAS_ROUTINES(JT_X)};
 #undef JT_X

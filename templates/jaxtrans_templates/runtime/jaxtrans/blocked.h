@@ -10,13 +10,12 @@
 namespace jt {
 namespace blocked {
 
-using gemm::least;
 using gemm::pieces;
 using gemm::View;
 
 // A build that has LAPACK does not spend time on compiling these.
 template <class T>
-inline constexpr bool serves = gemm::vector_bytes > 0 && !Element<T>::is_complex && !blas::is_expected;
+inline constexpr bool serves = gemm::has_microkernel<T> && !blas::is_expected;
 
 // Up to `least_side` the loops of dense.h are faster. A matrix of `leaf_side` is not split any further.
 inline constexpr Index least_side = 32, leaf_side = 16;
@@ -32,13 +31,15 @@ JT_INLINE View<const T> read_only(View<T> x) { return {x.data, x.row_step, x.col
 template <class Body>
 inline void for_strips(Index size, double work, const Body& body) {
   parallel_for({0, pieces(size, strip), work > 2 * gemm::work_per_thread},
-               [&](Index i) { body(i * strip, least(strip, size - i * strip)); });
+               [&](Index i) { body(i * strip, min(strip, size - i * strip)); });
 }
 
 // c -= a b
 template <class T>
 inline void subtract(const gemm::Product<T>& p) {
-  gemm::Kernels<T>::update(p.c.column_step == 1 ? p : p.transposed(), true);
+  if (p.work() == 0) return;
+  const auto update = (p.c.column_step == 1 ? p : p.transposed()).as_contraction(nullptr, gemm::Update::subtract);
+  gemm::multiply_block(update, {0, update.m, 0, update.n});
 }
 
 template <class T>
@@ -55,7 +56,7 @@ template <class T>
 JT_NOINLINE void solve_leaf(const Triangle<T>& t, Index width, View<T> x) {
   constexpr Index lanes = 32;
   for (Index first = 0; first < width; first += lanes) {
-    const Index count = least(lanes, width - first);
+    const Index count = min(lanes, width - first);
     T rows[leaf_side][lanes];
     for (Index done = 0; done < t.n; ++done) {
       const Index i = t.lower ? done : t.n - 1 - done, known = t.lower ? 0 : i + 1;
@@ -120,7 +121,7 @@ template <class T>
 inline bool potrf(Index n, T* a) {
   const bool done = potrf(n, a, n);
   for (Index i = 0; i < n; ++i) {
-    for (Index j = i + 1; j < least(i + strip, n); ++j) a[i * n + j] = 0;
+    for (Index j = i + 1; j < min(i + strip, n); ++j) a[i * n + j] = 0;
   }
   return done;
 }
@@ -136,7 +137,7 @@ inline void exchange_rows(Index n, View<T> a, const int32_t* pivots, Index first
 // As dense::getrf, on columns that lie `step` apart.
 template <class T>
 JT_NOINLINE void getrf(Index m, Index n, T* data, Index step, int32_t* pivots) {
-  const Index k = least(m, n);
+  const Index k = min(m, n);
   if (k <= leaf_side) return dense::getrf(m, n, data, step, pivots);
   const Index early = first_half(k);
   const View<T> a = {data, 1, step};

@@ -5,14 +5,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "jaxtrans/config.h"
+#include "jaxtrans/scalar.h"
 
 namespace jt {
 
 // Whether CasADi's array is already what the function takes.
 template <class T>
 JT_INLINE bool is_native(const double* array, Index rows, Index columns) {
-  return __is_same(T, double) && array && (rows == 1 || columns == 1);
+  return detail::is_same<T, double> && array && (rows == 1 || columns == 1);
 }
 
 template <class T>
@@ -21,7 +21,7 @@ inline const void* from_casadi(const double* array, Index rows, Index columns, d
   for (Index i = 0; i < rows; ++i) {
     for (Index j = 0; j < columns; ++j) {
       const T value = array ? T(array[j * rows + i]) : T(0);
-      __builtin_memcpy(reinterpret_cast<char*>(room) + size_t(i * columns + j) * sizeof(T), &value, sizeof(T));
+      JT_BUILTIN(memcpy)(reinterpret_cast<char*>(room) + size_t(i * columns + j) * sizeof(T), &value, sizeof(T));
     }
   }
   return room;

@@ -4,7 +4,7 @@
 #define JAXTRANS_DENSE_H
 
 #include "jaxtrans/blas.h"
-#include "jaxtrans/config.h"
+#include "jaxtrans/floating.h"
 
 namespace jt {
 namespace dense {
@@ -12,14 +12,13 @@ namespace dense {
 // Jacobi's method converges quadratically, usually within ten sweeps.
 inline constexpr int max_sweeps = 100;
 
+using detail::epsilon;
 template <class R>
-inline constexpr R epsilon = static_cast<R>(sizeof(R) == sizeof(float) ? __FLT_EPSILON__ : __DBL_EPSILON__);
-template <class R>
-inline constexpr R smallest = static_cast<R>(sizeof(R) == sizeof(float) ? __FLT_MIN__ : __DBL_MIN__);
+inline constexpr R smallest = detail::by_type<R>(0x1p-126, 0x1p-1022);
 
 JT_INLINE Index least(Index a, Index b) { return a < b ? a : b; }
-JT_INLINE float root(float x) { return __builtin_sqrtf(x); }
-JT_INLINE double root(double x) { return __builtin_sqrt(x); }
+JT_INLINE float root(float x) { return JT_BUILTIN(sqrtf)(x); }
+JT_INLINE double root(double x) { return JT_BUILTIN(sqrt)(x); }
 
 // The same few operations for real and complex elements.
 template <class R>
@@ -65,7 +64,7 @@ inline void fill_nan(Index count, T* x) {
 template <class T>
 inline bool all_finite(Index count, const T* x) {
   bool finite = true;
-  for (Index i = 0; i < count; ++i) finite &= __builtin_isfinite(re(x[i])) && __builtin_isfinite(im(x[i]));
+  for (Index i = 0; i < count; ++i) finite &= is_finite(re(x[i])) && is_finite(im(x[i]));
   return finite;
 }
 
@@ -188,7 +187,7 @@ template <class T>
 inline T make_reflection(Index count, T* v) {
   if (largest(count - 1, v + 1) == 0 && im(v[0]) == 0) return T{};
   const RealOf<T> scale = normalize(count, v), length = norm(count, v);
-  const RealOf<T> beta = __builtin_signbit(re(v[0])) ? length : -length;
+  const RealOf<T> beta = copysign(RealOf<T>(1), re(v[0])) < 0 ? length : -length;
   const T head = v[0] - number<T>(beta);
   for (Index i = 1; i < count; ++i) v[i] = v[i] / head;
   v[0] = number<T>(beta * scale);

@@ -41,7 +41,7 @@ struct Split {
 inline Complex<double> unit_root(int64_t k, int64_t n) {
   const int64_t quarters = (8 * k + n) / (2 * n);
   const double angle = 1.57079632679489661923 * static_cast<double>(4 * k - quarters * n) / static_cast<double>(n);
-  Complex<double> root = {__builtin_cos(angle), -__builtin_sin(angle)};
+  Complex<double> root = {JT_BUILTIN(cos)(angle), -JT_BUILTIN(sin)(angle)};
   for (int64_t turn = 0; turn < quarters; ++turn) root = times_minus_i(root);
   return root;
 }

@@ -7,23 +7,22 @@
 
 namespace jt {
 
-// The compiler's builtins need no <math.h>, which takes longer to compile than a small kernel.
-#define JT_BUILTIN(name, builtin)                                    \
-  JT_INLINE float name(float x) { return __builtin_##builtin##f(x); } \
-  JT_INLINE double name(double x) { return __builtin_##builtin(x); }
-JT_BUILTIN(sqrt, sqrt)
-JT_BUILTIN(floor, floor)
-JT_BUILTIN(ceil, ceil)
-JT_BUILTIN(trunc, trunc)
-JT_BUILTIN(round_even, rint)
-#undef JT_BUILTIN
+#define JT_FROM_LIBRARY(name, function)                                  \
+  JT_INLINE float name(float x) { return JT_BUILTIN(function##f)(x); } \
+  JT_INLINE double name(double x) { return JT_BUILTIN(function)(x); }
+JT_FROM_LIBRARY(sqrt, sqrt)
+JT_FROM_LIBRARY(floor, floor)
+JT_FROM_LIBRARY(ceil, ceil)
+JT_FROM_LIBRARY(trunc, trunc)
+JT_FROM_LIBRARY(round_even, rint)
+#undef JT_FROM_LIBRARY
 
-JT_INLINE float copysign(float x, float sign) { return __builtin_copysignf(x, sign); }
-JT_INLINE double copysign(double x, double sign) { return __builtin_copysign(x, sign); }
-JT_INLINE float nextafter(float x, float toward) { return __builtin_nextafterf(x, toward); }
-JT_INLINE double nextafter(double x, double toward) { return __builtin_nextafter(x, toward); }
-JT_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
-JT_INLINE double fma(double a, double b, double c) { return __builtin_fma(a, b, c); }
+JT_INLINE float copysign(float x, float sign) { return JT_BUILTIN(copysignf)(x, sign); }
+JT_INLINE double copysign(double x, double sign) { return JT_BUILTIN(copysign)(x, sign); }
+JT_INLINE float nextafter(float x, float toward) { return JT_BUILTIN(nextafterf)(x, toward); }
+JT_INLINE double nextafter(double x, double toward) { return JT_BUILTIN(nextafter)(x, toward); }
+JT_INLINE float fma(float a, float b, float c) { return JT_BUILTIN(fmaf)(a, b, c); }
+JT_INLINE double fma(double a, double b, double c) { return JT_BUILTIN(fma)(a, b, c); }
 
 template <class T>
 JT_INLINE bool is_nan(T x) { return x != x; }

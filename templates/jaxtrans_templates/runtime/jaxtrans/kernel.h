@@ -15,7 +15,7 @@ JT_INLINE T* at(void* bytes, Index offset) {
 
 template <class T>
 JT_INLINE void copy(T* target, const T* source, Index count) {
-  if (count > 0) __builtin_memcpy(target, source, size_t(count) * sizeof(T));
+  if (count > 0) JT_BUILTIN(memcpy)(target, source, size_t(count) * sizeof(T));
 }
 
 template <class T>
@@ -27,7 +27,7 @@ JT_INLINE void swap(T*& a, T*& b) {
 
 template <class T>
 JT_INLINE T square(T x) {
-  if constexpr (detail::is_float<T> || __is_class(T)) return x * x;
+  if constexpr (detail::is_float<T> || detail::is_class<T>) return x * x;
   else return wrapping_mul(x, x);
 }
 
@@ -45,7 +45,7 @@ JT_INLINE T power([[maybe_unused]] T x) {
 template <int Halves, class T>
 JT_INLINE T root_power(T x) {
   const T base = x == -inf<T> ? inf<T> : x + 0;
-  const T root = sizeof(T) == 4 ? T(__builtin_sqrtf(float(base))) : T(__builtin_sqrt(base));
+  const T root = sizeof(T) == 4 ? T(JT_BUILTIN(sqrtf)(float(base))) : T(JT_BUILTIN(sqrt)(base));
   const T whole = power<(Halves < 0 ? -Halves : Halves) / 2>(base) * root;
   return Halves < 0 ? 1 / whole : whole;
 }

@@ -52,7 +52,7 @@ inline Runner runner = refuse;
 inline int connected_count = 1;
 inline int count() { return connected_count; }
 
-extern "C" __attribute__((used, visibility("default"))) inline void jaxtrans_threads_2(Runner other, int threads) {
+extern "C" JT_EXPORTED inline void jaxtrans_threads_2(Runner other, int threads) {
   runner = other;
   connected_count = threads;
 }

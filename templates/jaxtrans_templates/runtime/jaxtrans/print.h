@@ -51,7 +51,7 @@ void print_value(Complex<T> z) {
 
 template <class T>
 void print_value(T x) {
-  if constexpr (__is_class(T)) print_value(float(x));
+  if constexpr (detail::is_class<T>) print_value(float(x));
   else if constexpr (detail::is_signed<T>) printf("%lld", static_cast<long long>(x));
   else printf("%llu", static_cast<unsigned long long>(x));
 }

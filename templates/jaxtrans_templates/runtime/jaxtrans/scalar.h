@@ -27,12 +27,29 @@ using Unsigned = typename Integers<sizeof(T)>::Unsigned;
 template <class T>
 using Word = typename Integers<sizeof(T) <= 4 ? 4 : 8>::Unsigned;
 
+template <class A, class B>
+inline constexpr bool is_same = false;
+template <class A>
+inline constexpr bool is_same<A, A> = true;
+
+template <bool First, class A, class B>
+struct Choice { using Type = A; };
+template <class A, class B>
+struct Choice<false, A, B> { using Type = B; };
+template <bool First, class A, class B>
+using Choose = typename Choice<First, A, B>::Type;
+// T, in a parameter from which it is not deduced.
 template <class T>
-inline constexpr bool is_float = false;
-template <>
-inline constexpr bool is_float<float> = true;
-template <>
-inline constexpr bool is_float<double> = true;
+using Same = Choose<true, T, T>;
+
+template <class T>
+inline constexpr bool is_float = is_same<T, float> || is_same<T, double>;
+
+// Whether it is one of the runtime's own numbers: a complex one, or a 16-bit float.
+template <class T, class = void>
+inline constexpr bool is_class = false;
+template <class T>
+inline constexpr bool is_class<T, Choose<true, void, int T::*>> = true;
 
 template <class T>
 inline constexpr bool is_signed = T(-1) < T(0);
@@ -56,7 +73,7 @@ template <class To, class From>
 JT_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From), "bit_cast needs types of one size");
   To to;
-  __builtin_memcpy(static_cast<void*>(&to), &from, sizeof to);
+  JT_BUILTIN(memcpy)(static_cast<void*>(&to), &from, sizeof to);
   return to;
 }
 
@@ -101,8 +118,8 @@ JT_INLINE Int mulhi(Int a, Int b) {
   }
 }
 
-JT_INLINE float abs(float x) { return __builtin_fabsf(x); }
-JT_INLINE double abs(double x) { return __builtin_fabs(x); }
+JT_INLINE float abs(float x) { return JT_BUILTIN(fabsf)(x); }
+JT_INLINE double abs(double x) { return JT_BUILTIN(fabs)(x); }
 
 template <class Int>
 JT_INLINE Int abs(Int x) { return x > Int(0) || !detail::is_signed<Int> ? x : wrapping_neg(x); }
@@ -128,15 +145,15 @@ JT_INLINE Int rem(Int a, Int b) {
 // The C library takes the remainder bit by bit. While the quotient is exact as a float, one fma gives the same.
 #if defined(__FMA__) || defined(__aarch64__)
 #define JT_REMAINDER(T, suffix)                                                         \
-  inline T rem(T a, T b) {                                                              \
-    const T size = abs(a), step = abs(b), count = __builtin_trunc##suffix(size / step); \
-    if (!(count < T(0x1p22) && step < inf<T>)) return __builtin_fmod##suffix(a, b);     \
-    const T rest = __builtin_fma##suffix(-count, step, size);                           \
-    return __builtin_copysign##suffix(rest < 0 ? rest + step : rest, a);                \
+  inline JT_DEVICE T rem(T a, T b) {                                                    \
+    const T size = abs(a), step = abs(b), count = JT_BUILTIN(trunc##suffix)(size / step); \
+    if (!(count < T(0x1p22) && step < inf<T>)) return JT_BUILTIN(fmod##suffix)(a, b);     \
+    const T rest = JT_BUILTIN(fma##suffix)(-count, step, size);                           \
+    return JT_BUILTIN(copysign##suffix)(rest < 0 ? rest + step : rest, a);                \
   }
 #else
 #define JT_REMAINDER(T, suffix)                                                         \
-  JT_INLINE T rem(T a, T b) { return __builtin_fmod##suffix(a, b); }
+  JT_INLINE T rem(T a, T b) { return JT_BUILTIN(fmod##suffix)(a, b); }
 #endif
 JT_REMAINDER(float, f)
 JT_REMAINDER(double, )
@@ -162,16 +179,16 @@ JT_INLINE Int shift_right_arithmetic(Int x, Int amount) {
 
 template <class Int>
 JT_INLINE Int clz(Int x) {
-  return Int(x == 0 ? detail::width<Int> : __builtin_clzll(detail::bits(x)) - (64 - detail::width<Int>));
+  return Int(x == 0 ? detail::width<Int> : leading_zeros(detail::bits(x)) - (64 - detail::width<Int>));
 }
 
 template <class Int>
-JT_INLINE Int popcount(Int x) { return Int(__builtin_popcountll(detail::bits(x))); }
+JT_INLINE Int popcount(Int x) { return Int(set_bits(detail::bits(x))); }
 
 // For floats, NaN wins and -0 < +0. The two selections differ only on a tie or a NaN, and or-ing their bits keeps both
 // a NaN and a minus sign.
 template <class T>
-JT_INLINE T min(T a, T b) {
+constexpr JT_INLINE T min(T a, T b) {
   if constexpr (detail::is_float<T>) {
     return bit_cast<T>(detail::bits(a < b ? a : b) | detail::bits(b < a ? b : a));
   } else {
@@ -180,7 +197,7 @@ JT_INLINE T min(T a, T b) {
 }
 
 template <class T>
-JT_INLINE T max(T a, T b) {
+constexpr JT_INLINE T max(T a, T b) {
   if constexpr (detail::is_float<T>) {
     return -min(-a, -b);
   } else {

@@ -16,7 +16,7 @@ inline constexpr int widest_digit = 11;
 // The type in which a stored element is compared: float for the 16-bit floats.
 template <class T>
 JT_INLINE auto widen(T x) {
-  if constexpr (__is_class(T)) return float(x);
+  if constexpr (detail::is_class<T>) return float(x);
   else return x;
 }
 
@@ -120,7 +120,7 @@ JT_NOINLINE Item* sort_items(Item* items, Item* spare, Index n, uint32_t* places
       while (last < n && items[last].key >> start == items[first].key >> start) ++last;
       const Index ties = last - first;
       if (ties > 1 && sort_items(items + first, spare + first, ties, places) != items + first) {
-        __builtin_memcpy(items + first, spare + first, size_t(ties) * sizeof(Item));
+        JT_BUILTIN(memcpy)(items + first, spare + first, size_t(ties) * sizeof(Item));
       }
     }
   }
@@ -137,9 +137,9 @@ struct Sorter {
   // The barriers keep the caller's uses of the same bytes, as other types, from being reordered with these.
   JT_INLINE Sorter(void* scratch, Index n)
       : items(static_cast<Item*>(scratch)), spare(items + n), places(reinterpret_cast<uint32_t*>(spare + n)) {
-    __asm__ volatile("" ::: "memory");
+    JT_BARRIER();
   }
-  JT_INLINE ~Sorter() { __asm__ volatile("" ::: "memory"); }
+  JT_INLINE ~Sorter() { JT_BARRIER(); }
 
   void sort(Index count) {
     Item* const sorted = sort_items(items, spare, count, places);

@@ -60,7 +60,10 @@ JT_NOINLINE void in_lanes(const Body& original, Index first, Index end, T* JT_RE
 // The iterations of a loop. It stays on one thread unless it `is_large`.
 struct Range {
   Index start, stop;
-  bool is_large = true;
+  bool is_large;
+
+  // Symbolic sizes have 64 bits on every processor.
+  Range(int64_t start, int64_t stop, bool is_large = true) : start(Index(start)), stop(Index(stop)), is_large(is_large) {}
 };
 
 // Calls `body(i)` for each i, in any order and on any thread.

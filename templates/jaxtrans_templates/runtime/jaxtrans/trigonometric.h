@@ -38,7 +38,7 @@ JT_INLINE Angle<double> reduce_small_angle(double x) {
 template <class = void>
 JT_INLINE Angle<float> reduce_angle(float x) {
   using C = Coefficients<float>;
-  if (__builtin_expect(x < small_angle<float>, 1)) return reduce_small_angle(x);
+  if (JT_LIKELY(x < small_angle<float>)) return reduce_small_angle(x);
   // Each product is exact, so whole turns can be dropped as they appear.
   const double wide = x;
   double turns = less_nearest_integer(wide * C::turns[0]);
@@ -58,7 +58,7 @@ JT_INLINE Angle<double> reduce_angle(double x) {
   const double c0 = C::turns[4 * row], c1 = C::turns[4 * row + 1];
   const double c2 = C::turns[4 * row + 2], c3 = C::turns[4 * row + 3];
   // The four add less than 1. Testing them keeps their loads ahead of the branch, which a loop needs to vectorize.
-  if (__builtin_expect(x + (c0 + c1) + (c2 + c3) < small_angle<double>, 1)) return reduce_small_angle(x);
+  if (JT_LIKELY(x + (c0 + c1) + (c2 + c3) < small_angle<double>)) return reduce_small_angle(x);
   const double scaled = x * power_of_two<double>(1023 - 32 * row);
   // Written as an fma, the rounded product cannot be fused into a later sum.
   const double product = fma(scaled, c0, 0.0), error = fma(scaled, c0, -product);
@@ -93,7 +93,7 @@ JT_INLINE SineCosine<T> sine_cosine(T x) {
     const Unsigned<T> half_turn = angle.quadrant << (width<T> - 2), odd = angle.quadrant << (width<T> - 1);
     return {flip_sign(odd ? cosine : sine, half_turn ^ bits(x)), flip_sign(odd ? sine : cosine, half_turn ^ odd)};
   } else {
-    return {__builtin_sin(x), __builtin_cos(x)};
+    return {JT_BUILTIN(sin)(x), JT_BUILTIN(cos)(x)};
   }
 }
 
