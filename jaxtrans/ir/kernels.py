@@ -1,7 +1,8 @@
 """The ops for a library's kernels: their attributes, types, axes and costs. Only the loop layer makes and sees them."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from jaxtrans.ir import attrs as a
@@ -21,10 +22,7 @@ class Stride(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Packing:
-    """`pack(x)` lays out a matrix that lies in `x` as a kernel reads it. The result is flat, and means nothing else.
-
-    `packed_dot(lhs, x, packed)` multiplies the last axis of `lhs` by that matrix.
-    """
+    """`pack(x)` lays out a matrix that lies in `x` as a kernel reads it. The result is flat, and means nothing else."""
 
     offset: int
     terms: tuple[Stride, ...]
@@ -35,8 +33,28 @@ class Packing:
     """If not 0, the terms are 3 by 3 by the channels, and are transformed for tiles of this side."""
 
 
-@dataclass(frozen=True, slots=True)
-class Convolve:
+class Finish(NamedTuple):
+    """A kernel gives `min(max(sums + bias, low), high)`. A bias is its last input, and runs along the last axis."""
+
+    has_bias: bool = False
+    low: float = -math.inf
+    high: float = math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finishing:
+    finish: Finish = field(default_factory=Finish)
+
+
+@dataclass(frozen=True)
+class PackedDot(Finishing):
+    """`packed_dot(lhs, x, packed)` multiplies the last axis of `lhs` by the matrix that was packed."""
+
+    packing: Packing
+
+
+@dataclass(frozen=True)
+class Convolve(Finishing):
     """`convolve(images[batch, *space, channel], kernel[*taps, channel, feature], first[, packed])`, with no padding.
 
     Along the first axis of space, the result starts at the row `first` of the whole convolution.
@@ -45,10 +63,12 @@ class Convolve:
     strides: a.Ints
     dilation: a.Ints
     groups: int
+    low: a.Dims = ()
+    """For `depthwise`, which has a group for each channel and zeros around its images: those before each axis."""
 
 
-@dataclass(frozen=True, slots=True)
-class Winograd:
+@dataclass(frozen=True)
+class Winograd(Finishing):
     """`winograd(images, kernel, packed)` is `convolve` for 3 by 3 taps, on images that have zeros around them."""
 
     side: int
@@ -56,8 +76,8 @@ class Winograd:
     left: int
 
 
-def packed_dot_type(op: Op[Packing]) -> bool:
-    return op.output.shape == (*op.inputs[0].shape[:-1], op.attrs.columns.length)
+def packed_dot_type(op: Op[PackedDot]) -> bool:
+    return op.output.shape == (*op.inputs[0].shape[:-1], op.attrs.packing.columns.length)
 
 
 def convolution_type(op: Op[Any]) -> bool:
@@ -70,14 +90,14 @@ def _axis(op: Op[Any], inputs: tuple[int | None, ...], output: int | None, **kin
     return IterationAxis((*inputs, *(None for _ in op.inputs[len(inputs) :])), (output,), **kind)
 
 
-def packed_dot_axes(op: Op[Packing]) -> Iterator[IterationAxis]:
+def packed_dot_axes(op: Op[PackedDot]) -> Iterator[IterationAxis]:
     return (_axis(op, (axis,), axis) for axis in range(len(op.output.shape) - 1))
 
 
 def convolve_axes(op: Op[Convolve]) -> Iterator[IterationAxis]:
     yield _axis(op, (0,), 0)
     yield _axis(op, (), 1, start=2)
-    if op.attrs.groups == 1 and len(op.inputs) == 3:
+    if op.attrs.groups == 1 and len(op.inputs) == 3 and op.attrs.finish == Finish():
         rank = len(op.output.shape)
         yield _axis(op, (rank - 1, rank - 2), None, reduction="reduce_sum")
 
@@ -86,12 +106,16 @@ def winograd_axes(op: Op[Winograd]) -> Iterator[IterationAxis]:
     yield _axis(op, (0,), 0)
 
 
-def packed_dot_cost(op: Op[Packing]) -> float:
+def packed_dot_cost(op: Op[PackedDot]) -> float:
     return costs.sums_of_products(op.output, typical(op.inputs[0].shape[-1]), op.inputs[:2])
 
 
 def convolve_cost(op: Op[Convolve]) -> float:
     return costs.sums_of_products(op.output, typical(dims.product(op.inputs[1].shape[:-1])), op.inputs[1:2])
+
+
+def depthwise_cost(op: Op[Convolve]) -> float:
+    return costs.elements(op.output) * typical(dims.product(op.inputs[1].shape[:-1]))
 
 
 def winograd_cost(op: Op[Winograd]) -> float:

@@ -280,12 +280,17 @@ OPS: dict[str, OpKind] = {
     "widening_dot": _array_op(a.Dot, 2, type_rules.dot, axes.dot, costs.dot),
     "pack": _opaque(kernels.Packing, 1, type_rules.of_rank(1), costs.per_output(1)),
     "packed_dot": _array_op(
-        kernels.Packing, 3, kernels.packed_dot_type, kernels.packed_dot_axes, kernels.packed_dot_cost
+        kernels.PackedDot, None, kernels.packed_dot_type, kernels.packed_dot_axes, kernels.packed_dot_cost
     ),
     "convolve": _array_op(
         kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.convolve_cost
     ),
-    "winograd": _array_op(kernels.Winograd, 3, kernels.convolution_type, kernels.winograd_axes, kernels.winograd_cost),
+    "depthwise": _array_op(
+        kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.depthwise_cost
+    ),
+    "winograd": _array_op(
+        kernels.Winograd, None, kernels.convolution_type, kernels.winograd_axes, kernels.winograd_cost
+    ),
     "copy": _dense(_array_op(None, 1, type_rules.like_first_input, axes.broadcasting, _ONE_PASS)),
     "lanes": _opaque(a.Lanes, None, type_rules.lanes),
     "tiles": _opaque(a.Tiles, None, type_rules.tiles),
@@ -330,7 +335,7 @@ OPS: dict[str, OpKind] = {
 MPI_OPS = tuple(name for name in OPS if name.startswith("mpi_"))
 REDUCTIONS = {"sum": "add", "prod": "mul", **{name: name for name in ("max", "min", "and", "or", "xor")}}
 """The op that each `reduce_` op and each running one applies."""
-PRODUCTS = frozenset(["dot", "conv", "widening_dot", "packed_dot", "convolve", "winograd"])
+PRODUCTS = frozenset(["dot", "conv", "widening_dot", "packed_dot", "convolve", "depthwise", "winograd"])
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 

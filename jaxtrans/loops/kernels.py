@@ -14,10 +14,11 @@ from typing import Any
 from jaxtrans.ir import OPS, Constant, Factor, Module, Op, Type, Value, Weight, dims, rewrite
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import fixed, typical
-from jaxtrans.ir.kernels import Convolve, Packing, Winograd
+from jaxtrans.ir.kernels import Convolve, PackedDot, Packing, Winograd
 from jaxtrans.ir.shapes import factors, sizes_along
 from jaxtrans.ir.types import F32, F64, I32
 from jaxtrans.legalize.expansions import widened
+from jaxtrans.loops.finishing import with_finishes
 from jaxtrans.loops.layouts import NARROW, as_stored, before_transposing, inverse, located, merged
 from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.preparation import Origins
@@ -28,7 +29,8 @@ from jaxtrans.simplify.simplifier import Simplifier
 _MOST_SPACE_AXES = 3
 # With fewer features in a group, most vector lanes would be idle.
 _FEWEST_FEATURES = 4
-_FEWEST_WINOGRAD_CHANNELS = 16
+# For a kernel that has the channels in its vector lanes.
+_FEWEST_CHANNELS = 16
 # In tiles of 4 by 4: to repay reading a kernel of four times the size, and transforming it in each call.
 _FEWEST_LARGE_TILES, _FEWEST_TILES_WITHOUT_WEIGHTS = 8, 100
 
@@ -39,7 +41,7 @@ def with_kernels(module: Module) -> Module:
     has_narrow = any(dtype.name in NARROW for dtype in module.dtypes())
     if not any(op.name == "conv" or (op.name == "dot" and (has_weights or has_narrow)) for op in module.walk()):
         return module
-    return remove_dead_code(rewrite(module, None, _Rewriter))
+    return remove_dead_code(rewrite(module, None, _Rewriter)).with_bodies(with_finishes)
 
 
 class _Rewriter(Simplifier):
@@ -105,7 +107,9 @@ class _Rewriter(Simplifier):
         source, packing = self._packing(matrix, needs_rows=True)
         rows = self.reshape(self.transpose(lhs.value, lhs.order), (*leading, terms))
         inputs = [rows, source, self._pack(source, packing)]
-        return self.reshape(self.op("packed_dot", inputs, Type((*leading, columns), dtype), packing), result.shape)
+        return self.reshape(
+            self.op("packed_dot", inputs, Type((*leading, columns), dtype), PackedDot(packing)), result.shape
+        )
 
     def _packing(self, matrix: Value, needs_rows: bool = False) -> tuple[Value, Packing]:
         """The array that the terms by columns lie in, and where. With `needs_rows`, one of their steps is 1."""
@@ -125,14 +129,23 @@ class _Rewriter(Simplifier):
     def _conv(self, op: Op[a.Conv]) -> Value | None:
         (lhs, rhs), spec = op.inputs, op.attrs
         features = rhs.shape[spec.rhs_spec[0]]
-        has_lanes = typical(features) >= _FEWEST_FEATURES * spec.feature_groups
+        is_depthwise = (
+            features == spec.feature_groups
+            and spec.feature_groups >= _FEWEST_CHANNELS
+            and rhs.shape[spec.rhs_spec[1]] == 1
+        )
+        has_lanes = typical(features) >= _FEWEST_FEATURES * spec.feature_groups or (
+            is_depthwise and len(spec.strides) == 2
+        )
         if spec.batch_groups > 1 or not 1 <= len(spec.strides) <= _MOST_SPACE_AXES or not has_lanes:
             return None
         images = self.transpose(lhs, _channels_last(spec.lhs_spec))
         kernel = self.transpose(rhs, (*spec.rhs_spec[2:], spec.rhs_spec[1], spec.rhs_spec[0]))
         result = Type(sizes_along(op.output, _channels_last(spec.out_spec)), op.output.dtype)
         is_weight = self._origins.has_weights(kernel)
-        if side := _winograd_side(op, kernel, result, is_weight):
+        if is_depthwise:
+            y = self._depthwise(spec, images, kernel, result)
+        elif side := _winograd_side(op, kernel, result, is_weight):
             source, packing = self._packing(kernel)
             inputs = [self._by_pixels(images), kernel, self._pack(source, replace(packing, winograd_side=side))]
             y = self.op("winograd", inputs, result, Winograd(side, *(fixed(low) for low, _ in spec.padding)))
@@ -151,6 +164,17 @@ class _Rewriter(Simplifier):
             columns = packing.columns._replace(length=features // spec.feature_groups)
             inputs.append(self._pack(source, replace(packing, columns=columns, groups=spec.feature_groups)))
         return self.op("convolve", inputs, result, Convolve(spec.strides, spec.rhs_dilation, spec.feature_groups))
+
+    def _depthwise(self, spec: a.Conv, images: Value, kernel: Value, result: Type) -> Value:
+        low = tuple(before for before, _ in spec.padding)
+        if set(spec.lhs_dilation) != {1}:
+            images, low = self._padded(images, spec), (0, 0)
+        inputs = [
+            self._by_pixels(images),
+            self.op("copy", [kernel], kernel.type) if self.producer(kernel) else kernel,
+            Constant(0, I32),
+        ]
+        return self.op("depthwise", inputs, result, Convolve(spec.strides, spec.rhs_dilation, spec.feature_groups, low))
 
     def _padded(self, images: Value, spec: a.Conv) -> Value:
         low, high = ((0, *side, 0) for side in zip(*spec.padding))
@@ -180,7 +204,7 @@ def _winograd_side(op: Op[a.Conv], kernel: Value, result: Type, is_weight: bool)
     has_fixed_padding = all(isinstance(low, int) for low, _ in spec.padding)
     if "highest" in str(spec.precision).lower() or not has_fixed_padding:
         return 0
-    if min(map(fixed, kernel.shape[-2:])) < _FEWEST_WINOGRAD_CHANNELS:
+    if min(map(fixed, kernel.shape[-2:])) < _FEWEST_CHANNELS:
         return 0
     batch, *space = map(typical, result.shape[:-1])
     # A symbolic batch is often of one.

@@ -122,9 +122,9 @@ class Choice:
 
 @dataclass(frozen=True, slots=True)
 class Fields:
-    """An argument of a routine: a few numbers that belong together, or several such."""
+    """An argument of a routine: a few values that belong together, or several such."""
 
-    items: tuple[Expression | Fields, ...]
+    items: tuple[Expression | Pointer | Fields, ...]
 
 
 Argument: TypeAlias = Expression | Pointer | Choice | Fields

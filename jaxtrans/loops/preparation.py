@@ -168,4 +168,6 @@ def _read_as_they_are(module: Module) -> set[Value]:
     """All that ops read, but for the matrix that a `packed_dot` reads only if it has not been packed."""
     regions = [*_bodies(module), *(region for op in module.walk() for region in op.regions)]
     read = {y for region in regions for y in region.results}
-    return read.union(*(op.inputs[:1] if op.name == "packed_dot" else op.inputs for op in module.walk()))
+    return read.union(
+        *((op.inputs[0], *op.inputs[2:]) if op.name == "packed_dot" else op.inputs for op in module.walk())
+    )

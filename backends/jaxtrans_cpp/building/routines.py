@@ -17,6 +17,7 @@ _PREBUILT = {
     "jaxtrans/factors.h": ("gemm::pack", (*_REAL, "jt::half", "jt::bfloat16", "int8_t")),
     "jaxtrans/contraction.h": ("gemm::contract gemm::multiply_block", _FACTORS),
     "jaxtrans/matmul.h": ("gemm::multiply", _FACTORS),
+    "jaxtrans/depthwise.h": ("channelwise::convolve", ("float",)),
     "jaxtrans/winograd.h": ("winograd::convolve winograd::transform", ("float",)),
     "jaxtrans/fft.h": ("fft fft_columns rfft irfft", _REAL),
     "jaxtrans/linalg.h": (_LINEAR_ALGEBRA, _REAL),

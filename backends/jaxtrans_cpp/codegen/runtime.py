@@ -33,6 +33,7 @@ _HEADERS: dict[object, str] = {
     **dict.fromkeys(("complex64", "complex128"), "complex.h"),
     **dict.fromkeys(_SORTS, "sort.h"),
     "threads": "threads.h",
+    "depthwise": "depthwise.h",
     **dict.fromkeys(_PRODUCTS, "matmul.h"),
     **dict.fromkeys(_CONTRACTIONS, "contraction.h"),
     **dict.fromkeys(("winograd_kernel", "winograd_convolve"), "winograd.h"),
@@ -60,8 +61,9 @@ def _sort_bytes(dtype: DType, length: Dim) -> Dim:
 
 
 ROUTINES: dict[str, Callable[..., Dim | None] | None] = {
-    **dict.fromkeys(("sin_each", "cos_each", "winograd_kernel", *_CONTRACTIONS, *_BATCHED)),
-    **dict.fromkeys(_PRODUCTS, _product_bytes),
+    **dict.fromkeys(("sin_each", "cos_each", "depthwise", "winograd_kernel", *_CONTRACTIONS, *_BATCHED)),
+    "matmul": _product_bytes,
+    "matmul_packed": None,
     "winograd_convolve": _in_bytes(scratch.winograd),
     **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},

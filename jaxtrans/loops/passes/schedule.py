@@ -19,7 +19,7 @@ from jaxtrans.loops.passes.placement import fits_the_stack
 from jaxtrans.loops.traverse import accumulations, map_bodies, operands, parts, walk
 from jaxtrans.loops.writer import Writer
 
-_SELF_THREADED = ("matmul", "matmul_packed", "convolve", "convolve_packed", "winograd_convolve")
+_SELF_THREADED = ("matmul", "matmul_packed", "convolve", "convolve_packed", "depthwise", "winograd_convolve")
 
 
 def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread: bool) -> Block:

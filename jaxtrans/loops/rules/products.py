@@ -1,12 +1,15 @@
 """Matrix products: written out, as loops, or by the library, as their size suggests."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
 from jaxtrans.ir.dims import typical
-from jaxtrans.ir.kernels import Packing
+from jaxtrans.ir.kernels import Finish, PackedDot, Packing
 from jaxtrans.ir.shapes import factors
 from jaxtrans.loops.arrays import Array, Computed, Stored, reshaped
+from jaxtrans.loops.folding import literal
 from jaxtrans.loops.indices import Index, at_most, pick, unpick
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
@@ -97,16 +100,31 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
     return c
 
 
-def _packed_dot(lowering: Lowering, op: Op[Packing], lhs: Array, source: Stored, packed: Stored) -> Array:
-    ((k, down),), (n, across) = op.attrs.terms, op.attrs.columns
+def _packed_dot(
+    lowering: Lowering, op: Op[PackedDot], lhs: Array, source: Stored, packed: Stored, *bias: Array
+) -> Array:
+    ((k, down),), (n, across) = op.attrs.packing.terms, op.attrs.packing.columns
     m = dims.product(lhs.shape[:-1])
     a, *a_layout = _matrices(lhs, list(range(len(lhs.shape))), (m, k))
     b_layout = (down, False) if across == 1 else (across, True)
-    b = Pointer(source.buffer, source.offset + op.attrs.offset)
+    b = Pointer(source.buffer, source.offset + op.attrs.packing.offset)
     c = Stored.allocate(lowering.writer, lowering.name, op.output.shape, op.output.dtype)
     arguments = [m, n, k, a.pointer(), *a_layout, b, *b_layout, packed.pointer(), c.pointer((), True), n]
-    call_routine(lowering, "matmul_packed", c.dtype, arguments, [m, n, k, a_layout[1]], work=m * n * k)
+    call_routine(lowering, "matmul_packed", c.dtype, [*arguments, *finish_of(op, bias)], work=m * n * k)
     return c
+
+
+def finish_of(op: Op[Any], last_inputs: Sequence[Array], first_column: Dim = 0) -> list[Argument]:
+    """The last argument of a kernel's routine, if it needs one."""
+    finish = op.attrs.finish
+    if finish == Finish():
+        return []
+    bounds = [finish.low, finish.high][: 2 if finish.high < math.inf else int(finish.low > -math.inf)]
+    fields: list[Argument] = [literal(bound, op.output.dtype) for bound in bounds]
+    if finish.has_bias:
+        bias = last_inputs[-1].contiguous("bias")
+        fields.insert(0, Pointer(bias.buffer, bias.offset + first_column))
+    return [tuple(fields)]
 
 
 def in_memory(x: Array, name: str) -> Stored:
@@ -155,13 +173,13 @@ def _pack(lowering: Lowering, op: Op[Packing], x: Array) -> Array:
     return packed
 
 
-def _has_kernels(op: Op[Any], target: Target) -> bool:
+def has_kernels(op: Op[Any], target: Target) -> bool:
     return "pack" in target.routines
 
 
 RULES = {
     "dot": Rule(_dot, lambda op, _: not op.output.dtype.is_narrow_float),
-    "widening_dot": Rule(_dot, _has_kernels),
-    "packed_dot": Rule(_packed_dot, _has_kernels),
-    "pack": Rule(_pack, _has_kernels),
+    "widening_dot": Rule(_dot, has_kernels),
+    "packed_dot": Rule(_packed_dot, has_kernels),
+    "pack": Rule(_pack, has_kernels),
 }

@@ -15,7 +15,7 @@ from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.target import Target
 
-Argument: TypeAlias = "Dim | bool | n.Pointer | tuple[Argument, ...]"
+Argument: TypeAlias = "Dim | bool | n.Pointer | n.Literal | tuple[Argument, ...]"
 _LARGEST_BATCHED = 12
 
 
@@ -31,7 +31,7 @@ def call_routine(
 
 def routine_call(name: str, arguments: Sequence[Argument], scratch: n.Buffer | None = None, work: Dim = 0) -> n.Call:
     def operand(argument: Argument) -> Any:
-        if isinstance(argument, n.Pointer):
+        if isinstance(argument, n.Pointer | n.Literal):
             return argument
         if isinstance(argument, tuple):
             return n.Fields(tuple(map(operand, argument)))
@@ -119,7 +119,9 @@ def _fft(lowering: Lowering, op: Op[attrs.Fft], x: Array) -> Array:
         arguments: list[Argument] = [*sizes, rows.pointer(), result.pointer((), True)]
         flags = [] if is_real else [kind.startswith("i")]
         dtype = x.dtype if x.dtype.kind == "complex" else result.dtype
-        call_routine(lowering, kind if is_real else "fft", dtype, [*arguments, *flags], sizes, work=FFT_COST * rows.size)
+        call_routine(
+            lowering, kind if is_real else "fft", dtype, [*arguments, *flags], sizes, work=FFT_COST * rows.size
+        )
         x = result.transpose(order)
     return x
 

@@ -1,5 +1,7 @@
 """The loop over tiles."""
 
+import functools
+
 from jaxtrans.ir import Dim, Op, Shape, attrs, dims
 from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
@@ -8,7 +10,7 @@ from jaxtrans.loops.arrays import Array, Stored, Uniform
 from jaxtrans.loops.folding import position
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
-from jaxtrans.loops.traverse import Rewriter, walk
+from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes
 from jaxtrans.loops.writer import Writer
 
 
@@ -18,6 +20,7 @@ class _InPlace(Rewriter):
     def __init__(self, block: n.Block) -> None:
         copied = {b for s in walk(block) if isinstance(s, n.Copy) for b in (s.target, s.source)}
         self._movable = {s.buffer for s in block if isinstance(s, n.Allocate)} - copied
+        self._made_by_routines = {b for s in block if isinstance(s, n.Call) for b in writes(s)}
         self.places: dict[n.Buffer, Stored] = {}
 
     def take(self, result: Array, target: Stored) -> bool:
@@ -25,9 +28,30 @@ class _InPlace(Rewriter):
             return False
         return target.is_contiguous and self.places.setdefault(result.buffer, target) is target
 
+    def take_operand(self, writing: n.Block, target: Stored) -> None:
+        """A product is made where its epilogue's result goes, since its arithmetic hides the wait for that memory."""
+        nest = [s for s in writing if bodies(s) or buffers_of(s)]
+        read = dict.fromkeys(b for s in walk(writing) for b in reads(s) if b in self._made_by_routines)
+        for buffer in (b for b in read if isinstance(b, n.Buffer) and b in self._movable and b.dtype is target.dtype):
+            if len(nest) == 1 and target.is_contiguous and buffer.size == dims.at_its_most(target.size):
+                self.places[buffer] = target
+                loop = self.statement(nest[0])
+                if isinstance(loop, n.For) and loop.independent and _reads_in_step(loop, target.buffer):
+                    return
+                del self.places[buffer]
+
     def address(self, buffer: n.Buffer, offset: Dim) -> tuple[n.Buffer, Dim]:
         place = self.places.get(buffer)
         return (place.buffer, place.offset + offset) if place else (buffer, offset)
+
+
+def _reads_in_step(loop: n.For, buffer: n.Buffer) -> bool:
+    """Whether the nest has one store to the buffer, and reads nothing of it but what that is about to replace."""
+    accesses = [
+        x for s in walk([loop]) for x in parts(operands(s)) if isinstance(x, n.Load | n.Pointer) and x.buffer is buffer
+    ]
+    *loads, store = accesses
+    return all(isinstance(x, n.Load) and x.offset == store.offset for x in loads) and isinstance(store, n.Pointer)
 
 
 def _apply(op: str, left: n.Expression, right: n.Expression) -> n.Apply:
@@ -84,7 +108,11 @@ def _tiles(lowering: Lowering, op: Op[attrs.Tiles], *arrays: Array) -> list[Arra
                 else:
                     target = _window(y, window.axis, window.scale * first, result.shape)
                 if not (isinstance(target, Stored) and in_place.take(result, target)):
-                    result.write_to(target)
+                    writing = writer.block(functools.partial(result.write_to, target))
+                    if len(results) == 1 and isinstance(target, Stored):
+                        in_place.take_operand(writing, target)
+                    for statement in writing:
+                        writer.add(statement)
         for statement in statements:
             if not (isinstance(statement, n.Allocate) and statement.buffer in in_place.places):
                 writer.add(in_place.statement(statement))

@@ -145,9 +145,14 @@ class Model:
     def _copy_cost(self, stored: set[Value]) -> float:
         group = self._group
         copied = [y for y, axis in group.exports.items() if axis is not None and self._source(y) in stored]
+        copied = [y for y in copied if not self._is_made_in_place(y)]
         no_longer_in_place = [op.output for op in group.members if op.name in _UPDATES and self._is_in_place(op)]
         moved_bytes = sum(map(_bytes, copied)) + _PASSES_OF_A_COPY * sum(map(_bytes, no_longer_in_place))
         return moved_bytes * self._machine.byte_cost
+
+    def _is_made_in_place(self, y: Value) -> bool:
+        """Whether a product writes a tile of it where that belongs."""
+        return self._makers[y].name in PRODUCTS and dims.product(y.shape[: self._group.exports[y]]) == 1
 
     def _is_in_place(self, update: Op[Any]) -> bool:
         return update.inputs[0] not in self._makers and work(update) < elements(update.output)

@@ -38,7 +38,7 @@ inline void for_strips(Index size, double work, const Body& body) {
 template <class T>
 inline void subtract(const gemm::Product<T>& p) {
   if (p.work() == 0) return;
-  const auto update = (p.c.column_step == 1 ? p : p.transposed()).as_contraction(nullptr, gemm::Update::subtract);
+  const auto update = (p.c.column_step == 1 ? p : p.transposed()).as_contraction(gemm::Update::subtract);
   gemm::multiply_block(update, {0, update.m, 0, update.n});
 }
 

@@ -22,6 +22,8 @@ struct Contraction {
   Right<W> b;
   View<T> c;
   Update update = Update::set;
+  // Only for a real c whose rows are contiguous.
+  const Finish<T>* finish = nullptr;
 };
 
 // A part of the result.
@@ -80,6 +82,7 @@ inline void by_loops(const Contraction<T, W>& p, Block block) {
     p.a.rows.for_runs(i, 1, [&](Index offset, Index) { row += offset; });
     for (Index j = block.column; j < end; j += width) {
       const Index columns = min(width, end - j);
+      for (Index w = 0; w < columns; ++w) p.c.at(i, j + w) = T{};
       for (Index start = 0; start < p.k; start += block_depth) {
         T sums[width] = {};
         Index first = start;
@@ -87,7 +90,7 @@ inline void by_loops(const Contraction<T, W>& p, Block block) {
           add_terms(row + offset, first, count, j, columns, sums);
           first += count;
         });
-        for (Index w = 0; w < columns; ++w) p.c.at(i, j + w) = start ? p.c.at(i, j + w) + sums[w] : sums[w];
+        for (Index w = 0; w < columns; ++w) p.c.at(i, j + w) = p.c.at(i, j + w) + sums[w];
       }
     }
   }
@@ -129,12 +132,6 @@ struct LeftBlock {
       for (Index r = 0; r < count; ++r) row_offsets[i + r] = i * depth + r;
     }
     data = to, step = width, runs[0] = {0, depth}, run_count = 1;
-  }
-
-  template <class W>
-  Strip<T, W> times(const W* b, Index b_step, Index panel_step, View<T> c, Index columns, Update update,
-                    Prefetcher next) const {
-    return {data, row_offsets, runs, runs + run_count, step, b, b_step, panel_step, c, columns, update, next};
   }
 };
 
@@ -191,7 +188,10 @@ class Blocks {
   template <class Stored>
   void run(const LeftBlock<T>& a, const Stored* b, Index b_step, Index panel_step, const Part& part, Index column,
            Index columns, Prefetcher next) const {
-    multiply_rows(a.times(b, b_step, panel_step, part.c.from(0, column), columns, part.update, next), a.rows);
+    const bool finishes = p_.finish && part.term + part.depth == p_.k;
+    const Finish<T> finish = finishes ? p_.finish->from(column) : Finish<T>();
+    multiply_rows<T, Stored>({a.data, a.row_offsets, a.runs, a.runs + a.run_count, a.step, b, b_step, panel_step,
+                              part.c.from(0, column), columns, part.update, next, finishes ? &finish : nullptr}, a.rows);
   }
 
   const W* packed_at(Index term, Index column) const { return p_.b.packed + column * p_.k + term * panel<T>; }
@@ -257,17 +257,18 @@ inline constexpr bool has_microkernel = simd::vector_bytes > 0 && detail::is_flo
 // On this thread. `scratch` is null, or has room for `block_rows` by `block_depth` numbers.
 template <class T, class W>
 JT_NOINLINE void multiply_block(const Contraction<T, W>& p, Block block, [[maybe_unused]] void* scratch = nullptr) {
-  if constexpr (has_microkernel<T>) Blocks<T, W>(p).multiply(block, scratch);
-  else by_loops(p, block);
+  if constexpr (has_microkernel<T>) {
+    if (p.k > 0) return Blocks<T, W>(p).multiply(block, scratch);
+  }
+  by_loops(p, block);
+  if constexpr (detail::is_float<T>) {
+    if (p.finish) p.finish->from(block.column).apply(block.rows, block.columns, &p.c.at(block.row, block.column), p.c.row_step);
+  }
 }
 
 template <class T, class W>
 JT_NOINLINE void contract(const Contraction<T, W>& p, void* scratch) {
   if (p.m == 0 || p.n == 0) return;
-  if (p.k == 0) {
-    for (Index i = 0; i < p.m * p.n; ++i) p.c.at(i / p.n, i % p.n) = T{};
-    return;
-  }
   const Block least = {0, p.b.packed ? 8 * tile_rows : block_rows, 0, scratch ? p.n : 64};
   const Scratch own = {scratch, scratch ? block_rows * block_depth * Index(sizeof(T)) : 0};
   share(p.m, p.n, p.k, least, own, [&](Block block, void* memory) { multiply_block(p, block, scratch ? memory : nullptr); });
@@ -278,18 +279,20 @@ JT_NOINLINE void contract(const Contraction<T, W>& p, void* scratch) {
 // As `convolve`. `packed` is null, or has from `offset` on what `pack` made of the kernel.
 template <class T, class W, int Pixels, int Window, int Taps>
 inline void convolve_packed(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x, const Axis (&taps)[Taps],
-                            Axis features, const W* kernel, const detail::Same<W>* packed, Index offset, T* y, Index y_step) {
+                            Axis features, const W* kernel, const detail::Same<W>* packed, Index offset, T* y, Index y_step,
+                            detail::Same<Finish<T>> finish = {}) {
   const gemm::Left<T> a = {x, pixels, window};
   const gemm::Right<W> b = {kernel, taps, features, packed ? packed + offset : nullptr};
-  gemm::contract<T, W>({a.rows.size(), features.count, a.terms.size(), a, b, {y, y_step, 1}}, nullptr);
+  gemm::contract<T, W>({a.rows.size(), features.count, a.terms.size(), a, b, {y, y_step, 1}, gemm::Update::set,
+                        finish.does_anything() ? &finish : nullptr}, nullptr);
 }
 
 // y[pixel, feature] is the sum of x[pixel + window] * kernel[taps, feature]. The axes say where each index leads, so any
 // layout, stride and dilation is read where it lies. The pixels of y lie `y_step` apart.
 template <class T, class W, int Pixels, int Window, int Taps>
 inline void convolve(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x, const Axis (&taps)[Taps],
-                     Axis features, const W* kernel, T* y, Index y_step) {
-  convolve_packed(pixels, window, x, taps, features, kernel, nullptr, 0, y, y_step);
+                     Axis features, const W* kernel, T* y, Index y_step, detail::Same<Finish<T>> finish = {}) {
+  convolve_packed(pixels, window, x, taps, features, kernel, nullptr, 0, y, y_step, finish);
 }
 
 }  // namespace jt

@@ -54,6 +54,37 @@ class Axes {
   int rank_;
 };
 
+// What a kernel does to its sums before it stores them: it adds each column's bias, and keeps them from `low` to `high`.
+// NaN stays NaN.
+template <class T>
+struct Finish {
+  const T* bias = nullptr;
+  T low = -inf<T>, high = inf<T>;
+
+  Finish() = default;
+  Finish(const T* bias, T low = -inf<T>, T high = inf<T>) : bias(bias), low(low), high(high) {}
+  Finish(T low, T high = inf<T>) : low(low), high(high) {}
+
+  bool does_anything() const { return bias || low > -inf<T> || high < inf<T>; }
+  Finish from(Index column) const { return {bias ? bias + column : nullptr, low, high}; }
+
+  // For a number, or a vector of them.
+  template <class V>
+  JT_INLINE V operator()(V sum, Index column) const {
+    if (bias) sum += simd::read<V>(bias + column);
+    const V lows = low - V{}, highs = high - V{};
+    sum = lows > sum ? lows : sum;
+    return highs < sum ? highs : sum;
+  }
+
+  // For the paths that have stored their sums already.
+  void apply(Index rows, Index columns, T* y, Index step) const {
+    for (Index i = 0; i < rows && does_anything(); ++i) {
+      for (Index j = 0; j < columns; ++j) y[i * step + j] = (*this)(y[i * step + j], j);
+    }
+  }
+};
+
 namespace gemm {
 
 constexpr Index pieces(Index size, Index piece) { return (size + piece - 1) / piece; }

@@ -67,8 +67,8 @@ JT_INLINE bool tries_small(const Product<T>& p) {
 }
 
 template <class T, class W>
-JT_NOINLINE void multiply(const Product<T, W>& p, const W* packed, void* scratch) {
-  if (packed || p.work() == 0) return contract(p.as_contraction(packed), scratch);
+JT_NOINLINE void multiply(const Product<T, W>& p, void* scratch) {
+  if (p.work() == 0) return contract(p.as_contraction(), nullptr);
   if constexpr (!has_microkernel<T>) {
     if constexpr (detail::is_same<T, W>) {
       if (tries_blas(p)) return;
@@ -86,17 +86,12 @@ JT_NOINLINE void multiply(const Product<T, W>& p, const W* packed, void* scratch
   contract(p.as_contraction(), p.a.column_step == 1 ? nullptr : scratch);
 }
 
-}  // namespace gemm
-
-// As `matmul`. `packed` is null, or is what `pack` made of op(b), and then b is not read.
-template <class T, class W>
-inline void matmul_packed(Index m, Index n, Index k, const T* a, Index lda, bool transpose_a, const W* b, Index ldb,
-                          bool transpose_b, const detail::Same<W>* packed, T* c, Index ldc, void* scratch = nullptr) {
-  const gemm::View<const T> stored_a = {a, lda, 1};
-  const gemm::View<const W> stored_b = {b, ldb, 1};
-  gemm::multiply<T, W>({m, n, k, transpose_a ? stored_a.transposed() : stored_a,
-                        transpose_b ? stored_b.transposed() : stored_b, {c, ldc, 1}}, packed, scratch);
+template <class T>
+JT_INLINE View<const T> factor(const T* data, Index step, bool is_transposed) {
+  return is_transposed ? View<const T>{data, 1, step} : View<const T>{data, step, 1};
 }
+
+}  // namespace gemm
 
 // c[m, n] = op(a) op(b). a is stored as [m, k], or as [k, m] if `transpose_a`; b as [k, n], or as [n, k] if
 // `transpose_b`. lda, ldb and ldc are the distances between stored rows, at least a row's length. c overlaps neither.
@@ -106,7 +101,18 @@ inline void matmul_packed(Index m, Index n, Index k, const T* a, Index lda, bool
 template <class T, class W>
 inline void matmul(Index m, Index n, Index k, const T* a, Index lda, bool transpose_a, const W* b, Index ldb,
                    bool transpose_b, T* c, Index ldc, void* scratch = nullptr) {
-  matmul_packed(m, n, k, a, lda, transpose_a, b, ldb, transpose_b, nullptr, c, ldc, scratch);
+  gemm::multiply<T, W>({m, n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b), {c, ldc, 1}}, scratch);
+}
+
+// The same for real numbers. `packed` is null, or is what `pack` made of op(b), and then b is not read.
+template <class T, class W>
+inline void matmul_packed(Index m, Index n, Index k, const T* a, Index lda, bool transpose_a, const W* b, Index ldb,
+                          bool transpose_b, const detail::Same<W>* packed, T* c, Index ldc, detail::Same<Finish<T>> finish = {}) {
+  const gemm::Product<T, W> p = {m, n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b), {c, ldc, 1}};
+  if (!packed) return gemm::multiply(p, nullptr), finish.apply(m, n, c, ldc);
+  gemm::Contraction<T, W> contraction = p.as_contraction();
+  contraction.b.packed = packed, contraction.finish = finish.does_anything() ? &finish : nullptr;
+  gemm::contract(contraction, nullptr);
 }
 
 }  // namespace jt

@@ -54,14 +54,19 @@ struct Strip {
   Index columns;
   Update update;
   Prefetcher next;
+  const Finish<T>* finish = nullptr;
 };
 
-template <class T>
-JT_NOINLINE void scatter(View<const T> sums, Index rows, Index columns, View<T> c, Update update) {
-  const T sign = update == Update::subtract ? -1 : 1;
+// Stores a tile that is not made of whole vectors of c.
+template <class T, class W>
+JT_NOINLINE void scatter(View<const T> sums, Index rows, Index columns, Index column, const Strip<T, W>& s) {
+  const T sign = s.update == Update::subtract ? -1 : 1;
+  const View<T> c = s.c.from(0, column);
+  const bool sets = s.update == Update::set;
   for (Index j = 0; j < columns; ++j) {
-    for (Index i = 0; i < rows; ++i) c.at(i, j) = update == Update::set ? sums.at(i, j) : c.at(i, j) + sign * sums.at(i, j);
+    for (Index i = 0; i < rows; ++i) c.at(i, j) = sets ? sums.at(i, j) : c.at(i, j) + sign * sums.at(i, j);
   }
+  if (s.finish) s.finish->from(column).apply(rows, columns, c.data, c.row_step);
 }
 
 // The tile of a strip that starts at `column`.
@@ -105,17 +110,22 @@ JT_INLINE void multiply_tile(Strip<T, W>& s, Index column) {
   const bool is_whole = column + Vectors * lanes <= s.columns && c.column_step == 1;
   T spilled[Rows][Vectors * lanes];
   const View<T> to = is_whole ? c : View<T>{spilled[0], Vectors * lanes, 1};
-  const bool adds = is_whole && s.update != Update::set;
-  const T sign = s.update == Update::subtract ? -1 : 1;
-  JT_UNROLL
-  for (int i = 0; i < Rows; ++i) {
+  const auto each = [&](const auto& change) JT_INLINED {
     JT_UNROLL
-    for (int v = 0; v < Vectors; ++v) {
-      T* const place = to.data + i * to.row_step + v * lanes;
-      simd::store(place, adds ? simd::load<T>(place) + sign * sums[i][v] : sums[i][v]);
+    for (int k = 0; k < Rows * Vectors; ++k) {
+      change(sums[k / Vectors][k % Vectors], to.data + k / Vectors * to.row_step + k % Vectors * lanes, k % Vectors * lanes);
     }
+  };
+  if (is_whole && s.update != Update::set) {
+    const T sign = s.update == Update::subtract ? -1 : 1;
+    each([&](Vector& sum, T* place, Index) JT_INLINED { sum = simd::load<T>(place) + sign * sum; });
   }
-  if (!is_whole) scatter<T>({to.data, to.row_step, 1}, Rows, min(Vectors * lanes, s.columns - column), c, s.update);
+  if (is_whole && s.finish) {
+    const Finish<T> finish = s.finish->from(column);
+    each([&](Vector& sum, T*, Index j) JT_INLINED { sum = finish(sum, j); });
+  }
+  each([](Vector& sum, T* place, Index) JT_INLINED { simd::store(place, sum); });
+  if (!is_whole) scatter<T>({to.data, to.row_step, 1}, Rows, min(Vectors * lanes, s.columns - column), column, s);
 }
 
 template <int Rows, class T, class W>

@@ -22,9 +22,9 @@ struct Product {
     return {block.rows, block.columns, k, a.from(block.row, 0), b.from(0, block.column), c.from(block.row, block.column)};
   }
 
-  Contraction<T, W> as_contraction(const W* packed = nullptr, Update update = Update::set) const {
+  Contraction<T, W> as_contraction(Update update = Update::set) const {
     const Left<T> left = {a.data, Axis(m, a.row_step), Axis(k, a.column_step)};
-    return {m, n, k, left, {b.data, Axis(k, b.row_step), Axis(n, b.column_step), packed}, c, update};
+    return {m, n, k, left, {b.data, Axis(k, b.row_step), Axis(n, b.column_step)}, c, update};
   }
 };
 

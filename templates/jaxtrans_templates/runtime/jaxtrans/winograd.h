@@ -146,6 +146,7 @@ struct Convolution {
   const T* transformed;
   T* y;
   Index height, width;
+  Finish<T> finish;
 };
 
 // Computes some features of a block of tiles.
@@ -291,9 +292,14 @@ class Tiles {
       both_ways<span, Side, Vector>([](auto& m, auto& into) JT_INLINED { Maps<Side, T>::results(m, into); },
                                     [&](int i, int j) JT_INLINED { return simd::load<T>(from + (i * span + j) * product_step + f); }, write);
     };
+    const Finish<T> finish = p_.finish.from(group);
     Index f = 0;
-    for (; f + lanes <= count; f += lanes) back(f, [&](int i, int j, Vector v) JT_INLINED { simd::store(to[i][j] + f, v); });
-    if (f < count) back(f, [&](int i, int j, Vector v) { JT_BUILTIN(memcpy)(to[i][j] + f, &v, size_t(count - f) * sizeof(T)); });
+    for (; f + lanes <= count; f += lanes) back(f, [&](int i, int j, Vector v) JT_INLINED { simd::store(to[i][j] + f, finish(v, f)); });
+    if (f == count) return;
+    back(f, [&](int i, int j, Vector v) {
+      JT_BUILTIN(memcpy)(to[i][j] + f, &v, size_t(count - f) * sizeof(T));
+      finish.from(f).apply(1, count - f, to[i][j] + f, 0);
+    });
   }
 
   JT_NOINLINE void convolve_directly(const Place* places, Index count, Index first_feature, Index end_feature) {
@@ -313,6 +319,7 @@ class Tiles {
       kernel.data += group * kernel.columns.step, kernel.columns.count = columns;
       const gemm::Contraction<T> product = {rows, columns, 9 * channels, {inputs_, results, window}, kernel, {products_, group_features, 1}};
       gemm::multiply_block(product, {0, count * Side * Side, 0, columns});
+      p_.finish.from(group).apply(count * Side * Side, columns, products_, group_features);
       for (Index row = 0; row < count * Side * Side; ++row) {
         T* const to = result_at(places[row / (Side * Side)], row / Side % Side, row % Side);
         if (to) gemm::copy_row(products_ + row * group_features, to + group, columns);
@@ -366,8 +373,8 @@ inline void winograd_kernel(Index side, const Axis (&taps)[Taps], Axis features,
 template <class T, int Taps>
 inline void winograd_convolve(Index side, const Axis (&pixels)[3], Index top, Index left, const T* x, const Axis (&taps)[Taps],
                               Axis features, const T* kernel, const detail::Same<T>* transformed, T* y, Index height, Index width,
-                              void* scratch) {
-  winograd::convolve<T>(side, {x, pixels[0], pixels[1], pixels[2], top, left, {kernel, taps, features}, transformed, y, height, width}, scratch);
+                              detail::Same<Finish<T>> finish, void* scratch) {
+  winograd::convolve<T>(side, {x, pixels[0], pixels[1], pixels[2], top, left, {kernel, taps, features}, transformed, y, height, width, finish}, scratch);
 }
 
 }  // namespace jt
