@@ -219,20 +219,22 @@ def assuming(size: int) -> Iterator[None]:
 class Bounded(str):
     """The name of a size that is from 1 to `most`."""
 
-    most: int
+    most: Dim
 
 
 def at_its_most(size: Dim) -> Dim:
     """`size`, which grows with each of its names, where the bounded ones are as large as they can be."""
     bounds: dict[str, Dim] = {name: name.most for name in variables(size) if isinstance(name, Bounded)}
-    return substitute(size, bounds) if bounds else size
+    return at_its_most(substitute(size, bounds)) if bounds else size
 
 
 def typical(size: Dim) -> int:
     """`size`, or a guess at it."""
     if isinstance(size, int):
         return size
-    guess: int = evaluate(size, lambda name: name.most if isinstance(name, Bounded) else _assumed_size.get(), apply)
+    guess: int = evaluate(
+        size, lambda name: typical(name.most) if isinstance(name, Bounded) else _assumed_size.get(), apply
+    )
     return guess
 
 

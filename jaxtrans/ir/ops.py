@@ -292,6 +292,8 @@ OPS: dict[str, OpKind] = {
         kernels.Winograd, None, kernels.convolution_type, kernels.winograd_axes, kernels.winograd_cost
     ),
     "copy": _dense(_array_op(None, 1, type_rules.like_first_input, axes.broadcasting, _ONE_PASS)),
+    # extent(count) gives the name in its attribute that value, for the rest of its region.
+    "extent": _effect(_opaque(a.Size, 1, type_rules.no_outputs)),
     "lanes": _opaque(a.Lanes, None, type_rules.lanes),
     "tiles": _opaque(a.Tiles, None, type_rules.tiles),
     "call": _opaque(a.Call, None, type_rules.declared_elsewhere),

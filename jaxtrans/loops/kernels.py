@@ -21,6 +21,7 @@ from jaxtrans.legalize.expansions import widened
 from jaxtrans.loops.finishing import with_finishes
 from jaxtrans.loops.layouts import NARROW, as_stored, before_transposing, inverse, located, merged
 from jaxtrans.loops.machine import current_machine
+from jaxtrans.loops.phases import in_phases, phased_axis
 from jaxtrans.loops.preparation import Origins
 from jaxtrans.loops.rules.products import needs_library, packed_size
 from jaxtrans.simplify.dead_code import remove_dead_code
@@ -97,6 +98,8 @@ class _Rewriter(Simplifier):
     def _by_kernel(self, lhs: Factor, rhs: Factor) -> Value | None:
         """The product, if its right factor is a weight or is narrow."""
         stored, columns = as_stored(self, rhs.value), dims.product(sizes_along(rhs.value, rhs.free))
+        if scaled := self._scaled_afterwards(lhs, rhs):
+            return scaled
         leading, dtype = sizes_along(lhs.value, lhs.batch + lhs.free), lhs.value.dtype
         result = Type((*leading, *sizes_along(rhs.value, rhs.free)), dtype)
         if lhs.batch or columns == 1 or not self._origins.has_weights(stored):
@@ -110,6 +113,26 @@ class _Rewriter(Simplifier):
         return self.reshape(
             self.op("packed_dot", inputs, Type((*leading, columns), dtype), PackedDot(packing)), result.shape
         )
+
+    def _scaled_afterwards(self, lhs: Factor, rhs: Factor) -> Value | None:
+        """`x @ (w * scales)` as `(x @ w) * scales`, for 8-bit weights that have a scale for each column."""
+        turned = self.match(rhs.value, "transpose")
+        scaling = self.match(turned.inputs[0] if turned else rhs.value, "mul")
+        for whole, scales in (scaling.inputs, scaling.inputs[::-1]) if scaling and not lhs.batch else ():
+            if not as_stored(self, whole).dtype.is_integer or whole.type.size != rhs.value.type.size:
+                continue
+            rank = len(rhs.value.shape)
+            aligned = (self.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) for x in (whole, scales))
+            whole, scales = (self.transpose(x, turned.attrs.axes) if turned else x for x in aligned)
+            if set(sizes_along(scales, rhs.contracted)) == {1} and (
+                product := self._by_kernel(lhs, rhs._replace(value=whole))
+            ):
+                scales = self.reshape(scales, sizes_along(scales, rhs.free))
+                # Among the terms of an infinite scale there would be NaN, or both infinities.
+                return self.elementwise(
+                    "mul", product, self.elementwise("add", scales, self.elementwise("sub", scales, scales))
+                )
+        return None
 
     def _packing(self, matrix: Value, needs_rows: bool = False) -> tuple[Value, Packing]:
         """The array that the terms by columns lie in, and where. With `needs_rows`, one of their steps is 1."""
@@ -143,7 +166,9 @@ class _Rewriter(Simplifier):
         kernel = self.transpose(rhs, (*spec.rhs_spec[2:], spec.rhs_spec[1], spec.rhs_spec[0]))
         result = Type(sizes_along(op.output, _channels_last(spec.out_spec)), op.output.dtype)
         is_weight = self._origins.has_weights(kernel)
-        if is_depthwise:
+        if (axis := phased_axis(spec, images, kernel)) is not None:
+            y = in_phases(self, spec, images, kernel, result, axis)
+        elif is_depthwise:
             y = self._depthwise(spec, images, kernel, result)
         elif side := _winograd_side(op, kernel, result, is_weight):
             source, packing = self._packing(kernel)
@@ -202,7 +227,7 @@ def _winograd_side(op: Op[a.Conv], kernel: Value, result: Type, is_weight: bool)
     if not (is_plain and kernel.type.is_static and kernel.shape[:-2] == (3, 3) and kernel.dtype is F32):
         return 0
     has_fixed_padding = all(isinstance(low, int) for low, _ in spec.padding)
-    if "highest" in str(spec.precision).lower() or not has_fixed_padding:
+    if spec.precision or not has_fixed_padding:
         return 0
     if min(map(fixed, kernel.shape[-2:])) < _FEWEST_CHANNELS:
         return 0

@@ -86,6 +86,8 @@ class Machine:
     """A share of a group's cost. A smaller gain is within the error of the model, and not worth longer code."""
     most_grouped_ops: int = 1500
     """Ops from the first of a tiled group to the last, which keeps the search for groups linear."""
+    least_blanked: int = 128
+    """Columns from which a tile looks for those that its mask blanks, if it has an eighth as many rows."""
     sparse_update: int = 8
     """A ratio. An update of zeros with this many times fewer elements is added in place, rather than made first."""
     short_loop: int = 4
@@ -130,6 +132,8 @@ class Machine:
     """Multiplications from which the library's matrix product makes up for its call and its packing."""
     library_vector_product: int = 16384
     """The same for a matrix and a vector, which plain loops do nearly as well."""
+    least_packed_side: int = 400
+    """Rows, columns and terms from which a product packs its right factor once, and not for each block of rows."""
     largest_inline_matrix: int = 4
     """Rows. Up to this size, a factorization in straight-line code beats the library."""
     longest_routine_map: int = 4096

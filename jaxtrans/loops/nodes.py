@@ -33,6 +33,13 @@ class Variable(str):
 class Extent(Variable, Bounded):
     """The length of a tile. In an index it counts as a size, so it may multiply a counter."""
 
+    @classmethod
+    def up_to(cls, most: Dim, key: str, role: str) -> Extent:
+        """`key` is unique in the program."""
+        extent = cls(f"{key} of {most}")
+        extent.dtype, extent.role, extent.most = INDEX, role, most
+        return extent
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Buffer:

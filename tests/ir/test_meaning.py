@@ -23,6 +23,7 @@ JOINS = {
     "reduce_or": np.bitwise_or,
     "reduce_xor": np.bitwise_xor,
 }
+TILED_IN_RANDOM_NETWORKS = {"copy", "convolve", "depthwise", "packed_dot", "widening_dot", "winograd"}
 NEUTRAL = {"reduce_sum": 0, "reduce_max": -np.inf}
 each_function = pytest.mark.parametrize("function", FUNCTIONS)
 
@@ -43,11 +44,11 @@ def test_an_op_cannot_be_defined_without_its_facts():
 
 
 def test_every_claim_has_a_sample():
-    """Elementwise ops share one rule for their axes. Only jaxtrans's own rewrites make the two that are missing."""
+    """Elementwise ops share one rule for their axes. Only jaxtrans's own rewrites make those that are missing."""
     seen = {sample.op.name for function in FUNCTIONS for sample in sampled(function)}
     with_axes = {name for name, kind in OPS.items() if kind.axes is not axes.none and not kind.elementwise}
     with_algebra = {name for name, kind in OPS.items() if kind.algebra not in (Algebra.GENERAL, Algebra.IDENTITY)}
-    assert (with_axes | with_algebra) - seen == {"empty", "geqp3"}
+    assert (with_axes | with_algebra) - seen == {"empty", "geqp3", *TILED_IN_RANDOM_NETWORKS}
 
 
 @each_function

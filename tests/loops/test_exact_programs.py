@@ -3,21 +3,18 @@
 JAXTRANS_SEEDS=0:5000 makes it a long run.
 """
 
-import dataclasses
 import itertools
 import os
-import random
 
 import jax
 import numpy as np
 import pytest
 from support.agreement import assert_close
-from support.cpp import run_sanitized
+from support.cpp import run_sanitized, use_machine
 from support.donating_programs import DonatingProgram
 from support.exact_programs import ExactProgram
 
 import jaxtrans
-from jaxtrans import loops
 from jaxtrans_cpp import CppBackend
 
 # 1798 has a residual that no op makes.
@@ -30,17 +27,6 @@ XLA_FAULTS = {
     827: "the same",
     4332: "the simplifier ends the process at the gradient of a convolution",
 }
-
-
-def use_machine(program, seed, monkeypatch):
-    """With a tiny cache, any group may be tiled by any size, whatever it costs."""
-    luck, schedule = random.Random(seed), None
-    if "l2_cache" in program.machine:
-        seeds = [number for number in range(300) if luck.random() < 0.8]
-        sizes = (1, 2, 3, 4, 5, 8, 16)
-        schedule = [loops.Tiling(number, luck.choice([0, 0, 0, 1, 1, 2, 3]), luck.choice(sizes)) for number in seeds]
-    target = dataclasses.replace(CppBackend.loop_target, machine=loops.Machine(**program.machine), schedule=schedule)
-    monkeypatch.setattr(CppBackend, "loop_target", target)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,11 +1,15 @@
 """What the tests of the loop layer and the cpp target share."""
 
+import dataclasses
+import random
 import subprocess
 
 import jax
 import numpy as np
 
 import jaxtrans
+from jaxtrans import loops
+from jaxtrans_cpp import CppBackend
 from jaxtrans_cpp.building import toolchain
 from support.agreement import assert_close
 
@@ -51,13 +55,24 @@ def assert_agrees(function, *arguments, tolerance=1e-5, **options):
     return program
 
 
+def use_machine(program, seed, monkeypatch):
+    """With a tiny cache, any group may be tiled by any size, whatever it costs."""
+    luck, schedule = random.Random(seed), None
+    if "l2_cache" in program.machine:
+        seeds = [number for number in range(300) if luck.random() < 0.8]
+        sizes = (1, 2, 3, 4, 5, 8, 16)
+        schedule = [loops.Tiling(number, luck.choice([0, 0, 0, 1, 1, 2, 3]), luck.choice(sizes)) for number in seeds]
+    target = dataclasses.replace(CppBackend.loop_target, machine=loops.Machine(**program.machine), schedule=schedule)
+    monkeypatch.setattr(CppBackend, "loop_target", target)
+
+
 def compile_files(folder, *arguments, compiler=None):
     command = [*toolchain.find_compiler(compiler).command, "-std=c++17", *WARNINGS, *arguments]
     result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[:3000]
 
 
-def run_sanitized(program, arguments, want, folder, sizes=(), aliases=()):
+def run_sanitized(program, arguments, want, folder, sizes=(), aliases=(), flags=()):
     """Runs a saved program with every array, and the workspace, in a heap block of exactly its size.
 
     `aliases` has the positions of each result and argument that get one block.
@@ -70,7 +85,7 @@ def run_sanitized(program, arguments, want, folder, sizes=(), aliases=()):
     shared = " ".join(f"free(outputs[{k}]), outputs[{k}] = inputs[{given}];" for k, given in aliases)
     driver = _DRIVER % {"name": program.name, "aliases": shared, **texts}
     (folder / "main.cpp").write_text('#include "subject.cpp"\n' + driver)
-    compile_files(folder, "-O2", "-pthread", "-fopenmp-simd", *SANITIZERS, "main.cpp", "-o", "main")
+    compile_files(folder, "-O2", "-pthread", "-fopenmp-simd", *SANITIZERS, *flags, "main.cpp", "-o", "main")
     result = subprocess.run([folder / "main"], input=b"".join(x.tobytes() for x in inputs), capture_output=True)
     assert result.returncode == 0, result.stderr.decode()[:3000]
     starts = np.cumsum([0, *lists["outputs"]])

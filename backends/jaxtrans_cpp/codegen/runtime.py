@@ -62,8 +62,7 @@ def _sort_bytes(dtype: DType, length: Dim) -> Dim:
 
 ROUTINES: dict[str, Callable[..., Dim | None] | None] = {
     **dict.fromkeys(("sin_each", "cos_each", "depthwise", "winograd_kernel", *_CONTRACTIONS, *_BATCHED)),
-    "matmul": _product_bytes,
-    "matmul_packed": None,
+    **dict.fromkeys(_PRODUCTS, _product_bytes),
     "winograd_convolve": _in_bytes(scratch.winograd),
     **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},

@@ -103,6 +103,11 @@ def _precision(step: Step, precision: Any) -> tuple[str, str] | str | None:
     raise CannotTranslateError(f"a product by the algorithm {precision}")
 
 
+def _if_highest(precision: Any) -> tuple[str, str] | None:
+    """Every target is told of that, since it rules out a method that rounds more."""
+    return ("HIGHEST", "HIGHEST") if isinstance(precision, tuple) and lax.Precision.HIGHEST in precision else None
+
+
 def _product(step: Step, name: str, attrs: object) -> Results:
     """It is computed in the result's dtype, unless that would round the operands."""
     b, (lhs, rhs), result = step.builder, step.inputs, step.type.dtype
@@ -151,7 +156,7 @@ def _conv(
         out_spec=ints_of(dimension_numbers.out_spec),
         feature_groups=int(feature_group_count),
         batch_groups=int(batch_group_count),
-        precision=_precision(step, precision),
+        precision=_precision(step, precision) or _if_highest(precision),
     )
     if any(0 in x.shape for x in step.inputs):
         return step.builder.full(Type(step.type.shape, step.type.dtype), 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxtrans.ir import Dim, DType, Op, Shape, attrs, dims
 from jaxtrans.ir.dims import typical
-from jaxtrans.ir.kernels import Finish, PackedDot, Packing
+from jaxtrans.ir.kernels import Finish, PackedDot, Packing, Stride
 from jaxtrans.ir.shapes import factors
 from jaxtrans.loops.arrays import Array, Computed, Stored, reshaped
 from jaxtrans.loops.folding import literal
@@ -88,10 +88,19 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
     *batch, m, k = a.shape
     n = b.shape[-1]
     c = Stored.allocate(lowering.writer, lowering.name, (*batch, m, n), a.dtype)
+    is_large = all(isinstance(side, int) and side >= current_machine().least_packed_side for side in (m, n, k))
+    packs = is_large and a.dtype is b.dtype and a.dtype.kind == "float" and "pack" in lowering.context.target.routines
 
     def multiply(index: Index) -> None:
-        arguments = [m, n, k, a.pointer(index), *a_layout, b.pointer(index), *b_layout, c.pointer(index, True), n]
-        call_routine(lowering, "matmul", a.dtype, arguments, [m, n, k, a_layout[1]], work=m * n * k)
+        name, arguments = "matmul", list[Argument]([m, n, k, a.pointer(index), *a_layout, b.pointer(index), *b_layout])
+        if packs:
+            packed = lowering.writer.allocate("packed", b.dtype, panel_size(k, n, b.dtype))
+            terms, columns = map(Stride, b.shape[-2:], b.strides[-2:])
+            write_packing(lowering.writer, Packing(0, (terms,), columns), b.pointer(index), packed)
+            name, arguments = "matmul_packed", [*arguments, Pointer(packed), c.pointer(index, True), n, ()]
+        else:
+            arguments += [c.pointer(index, True), n]
+        call_routine(lowering, name, a.dtype, arguments, [m, n, k, a_layout[1]], work=m * n * k)
 
     is_few = typical(dims.product(batch)) < current_machine().thread_trips
     lowering.writer.nest(
@@ -110,7 +119,9 @@ def _packed_dot(
     b = Pointer(source.buffer, source.offset + op.attrs.packing.offset)
     c = Stored.allocate(lowering.writer, lowering.name, op.output.shape, op.output.dtype)
     arguments = [m, n, k, a.pointer(), *a_layout, b, *b_layout, packed.pointer(), c.pointer((), True), n]
-    call_routine(lowering, "matmul_packed", c.dtype, [*arguments, *finish_of(op, bias)], work=m * n * k)
+    call_routine(
+        lowering, "matmul_packed", c.dtype, [*arguments, *finish_of(op, bias)], [m, n, k, False], work=m * n * k
+    )
     return c
 
 

@@ -8,6 +8,7 @@ from jaxtrans.ir.types import I32
 from jaxtrans.loops import nodes as n
 from jaxtrans.loops.arrays import Array, Stored, Uniform
 from jaxtrans.loops.folding import position
+from jaxtrans.loops.indices import variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
 from jaxtrans.loops.traverse import Rewriter, bodies, buffers_of, operands, parts, reads, walk, writes
@@ -66,8 +67,7 @@ def _start(writer: Writer, spec: attrs.Tiles, tile: Dim) -> Dim:
     """Where the tile starts. It also defines the tile's extent, if that varies."""
     if isinstance(spec.extent, int):
         return tile * spec.size
-    (extent,) = dims.variables(spec.extent)
-    assert isinstance(extent, n.Extent)
+    (extent,) = variables_of(spec.extent)
     if isinstance(spec.length, int):
         writer.add(n.Let(extent, _apply("min", _index(spec.size), _index(spec.length - tile * spec.size))))
         return tile * spec.size
@@ -121,4 +121,10 @@ def _tiles(lowering: Lowering, op: Op[attrs.Tiles], *arrays: Array) -> list[Arra
     return list(outputs)
 
 
-RULES = {"tiles": Rule(_tiles)}
+def _extent(lowering: Lowering, op: Op[attrs.Size], count: Array) -> list[Array]:
+    (extent,) = variables_of(op.attrs.size)
+    lowering.writer.add(n.Let(extent, n.Apply("convert", (count.at(()),), n.INDEX)))
+    return []
+
+
+RULES = {"tiles": Rule(_tiles), "extent": Rule(_extent)}

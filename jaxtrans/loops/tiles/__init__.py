@@ -17,6 +17,7 @@ from typing import Any
 from jaxtrans.ir import Module, Op, Region, dims
 from jaxtrans.ir.dims import typical
 from jaxtrans.loops.target import Target, Tiling
+from jaxtrans.loops.tiles.blanks import without_blanks
 from jaxtrans.loops.tiles.costs import Model, is_large
 from jaxtrans.loops.tiles.emission import tiled
 from jaxtrans.loops.tiles.groups import Graph, Group
@@ -50,7 +51,7 @@ class Scheduler:
     def in_tiles(self, module: Module) -> Module:
         """`module` with `tiles` ops, as the target's schedule says, or wherever the cost model expects a gain."""
         with dims.assuming(_size_worth_tiling(module)):
-            return module.with_bodies(lambda body: self._region(body, self._target))
+            return without_blanks(module.with_bodies(lambda body: self._region(body, self._target)))
 
     def _region(self, region: Region, target: Target, depth: int = 0) -> Region:
         """`depth` counts the loops over tiles around it."""

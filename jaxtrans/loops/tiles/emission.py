@@ -9,7 +9,7 @@ from jaxtrans.ir.roles import role_name
 from jaxtrans.ir.shapes import replaced
 from jaxtrans.ir.types import I32
 from jaxtrans.loops.machine import current_machine
-from jaxtrans.loops.nodes import INDEX, Extent
+from jaxtrans.loops.nodes import Extent
 from jaxtrans.loops.tiles.axes import Axis, Cut
 from jaxtrans.loops.tiles.groups import Group, Halo
 
@@ -42,14 +42,12 @@ def tile_count(length: Dim, size: int) -> Dim:
 def _extent(length: Dim, size: int, key: str) -> Dim:
     if length % size == 0 and (size == 1 or isinstance(length, int)):
         return size
-    extent = Extent(key)
-    extent.dtype, extent.role, extent.most = INDEX, "extent", size
-    return dims.variable(extent)
+    return dims.variable(Extent.up_to(size, key, "extent"))
 
 
 def tiled(group: Group, size: int, key: str) -> tuple[Op[Any], ...]:
     """The ops that define the group's exports, by tiles of at most this size. `key` is unique in the program."""
-    extent, count = _extent(group.length, size, f"{key} of {size}"), tile_count(group.length, size)
+    extent, count = _extent(group.length, size, key), tile_count(group.length, size)
     tile = _Tile(group, extent)
     body = tile.region()
     for op in group.members:

@@ -269,7 +269,7 @@ JT_NOINLINE void multiply_block(const Contraction<T, W>& p, Block block, [[maybe
 template <class T, class W>
 JT_NOINLINE void contract(const Contraction<T, W>& p, void* scratch) {
   if (p.m == 0 || p.n == 0) return;
-  const Block least = {0, p.b.packed ? 8 * tile_rows : block_rows, 0, scratch ? p.n : 64};
+  const Block least = {0, p.b.packed ? 8 * tile_rows : block_rows, 0, scratch || (!p.b.packed && p.m <= 8 * tile_rows) ? p.n : 64};
   const Scratch own = {scratch, scratch ? block_rows * block_depth * Index(sizeof(T)) : 0};
   share(p.m, p.n, p.k, least, own, [&](Block block, void* memory) { multiply_block(p, block, scratch ? memory : nullptr); });
 }

@@ -107,12 +107,13 @@ inline void matmul(Index m, Index n, Index k, const T* a, Index lda, bool transp
 // The same for real numbers. `packed` is null, or is what `pack` made of op(b), and then b is not read.
 template <class T, class W>
 inline void matmul_packed(Index m, Index n, Index k, const T* a, Index lda, bool transpose_a, const W* b, Index ldb,
-                          bool transpose_b, const detail::Same<W>* packed, T* c, Index ldc, detail::Same<Finish<T>> finish = {}) {
+                          bool transpose_b, const detail::Same<W>* packed, T* c, Index ldc, detail::Same<Finish<T>> finish = {},
+                          void* scratch = nullptr) {
   const gemm::Product<T, W> p = {m, n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b), {c, ldc, 1}};
-  if (!packed) return gemm::multiply(p, nullptr), finish.apply(m, n, c, ldc);
+  if (!packed) return gemm::multiply(p, scratch), finish.apply(m, n, c, ldc);
   gemm::Contraction<T, W> contraction = p.as_contraction();
   contraction.b.packed = packed, contraction.finish = finish.does_anything() ? &finish : nullptr;
-  gemm::contract(contraction, nullptr);
+  gemm::contract(contraction, scratch);
 }
 
 }  // namespace jt
