@@ -58,6 +58,9 @@ class Convolve(Finishing):
     """`convolve(images[batch, *space, channel], kernel[*taps, channel, feature], first[, packed])`, with no padding.
 
     Along the first axis of space, the result starts at the row `first` of the whole convolution.
+
+    `correlate(images, others)` gives `[*space, channel, feature]`, summed over the batch, as for a kernel's gradient:
+    `others[batch, *taps, feature]` slide over the images.
     """
 
     strides: a.Ints
@@ -86,6 +89,11 @@ def convolution_type(op: Op[Any]) -> bool:
     return (batch, len(space) + 2, features) == (images.shape[0], len(images.shape), kernel.shape[-1])
 
 
+def correlation_type(op: Op[Convolve]) -> bool:
+    images, others = op.inputs
+    return images.shape[0] == others.shape[0] and op.output.shape[-2:] == (images.shape[-1], others.shape[-1])
+
+
 def _axis(op: Op[Any], inputs: tuple[int | None, ...], output: int | None, **kind: Any) -> IterationAxis:
     return IterationAxis((*inputs, *(None for _ in op.inputs[len(inputs) :])), (output,), **kind)
 
@@ -97,9 +105,10 @@ def packed_dot_axes(op: Op[PackedDot]) -> Iterator[IterationAxis]:
 def convolve_axes(op: Op[Convolve]) -> Iterator[IterationAxis]:
     yield _axis(op, (0,), 0)
     yield _axis(op, (), 1, start=2)
-    if op.attrs.groups == 1 and len(op.inputs) == 3 and op.attrs.finish == Finish():
-        rank = len(op.output.shape)
-        yield _axis(op, (rank - 1, rank - 2), None, reduction="reduce_sum")
+
+
+def correlation_axes(op: Op[Convolve]) -> Iterator[IterationAxis]:
+    yield _axis(op, (0, 0), None, reduction="reduce_sum")
 
 
 def winograd_axes(op: Op[Winograd]) -> Iterator[IterationAxis]:

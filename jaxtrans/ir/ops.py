@@ -285,6 +285,9 @@ OPS: dict[str, OpKind] = {
     "convolve": _array_op(
         kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.convolve_cost
     ),
+    "correlate": _array_op(
+        kernels.Convolve, 2, kernels.correlation_type, kernels.correlation_axes, kernels.convolve_cost
+    ),
     "depthwise": _array_op(
         kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.depthwise_cost
     ),
@@ -337,7 +340,7 @@ OPS: dict[str, OpKind] = {
 MPI_OPS = tuple(name for name in OPS if name.startswith("mpi_"))
 REDUCTIONS = {"sum": "add", "prod": "mul", **{name: name for name in ("max", "min", "and", "or", "xor")}}
 """The op that each `reduce_` op and each running one applies."""
-PRODUCTS = frozenset(["dot", "conv", "widening_dot", "packed_dot", "convolve", "depthwise", "winograd"])
+PRODUCTS = frozenset(["dot", "conv", "widening_dot", "packed_dot", "convolve", "correlate", "depthwise", "winograd"])
 COMPARISONS = frozenset(["eq", "ne", "lt", "le", "gt", "ge"])
 
 

@@ -35,6 +35,7 @@ from jaxtrans.loops.rules import RULES
 from jaxtrans.loops.rules.control import advance
 from jaxtrans.loops.rules.products import write_packing
 from jaxtrans.loops.strength import reduce_strength
+from jaxtrans.loops.tables import with_tables
 from jaxtrans.loops.target import Target
 from jaxtrans.loops.tiles import Scheduler
 from jaxtrans.loops.tiles.schedule import TiledLoop
@@ -121,7 +122,7 @@ def _procedures(
     module = hoist_invariants(
         plan_threads(with_procedures(module, target), lambda shard: shard.work >= target.machine.shard_work)
     )
-    module = reduce_strength(without_known_zeros(module, target))
+    module = reduce_strength(without_known_zeros(with_tables(module), target))
     if target.in_place:
         module = with_write_backs(module)
     scheduler = Scheduler(target, plan_in_place(module).sparse_updates if target.in_place else ())

@@ -21,7 +21,7 @@ from jaxtrans.legalize.expansions import widened
 from jaxtrans.loops.finishing import with_finishes
 from jaxtrans.loops.layouts import NARROW, as_stored, before_transposing, inverse, located, merged
 from jaxtrans.loops.machine import current_machine
-from jaxtrans.loops.phases import in_phases, phased_axis
+from jaxtrans.loops.phases import in_phases, phased_axis, repeated
 from jaxtrans.loops.preparation import Origins
 from jaxtrans.loops.rules.products import needs_library, packed_size
 from jaxtrans.simplify.dead_code import remove_dead_code
@@ -32,6 +32,8 @@ _MOST_SPACE_AXES = 3
 _FEWEST_FEATURES = 4
 # For a kernel that has the channels in its vector lanes.
 _FEWEST_CHANNELS = 16
+# With fewer, the maps cost what they save. Large tiles round as little as XLA does only where its own sums are long.
+_FEWEST_WINOGRAD_CHANNELS, _FEWEST_FOR_LARGE_TILES = 32, 128
 # In tiles of 4 by 4: to repay reading a kernel of four times the size, and transforming it in each call.
 _FEWEST_LARGE_TILES, _FEWEST_TILES_WITHOUT_WEIGHTS = 8, 100
 
@@ -55,6 +57,8 @@ class _Rewriter(Simplifier):
     def keep(self, op: Op[Any]) -> tuple[Value, ...]:
         if op.name in ("dot", "conv") and (results := self._product(op)):
             return tuple(results)
+        if op.name == "window_sum" and (copies := repeated(self, op)):
+            return (copies,)
         if order := self._order_to_delay(op):
             return (self._noted(before_transposing(self, op, order)),)
         self._origins.add(op)
@@ -162,6 +166,8 @@ class _Rewriter(Simplifier):
         )
         if spec.batch_groups > 1 or not 1 <= len(spec.strides) <= _MOST_SPACE_AXES or not has_lanes:
             return None
+        if _is_kernel_gradient(op):
+            return self._correlation(op)
         images = self.transpose(lhs, _channels_last(spec.lhs_spec))
         kernel = self.transpose(rhs, (*spec.rhs_spec[2:], spec.rhs_spec[1], spec.rhs_spec[0]))
         result = Type(sizes_along(op.output, _channels_last(spec.out_spec)), op.output.dtype)
@@ -177,6 +183,18 @@ class _Rewriter(Simplifier):
         else:
             y = self._direct(spec, self._by_pixels(self._padded(images, spec)), kernel, result, is_weight)
         return self._noted(self.transpose(y, inverse(_channels_last(spec.out_spec))))
+
+    def _correlation(self, op: Op[a.Conv]) -> Value:
+        spec, order = op.attrs, (*op.attrs.out_spec[2:], *op.attrs.out_spec[:2])
+        images, others = (
+            self.transpose(x, (axes[1], *axes[2:], axes[0]))
+            for x, axes in zip(op.inputs, (spec.lhs_spec, spec.rhs_spec))
+        )
+        inputs = [self._by_pixels(self._padded(images, spec)), self._by_pixels(others)]
+        result = Type(sizes_along(op.output, order), op.output.dtype)
+        return self.transpose(
+            self.op("correlate", inputs, result, Convolve(spec.strides, spec.rhs_dilation, 1)), inverse(order)
+        )
 
     def _direct(self, spec: a.Conv, images: Value, kernel: Value, result: Type, is_weight: bool) -> Value:
         *taps, channels, features = kernel.shape
@@ -216,6 +234,20 @@ class _Rewriter(Simplifier):
         return self.op("copy", [images], images.type) if self.match(images, "transpose") else images
 
 
+def _is_kernel_gradient(op: Op[a.Conv]) -> bool:
+    """Its windows are then larger than its result, and what it sums over lies outside its batch in memory."""
+    spec, (images, kernel) = op.attrs, op.inputs
+    taps, places = (
+        typical(dims.product(sizes_along(x, axes[2:])))
+        for x, axes in [(kernel, spec.rhs_spec), (op.output, spec.out_spec)]
+    )
+    return (
+        spec.feature_groups == 1
+        and taps > places
+        and (spec.lhs_spec[1] < spec.lhs_spec[0] or images.shape[spec.lhs_spec[1]] == 1)
+    )
+
+
 def _channels_last(spec: a.Ints) -> a.Ints:
     return spec[0], *spec[2:], spec[1]
 
@@ -229,11 +261,17 @@ def _winograd_side(op: Op[a.Conv], kernel: Value, result: Type, is_weight: bool)
     has_fixed_padding = all(isinstance(low, int) for low, _ in spec.padding)
     if spec.precision or not has_fixed_padding:
         return 0
-    if min(map(fixed, kernel.shape[-2:])) < _FEWEST_CHANNELS:
+    if min(map(fixed, kernel.shape[-2:])) < _FEWEST_WINOGRAD_CHANNELS:
         return 0
     batch, *space = map(typical, result.shape[:-1])
     # A symbolic batch is often of one.
     tiles = (batch if isinstance(result.shape[0], int) else 1) * math.prod(math.ceil(side / 4) for side in space)
     if min(space) < 4 or (not is_weight and tiles < _FEWEST_TILES_WITHOUT_WEIGHTS):
         return 0
-    return 4 if tiles >= _FEWEST_LARGE_TILES else 2 if tiles > 1 else 0
+    return (
+        4
+        if tiles >= _FEWEST_LARGE_TILES and typical(kernel.shape[-2]) >= _FEWEST_FOR_LARGE_TILES
+        else 2
+        if tiles > 1
+        else 0
+    )

@@ -76,6 +76,9 @@ class Machine:
     most_split_statements: int = 2500
     """Statements that splitting one loop may give, as each piece copies its body."""
 
+    table_elements: int = 1 << 14
+    """Elements that a program's constants may have once its index tables are among them. More would need a file."""
+
     most_terms: int = 40_000
     """Scalar ops that taking arrays apart may give, to leave out known zeros. The C++ compiler needs a second for
     2,000."""

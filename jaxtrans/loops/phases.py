@@ -3,10 +3,11 @@
 y = conv(spread(x, 2), k)      ->      y[0::2] = conv(x, k[1::2]); y[1::2] = conv(x, k[0::2])
 """
 
+import itertools
 import math
 from dataclasses import replace
 
-from jaxtrans.ir import Builder, Constant, Type, Value
+from jaxtrans.ir import Builder, Constant, Op, Type, Value
 from jaxtrans.ir import attrs as a
 from jaxtrans.ir.dims import fixed
 from jaxtrans.ir.shapes import replaced
@@ -55,6 +56,23 @@ def in_phases(b: Builder, spec: a.Conv, images: Value, kernel: Value, result: Ty
         phases.append(b.reshape(y, (*y.shape[: 2 + axis], 1, *y.shape[2 + axis :])))
     woven = b.reshape(b.concatenate(phases, 2 + axis), replaced(result.shape, 1 + axis, count * spread))
     return b.slice_axis(woven, 1 + axis, 0, length)
+
+
+def repeated(b: Builder, op: Op[a.Window]) -> Value | None:
+    """A `window_sum` in which each window has one pixel among zeros, as in the gradient of an average pooling."""
+    spread, window = b.match(op.inputs[0], "pad"), op.attrs
+    if not spread or not isinstance(zero := spread.inputs[1], Constant) or zero.array != 0:
+        return None
+    gaps, x = tuple(size - 1 for size in window.sizes), spread.inputs[0]
+    is_plain = {*window.strides, *window.base_dilation, *window.window_dilation} == {1} and set(window.padding) == {
+        (0, 0)
+    }
+    if not (is_plain and spread.attrs.low == spread.attrs.high == spread.attrs.interior == gaps):
+        return None
+    copies = b.broadcast(
+        b.reshape(x, (k for size in x.shape for k in (size, 1))), itertools.chain(*zip(x.shape, window.sizes))
+    )
+    return b.reshape(b.elementwise("add", copies, zero), op.output.shape)
 
 
 def _times_zeros(b: Builder, kernel: Value, axis: int, own: range) -> Value:

@@ -56,21 +56,21 @@ def _can_run_early(op: Op[Any]) -> bool:
     return is_plain and all(x.type.is_static and x.dtype.kind not in ("key", "float0") for x in op.inputs + op.outputs)
 
 
-def _in_order(region: Region) -> Iterator[Op[Any]]:
+def in_order(region: Region) -> Iterator[Op[Any]]:
     """Each op after those of its loops and branches. Other regions hold scalar functions, which stay as they are."""
     for op in region.ops:
         for inner in op.regions if is_control_flow(op) else ():
-            yield from _in_order(inner)
+            yield from in_order(inner)
         yield op
 
 
-def _bodies(module: Module) -> list[Region]:
+def bodies_of(module: Module) -> list[Region]:
     return [function.body for function in (*module.functions.values(), module.main)]
 
 
 def _origins_in(module: Module) -> Origins:
     origins = Origins()
-    for op in (op for body in _bodies(module) for op in _in_order(body)):
+    for op in (op for body in bodies_of(module) for op in in_order(body)):
         origins.add(op)
     return origins
 
@@ -101,7 +101,7 @@ def with_preparation(module: Module) -> Module:
     ops = tuple(op for op in dict.fromkeys(search.makers.values()) if op.name != "pack")
     body = Builder().copy(Region((), ops, tuple(computed)))
     derivation = remove_dead_code(Module(Function("derive", body), Signature((), tuple(range(len(computed))))))
-    rest = remove_dead_code(module.with_bodies(lambda body: _substituted(body, stand_ins)))
+    rest = remove_dead_code(module.with_bodies(lambda body: substituted(body, stand_ins)))
     packing = tuple(
         replace(op, inputs=(stand_ins.get(op.inputs[0], op.inputs[0]),), outputs=(stand_ins[op.output],))
         for op in packs
@@ -118,13 +118,13 @@ class _Search:
 
     def __init__(self, module: Module) -> None:
         self._origins = _origins_in(module)
-        ops = [op for body in _bodies(module) for op in _in_order(body)]
+        ops = [op for body in bodies_of(module) for op in in_order(body)]
         self.makers = {y: op for op in ops for y in op.outputs if self._origins.is_fixed(y)}
         self.found: dict[Value, None] = {}
         self._seen: set[Value] = set()
         for op in (op for op in ops if self.makers.keys().isdisjoint(op.outputs)):
             self._need([*op.inputs, *(y for region in op.regions if is_control_flow(op) for y in region.results)])
-        self._need(y for body in _bodies(module) for y in body.results)
+        self._need(y for body in bodies_of(module) for y in body.results)
 
     def _need(self, values: Iterable[Value]) -> None:
         pending = list(values)
@@ -156,9 +156,11 @@ def _stand_in(x: Value, maker: Op[Any], number: int) -> Derived:
     return Derived(nothing, (number,), x.name or role_name(maker))
 
 
-def _substituted(region: Region, stand_ins: Mapping[Value, Value]) -> Region:
+def substituted(region: Region, stand_ins: Mapping[Value, Value]) -> Region:
+    """With the stand-ins wherever the values are used, except in scalar functions."""
+
     def changed(op: Op[Any]) -> Op[Any]:
-        regions = tuple(_substituted(inner, stand_ins) for inner in op.regions) if is_control_flow(op) else op.regions
+        regions = tuple(substituted(inner, stand_ins) for inner in op.regions) if is_control_flow(op) else op.regions
         return replace(op, inputs=tuple(stand_ins.get(x, x) for x in op.inputs), regions=regions)
 
     return Region(region.params, tuple(map(changed, region.ops)), tuple(stand_ins.get(y, y) for y in region.results))
@@ -166,7 +168,7 @@ def _substituted(region: Region, stand_ins: Mapping[Value, Value]) -> Region:
 
 def _read_as_they_are(module: Module) -> set[Value]:
     """All that ops read, but for the matrix that a `packed_dot` reads only if it has not been packed."""
-    regions = [*_bodies(module), *(region for op in module.walk() for region in op.regions)]
+    regions = [*bodies_of(module), *(region for op in module.walk() for region in op.regions)]
     read = {y for region in regions for y in region.results}
     return read.union(
         *((op.inputs[0], *op.inputs[2:]) if op.name == "packed_dot" else op.inputs for op in module.walk())

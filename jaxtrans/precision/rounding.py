@@ -5,6 +5,7 @@ matrix is still symmetric. Arithmetic on short numbers, such as 3 or 0.25, is ex
 """
 
 import functools
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -39,6 +40,9 @@ INEXACT_OPS = frozenset(_ULPS) - frozenset(_ARITHMETIC.split())
 _UNDERFLOWING = frozenset(["exp", "exp2", "logistic", "erfc", "pow", "integer_pow", "square", "mul", "div"])
 # These are sums of terms of about 1 where they cross zero.
 _CANCELLING = frozenset(["lgamma", "digamma"])
+# Adding n terms one by one errs by 0.15 sqrt(n) epsilons of their norm, as XLA's products do. The widest drift is such
+# that a check allows six times the spread between two such sums. For a few terms, the operands' nudges cover it.
+_DRIFT, _DRIFT_STEPS, _FEWEST_DRIFTING_TERMS = 0.35, 64, 64
 
 SEEDS = [np.uint32(0x9E3779B9 * n % 2**32) for n in range(1, 13)]
 float_limits: Callable[[Any], Any] = jnp.finfo
@@ -119,7 +123,21 @@ class DisturbedEvaluator(BoundedEvaluator):
         operands = [jnp.asarray(x) for value, x in zip(op.inputs, inputs) if _rounds(value.dtype)]
         outputs = super().op(op, inputs, outer)
         outputs = [self._round(op, x, operands) if _rounds(v.dtype) else x for v, x in zip(op.outputs, outputs)]
+        if op.name in ("dot", "conv") and op.output.dtype.kind == "float" and op.output.dtype.bits >= 32:
+            outputs = [self._summed_in_any_order(op, jnp.asarray(outputs[0]), operands, outer)]
         return with_other_phases(op, outputs, jnp.where(self._flips_signs, 1.0, 0.0))
+
+    def _summed_in_any_order(self, op: Op[Any], y: Any, factors: list[Any], outer: Mapping[Value, Any]) -> Any:
+        """Each partial sum is rounded too, so the error of a long product grows as the root of its length."""
+        summed = op.attrs.rhs_contracting if op.name == "dot" else op.attrs.rhs_spec[1:]
+        count = math.prod(factors[-1].shape[axis] for axis in summed) if len(factors) == 2 else 0
+        if not isinstance(count, int) or count < _FEWEST_DRIFTING_TERMS:
+            return y
+        (squares,) = super().op(op, [x * x for x in factors], outer)
+        reach = _DRIFT * float_limits(y.dtype).eps * jnp.sqrt(count * squares)
+        drift = reach * _steps(_bits(y), self._seed, _DRIFT_STEPS).astype(y.dtype) / _DRIFT_STEPS
+        is_exact = _is_short(factors[0]).all() & _is_short(factors[1]).all() & _is_short(y)
+        return jnp.where(is_exact | ~jnp.isfinite(drift), y, y + drift)
 
     def _round(self, op: Op[Any], exact: Any, operands: list[Any]) -> Any:
         exact = jnp.asarray(exact)

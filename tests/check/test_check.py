@@ -277,3 +277,13 @@ def test_edited_cpp_that_misbehaves_differs_and_is_gone(tmp_path, monkeypatch, e
     path.write_text(program.source.replace("  return ", f"  {edit}\n  return ", 1))
     report = program.verify(path)
     assert report.status == "differs" and message in report.message and threading.active_count() == threads
+
+
+def test_a_long_product_may_be_summed_in_any_order_but_not_lose_a_term(tmp_path):
+    weights = np.random.default_rng(1).normal(size=(3072, 768)).astype(np.float32) / 55
+    x = np.random.default_rng(0).normal(size=(128, 3072)).astype(np.float32)
+    program = transpile(lambda x: x @ weights, x, target="numpy", name="layer")
+    assert program.check()
+    source = program.save(tmp_path, example=False)
+    source.write_text(source.read_text().replace("x @ ", "(x + 1e-3 * (np.arange(3072) == 7)).astype(np.float32) @ "))
+    assert program.verify(source).status == "differs"

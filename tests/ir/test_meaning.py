@@ -23,7 +23,7 @@ JOINS = {
     "reduce_or": np.bitwise_or,
     "reduce_xor": np.bitwise_xor,
 }
-TILED_IN_RANDOM_NETWORKS = {"copy", "convolve", "depthwise", "packed_dot", "widening_dot", "winograd"}
+TILED_IN_RANDOM_NETWORKS = {"copy", "convolve", "correlate", "depthwise", "packed_dot", "widening_dot", "winograd"}
 NEUTRAL = {"reduce_sum": 0, "reduce_max": -np.inf}
 each_function = pytest.mark.parametrize("function", FUNCTIONS)
 

@@ -52,49 +52,58 @@ def test_random_network(seed, monkeypatch, tmp_path):
         jax.clear_caches()
 
 
-KERNEL = normal(3, 3, 48, 41, seed=1) / 20
+KERNEL = normal(3, 3, 131, 41, seed=1) / 34
 
 
-@pytest.fixture(scope="module")
-def winograd():
-    program = cpp(lambda x: conv(x, KERNEL), normal(2, 21, 18, 48))
-    assert "jt::winograd_convolve(4," in own_code(program)
-    return program
+@pytest.fixture(scope="module", params=[48, 131])
+def winograd(request):
+    """A program, its function, and images."""
+    kernel, x = KERNEL[:, :, : request.param].copy(), normal(2, 21, 18, request.param)
+
+    def layer(x):
+        return conv(x, kernel)
+
+    program = cpp(layer, x)
+    assert f"jt::winograd_convolve({2 if request.param == 48 else 4}," in own_code(program)
+    return program, layer, x
 
 
 def test_winograd_is_within_the_tolerance_of_the_check(winograd):
-    x = normal(2, 21, 18, 48)
-    assert_close_in_norm(winograd(x), conv(x, KERNEL), 1e-5)
-    assert winograd.check().status == "agrees"
+    program, layer, x = winograd
+    assert_close_in_norm(program(x), layer(x), 3e-6)
+    assert program.check().status == "agrees"
 
 
 @pytest.mark.parametrize("outlier", [np.nan, np.inf, -np.inf, 1e6, 1e30])
 def test_winograd_keeps_an_outlier_to_its_own_windows(winograd, outlier):
-    x = normal(2, 21, 18, 48)
+    program, layer, x = *winograd[:2], winograd[2].copy()
     x[1, 9, 6, 5] = outlier
-    assert_close(winograd(x), conv(x, KERNEL), 1e-4)
+    got, want = np.array(program(x)), np.array(layer(x))
+    assert_close_in_norm(got, want, 3e-6)
+    got[1, 8:11, 5:8] = want[1, 8:11, 5:8] = 0
+    assert_close(got, want, 1e-5)
 
 
 def test_winograd_gives_exact_zeros_and_ties_where_the_image_is_flat(winograd):
-    x = normal(2, 21, 18, 48)
+    program, x = winograd[0], winograd[2].copy()
     x[0, 3:10, 2:9], x[1, 3:13, 2:13] = 0, x[0, 0, 0]
-    y = winograd(x)
+    y = program(x)
     assert not y[0, 4:9, 3:8].any() and (y[1, 4:12, 3:12] == y[1, 4, 3]).all()
 
 
 @pytest.mark.parametrize("change", [np.round, lambda k: np.where(k > 3.5, np.inf, k)])
 def test_whole_or_infinite_weights_are_convolved_directly(change):
-    x, kernel = np.round(normal(2, 30, 30, 16)), change(normal(3, 3, 16, 16, seed=2) * 1.1)
+    x, kernel = np.round(normal(2, 30, 30, 32)), change(normal(3, 3, 32, 32, seed=2) * 1.1)
     program = cpp(conv, x, kernel)
     assert "jt::winograd_kernel(" in own_code(program)
     assert_close_in_norm(program(x, kernel), conv(x, kernel), 0 if change is np.round else 1e-6)
 
 
 def test_the_highest_precision_is_direct():
-    assert "winograd" not in own_code(cpp(lambda x: conv(x, KERNEL, precision="highest"), normal(2, 21, 18, 48)))
+    assert "winograd" not in own_code(cpp(lambda x: conv(x, KERNEL, precision="highest"), normal(2, 21, 18, 131)))
 
 
-def test_a_network_with_its_channels_first_is_transposed_only_at_its_ends(lowered):
+def test_a_network_with_its_channels_first_is_transposed_only_at_its_ends():
     kernels = [normal(40, 40, 3, 3, seed=k) / 20 for k in range(2)]
 
     def network(x):
@@ -105,7 +114,7 @@ def test_a_network_with_its_channels_first_is_transposed_only_at_its_ends(lowere
     x = normal(1, 40, 30, 30)
     program = cpp(network, x)
     assert_close(program(x), network(x), 1e-4)
-    assert lowered(network, x).main.workspace_bytes < 7 * x.nbytes
+    assert own_code(program).count("+ 900 * ") + own_code(program).count("[900 * ") == 1
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "int8"])

@@ -216,3 +216,23 @@ def test_a_schedule_can_be_read_changed_and_passed_in(monkeypatch):
     assert "parallel_for({0, 9}" in agrees(layers, *arguments)
     use_schedule([], monkeypatch)
     assert "tile" not in source_and_schedule()[0]
+
+
+def test_index_tables_are_made_while_translating():
+    def lower_triangle(entries):
+        return jnp.zeros((30, 30)).at[jnp.tril_indices(30, -1)].set(entries)
+
+    source = agrees(lower_triangle, whole(435)).rpartition("#endif  // JAXTRANS_")[2]
+    assert source.count("[435] = {") == 2 and source.count("for (") <= 3
+
+
+@pytest.mark.parametrize("fill", [-1e30, -np.inf])
+def test_attention_skips_the_columns_that_its_mask_blanks(fill, lowered):
+    def attention(q, k, v, lengths):
+        return jax.nn.softmax(jnp.where(jnp.arange(len(k)) < lengths[:, None], q @ k.T / 4, fill)) @ v
+
+    q, k, v = (normal(length, 32, seed=length) for length in (2000, 1501, 1501))
+    lengths = np.minimum(np.arange(2000, dtype=np.int32) - 100, 1501)
+    # A blank row has the mean of all, and what is not finite reaches every row. A blank key reaches none.
+    v[1400, 3], v[1450, 5], k[1490] = np.inf, np.nan, np.nan
+    assert "jt::Index live" in agrees(attention, q, k, v, lengths, tolerance=1e-4)

@@ -8,8 +8,11 @@ from jax.ad_checkpoint import checkpoint_name
 from support.modules import module_of
 
 import jaxtrans
+import jaxtrans.sparse
+from jaxtrans import loops
 from jaxtrans.frontend.marks import UNSIGNED_ZEROS
 from jaxtrans.ir import Constant, Type, Value, dtype_of
+from jaxtrans.loops import lowering
 from jaxtrans.loops.zeros.scalars import ScalarSimplifier
 from jaxtrans.loops.zeros.signs import ops_with_unsigned_zeros
 
@@ -78,3 +81,21 @@ def test_a_gather_fills_with_the_zero_that_it_was_given():
         return jax.grad(lambda z: sum(z[i] * z[(3 * i + 1) % 8] for i in range(7)))(z), 1 / filled
 
     np.testing.assert_array_equal(jaxtrans.transpile(f, Z, target="cpp")(Z)[1], [0.5, -np.inf])
+
+
+def test_headings_leave_a_long_stage_in_vector_lanes(lowered, monkeypatch):
+    monkeypatch.setattr(lowering, "headings", lambda ops: {len(ops) // 2: "Halfway"})
+
+    def turn(x):
+        return jnp.stack([jnp.sin(x[k]) * x[(k + 1) % 6] + x[(k + 2) % 6] * x[k] for k in range(6)])
+
+    def settle(x):
+        return jnp.stack([x[k] / (1 + x[(k + 3) % 6] ** 2) for k in range(6)])
+
+    def cost(w):
+        return jax.vmap(lambda x: settle(turn(settle(turn(x)))).sum())(w.reshape(32, 6)).sum()
+
+    w = np.ones(192, np.float32)
+    body = lowered(jaxtrans.sparse.hessian(cost, w), w).main.body
+    stages = [s for s in loops.walk(body) if isinstance(s, loops.For) and len(s.body) > 200]
+    assert stages and all(s.simd for s in stages)

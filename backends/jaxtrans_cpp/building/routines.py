@@ -15,6 +15,7 @@ _FACTORS = (
 # By header: its templates that are never inlined, and their usual arguments. Others are built with the program.
 _PREBUILT = {
     "jaxtrans/factors.h": ("gemm::pack", (*_REAL, "jt::half", "jt::bfloat16", "int8_t")),
+    "jaxtrans/microkernel.h": ("gemm::multiply_rows", _FACTORS),
     "jaxtrans/contraction.h": ("gemm::contract gemm::multiply_block", _FACTORS),
     "jaxtrans/matmul.h": ("gemm::multiply", _FACTORS),
     "jaxtrans/depthwise.h": ("channelwise::convolve", ("float",)),

@@ -15,7 +15,7 @@ from jaxtrans_cpp.codegen.expressions import plain_halves
 _SORTS = ("sort", "smallest", "argsort", "argsmallest", "refine_order", "top_k")
 _FFTS = ("fft", "fft_columns", "rfft", "irfft")
 _PRODUCTS = ("matmul", "matmul_packed")
-_CONTRACTIONS = ("pack", "convolve", "convolve_packed")
+_CONTRACTIONS = ("convolve", "convolve_packed")
 _BATCHED = ("cholesky_each", "lu_each", "triangular_solve_each")
 _LINEAR_ALGEBRA = {
     **dict.fromkeys(("cholesky", "triangular_solve")),
@@ -36,6 +36,7 @@ _HEADERS: dict[object, str] = {
     "depthwise": "depthwise.h",
     **dict.fromkeys(_PRODUCTS, "matmul.h"),
     **dict.fromkeys(_CONTRACTIONS, "contraction.h"),
+    "pack": "factors.h",
     **dict.fromkeys(("winograd_kernel", "winograd_convolve"), "winograd.h"),
     **dict.fromkeys(_LINEAR_ALGEBRA, "linalg.h"),
     **dict.fromkeys(_BATCHED, "batched.h"),
@@ -61,8 +62,8 @@ def _sort_bytes(dtype: DType, length: Dim) -> Dim:
 
 
 ROUTINES: dict[str, Callable[..., Dim | None] | None] = {
-    **dict.fromkeys(("sin_each", "cos_each", "depthwise", "winograd_kernel", *_CONTRACTIONS, *_BATCHED)),
-    **dict.fromkeys(_PRODUCTS, _product_bytes),
+    **dict.fromkeys(("sin_each", "cos_each", "depthwise", "winograd_kernel", "pack", *_BATCHED)),
+    **dict.fromkeys((*_PRODUCTS, *_CONTRACTIONS), _product_bytes),
     "winograd_convolve": _in_bytes(scratch.winograd),
     **dict.fromkeys(MPI_OPS),
     **{name: elements and _in_bytes(elements) for name, elements in _LINEAR_ALGEBRA.items()},

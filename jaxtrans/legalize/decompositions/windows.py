@@ -68,17 +68,8 @@ def _padded(x: Array, fill: Array, padding: Sequence[tuple[Any, Any]], base_dila
     return x if all(width == (0, 0, 0) for width in widths) else lax.pad(x, fill, widths)
 
 
-def _only_repeats(w: Window) -> bool:
-    """Whether each window holds one element, as in the gradient of pooling whose windows do not overlap."""
-    settings = zip(w.sizes, w.base_dilation, w.padding, w.strides, w.window_dilation)
-    return set(w.sizes) != {1} and all(rest == [size, (size - 1, size - 1), 1, 1] for size, *rest in settings)
-
-
 def _pool(x: Array, combine: Callable[..., Array], reduce: Callable[..., Array], identity: Array, w: Any) -> Array:
     """One axis at a time, which costs the sum of the window's sizes and not their product."""
-    if _only_repeats(w) and not is_empty(x.shape):
-        spread = lax.broadcast_in_dim(x, [n for pair in zip(x.shape, w.sizes) for n in pair], range(0, 2 * x.ndim, 2))
-        return combine(spread.reshape([n * size for n, size in zip(x.shape, w.sizes)]), identity)
     x = _padded(x, identity, w.padding, w.base_dilation)
     counts = window_counts(x.shape, w.sizes, w.strides, w.window_dilation)
     if is_empty(counts):

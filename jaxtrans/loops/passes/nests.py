@@ -136,7 +136,7 @@ def _counts_to_unroll(loop: n.For, outer_lanes: int, short_loop: int) -> range |
 
 def is_straight(block: Block) -> bool:
     """Whether a block is plain arithmetic, loads and stores."""
-    return all(isinstance(s, n.Let | n.Declare | n.Assign | n.Accumulate | n.Store) for s in block)
+    return all(isinstance(s, n.Let | n.Declare | n.Assign | n.Accumulate | n.Store | n.Comment) for s in block)
 
 
 class _Scalarization(Rewriter):

@@ -21,7 +21,7 @@ def _convolve(lowering: Lowering, op: Op[Convolve], x: Array, w: Array, first: A
     window_steps = [*(gap * step for gap, step in zip(spec.dilation, space_steps)), channel_step]
     pixels, window = merged(map(Stride, places, pixel_steps)), merged(map(Stride, (*taps, channels), window_steps))
     first_row = writer.index(first.at(()), (0, images.shape[1])) * spec.strides[0]
-    width, terms = features // spec.groups, dims.product(kernel.shape[:-1])
+    rows, width, terms = dims.product(places), features // spec.groups, dims.product(kernel.shape[:-1])
     y = Stored.allocate(writer, lowering.name, op.output.shape, op.output.dtype)
     packed = [in_memory(others[0], "packed")] if len(others) > spec.finish.has_bias else []
     corner = (0,) * (len(taps) - 1)
@@ -35,10 +35,29 @@ def _convolve(lowering: Lowering, op: Op[Convolve], x: Array, w: Array, first: A
             *finish_of(op, others, group * width),
         ]
         name = "convolve_packed" if packed else "convolve"
-        call_routine(lowering, name, y.dtype, arguments, work=dims.product(places) * width * terms)
+        call_routine(lowering, name, y.dtype, arguments, [rows, width, terms, False], work=rows * width * terms)
 
     # Groups share the lines of the result, so the routine's own threads take rows instead.
     writer.loop(0, spec.groups, convolve_group, independent=False, name="group")
+    return y
+
+
+def _correlate(lowering: Lowering, op: Op[Convolve], x: Array, w: Array) -> Array:
+    images, others, spec = in_memory(x, "images"), in_memory(w, "others"), op.attrs
+    (*places, features), (batch_step, *space_steps, channel_step) = op.output.shape, images.strides
+    place_steps = [*(stride * step for stride, step in zip(spec.strides, space_steps)), channel_step]
+    window_steps = [batch_step, *(gap * step for gap, step in zip(spec.dilation, space_steps))]
+    rows, terms = dims.product(places), dims.product(others.shape[:-1])
+    y = Stored.allocate(lowering.writer, lowering.name, op.output.shape, op.output.dtype)
+    arguments = [
+        *(
+            merged(map(Stride, places, place_steps)),
+            merged(map(Stride, others.shape[:-1], window_steps)),
+            images.pointer(),
+        ),
+        *(_taps(others), Stride(features, others.strides[-1]), others.pointer(), y.pointer((), True), features, ()),
+    ]
+    call_routine(lowering, "convolve", y.dtype, arguments, [rows, features, terms, True], work=y.size * terms)
     return y
 
 
@@ -87,6 +106,7 @@ def _winograd(lowering: Lowering, op: Op[Winograd], x: Array, w: Array, packed: 
 
 RULES = {
     "convolve": Rule(_convolve, has_kernels),
+    "correlate": Rule(_correlate, has_kernels),
     "depthwise": Rule(_depthwise, has_kernels),
     "winograd": Rule(_winograd, has_kernels),
 }

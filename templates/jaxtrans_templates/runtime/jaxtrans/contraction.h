@@ -104,11 +104,13 @@ struct LeftBlock {
   Index row_offsets[block_rows];
   Run runs[most_runs];
 
-  LeftBlock(const Left<T>& a, Index row, Index rows, Index term, Index depth)
+  JT_NOINLINE LeftBlock(const Left<T>& a, Index row, Index rows, Index term, Index depth)
       : data(a.data), rows(rows), step(a.terms.inner().step), run_count(0) {
     Index* next = row_offsets;
     a.rows.for_runs(row, rows, [&](Index offset, Index count) {
-      for (Index i = 0; i < count; ++i) *next++ = offset + i * a.rows.inner().step;
+      JT_SCALAR
+      for (Index i = 0; i < count; ++i) next[i] = offset + i * a.rows.inner().step;
+      next += count;
     });
     a.terms.for_runs(term, depth, [&](Index offset, Index count) { runs[run_count++] = {offset, count}; });
   }
@@ -235,7 +237,7 @@ class Blocks {
   }
 
   // Over the block of b that comes after the one at this column.
-  Prefetcher after(const Part& part, Index column, Index width) const {
+  JT_NOINLINE Prefetcher after(const Part& part, Index column, Index width) const {
     const bool is_last = column + width >= part.end;
     const Index l = is_last ? part.term + part.depth : part.term, j = is_last ? part.first : column + width;
     if (l == p_.k) return {};
@@ -259,8 +261,10 @@ template <class T, class W>
 JT_NOINLINE void multiply_block(const Contraction<T, W>& p, Block block, [[maybe_unused]] void* scratch = nullptr) {
   if constexpr (has_microkernel<T>) {
     if (p.k > 0) return Blocks<T, W>(p).multiply(block, scratch);
+    for (Index i = 0; i < block.rows * block.columns; ++i) p.c.at(block.row + i / block.columns, block.column + i % block.columns) = 0;
+  } else {
+    by_loops(p, block);
   }
-  by_loops(p, block);
   if constexpr (detail::is_float<T>) {
     if (p.finish) p.finish->from(block.column).apply(block.rows, block.columns, &p.c.at(block.row, block.column), p.c.row_step);
   }
@@ -280,19 +284,20 @@ JT_NOINLINE void contract(const Contraction<T, W>& p, void* scratch) {
 template <class T, class W, int Pixels, int Window, int Taps>
 inline void convolve_packed(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x, const Axis (&taps)[Taps],
                             Axis features, const W* kernel, const detail::Same<W>* packed, Index offset, T* y, Index y_step,
-                            detail::Same<Finish<T>> finish = {}) {
+                            detail::Same<Finish<T>> finish = {}, void* scratch = nullptr) {
   const gemm::Left<T> a = {x, pixels, window};
   const gemm::Right<W> b = {kernel, taps, features, packed ? packed + offset : nullptr};
   gemm::contract<T, W>({a.rows.size(), features.count, a.terms.size(), a, b, {y, y_step, 1}, gemm::Update::set,
-                        finish.does_anything() ? &finish : nullptr}, nullptr);
+                        finish.does_anything() ? &finish : nullptr}, scratch);
 }
 
 // y[pixel, feature] is the sum of x[pixel + window] * kernel[taps, feature]. The axes say where each index leads, so any
-// layout, stride and dilation is read where it lies. The pixels of y lie `y_step` apart.
+// layout, stride and dilation is read where it lies. The pixels of y lie `y_step` apart. `scratch` is as
+// for `matmul`, and helps where the terms of a window are not neighbours.
 template <class T, class W, int Pixels, int Window, int Taps>
 inline void convolve(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x, const Axis (&taps)[Taps],
-                     Axis features, const W* kernel, T* y, Index y_step, detail::Same<Finish<T>> finish = {}) {
-  convolve_packed(pixels, window, x, taps, features, kernel, nullptr, 0, y, y_step, finish);
+                     Axis features, const W* kernel, T* y, Index y_step, detail::Same<Finish<T>> finish = {}, void* scratch = nullptr) {
+  convolve_packed(pixels, window, x, taps, features, kernel, nullptr, 0, y, y_step, finish, scratch);
 }
 
 }  // namespace jt

@@ -70,15 +70,17 @@ struct Finish {
 
   // For a number, or a vector of them.
   template <class V>
-  JT_INLINE V operator()(V sum, Index column) const {
-    if (bias) sum += simd::read<V>(bias + column);
+  JT_INLINE V clamped(V sum) const {
     const V lows = low - V{}, highs = high - V{};
     sum = lows > sum ? lows : sum;
     return highs < sum ? highs : sum;
   }
 
+  template <class V>
+  JT_INLINE V operator()(V sum, Index column) const { return clamped(bias ? sum + simd::read<V>(bias + column) : sum); }
+
   // For the paths that have stored their sums already.
-  void apply(Index rows, Index columns, T* y, Index step) const {
+  JT_NOINLINE void apply(Index rows, Index columns, T* y, Index step) const {
     for (Index i = 0; i < rows && does_anything(); ++i) {
       for (Index j = 0; j < columns; ++j) y[i * step + j] = (*this)(y[i * step + j], j);
     }
@@ -132,7 +134,7 @@ JT_INLINE void copy_row(const From* from, To* to, Index width) {
 
 // Copies the first `columns` of some rows into one panel, with zeros after them.
 template <Index Width, class To, class From>
-inline void copy_panel(View<const From> from, Index rows, Index columns, To* JT_RESTRICT to) {
+JT_NOINLINE void copy_panel(View<const From> from, Index rows, Index columns, To* JT_RESTRICT to) {
   Index done = 0;
   if constexpr (detail::is_same<To, From> && detail::is_float<To>) {
     constexpr Index side = simd::square_side<To>;
@@ -145,6 +147,7 @@ inline void copy_panel(View<const From> from, Index rows, Index columns, To* JT_
   }
   if (columns < Width) JT_BUILTIN(memset)(static_cast<void*>(to), 0, size_t(rows * Width) * sizeof(To));
   for (Index l = done; l < rows; ++l) {
+    JT_SCALAR
     for (Index j = 0; j < columns; ++j) to[l * Width + j] = To(from.at(l, j));
   }
 }

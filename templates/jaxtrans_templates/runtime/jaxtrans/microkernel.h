@@ -64,6 +64,7 @@ JT_NOINLINE void scatter(View<const T> sums, Index rows, Index columns, Index co
   const View<T> c = s.c.from(0, column);
   const bool sets = s.update == Update::set;
   for (Index j = 0; j < columns; ++j) {
+    JT_SCALAR
     for (Index i = 0; i < rows; ++i) c.at(i, j) = sets ? sums.at(i, j) : c.at(i, j) + sign * sums.at(i, j);
   }
   if (s.finish) s.finish->from(column).apply(rows, columns, c.data, c.row_step);
@@ -107,25 +108,27 @@ JT_INLINE void multiply_tile(Strip<T, W>& s, Index column) {
   }
 
   const View<T> c = s.c.from(0, column);
-  const bool is_whole = column + Vectors * lanes <= s.columns && c.column_step == 1;
-  T spilled[Rows][Vectors * lanes];
-  const View<T> to = is_whole ? c : View<T>{spilled[0], Vectors * lanes, 1};
-  const auto each = [&](const auto& change) JT_INLINED {
+  const auto each = [&](T* to, Index step, const auto& change) JT_INLINED {
     JT_UNROLL
-    for (int k = 0; k < Rows * Vectors; ++k) {
-      change(sums[k / Vectors][k % Vectors], to.data + k / Vectors * to.row_step + k % Vectors * lanes, k % Vectors * lanes);
-    }
+    for (int k = 0; k < Rows * Vectors; ++k) change(sums[k / Vectors][k % Vectors], to + k / Vectors * step + k % Vectors * lanes, k % Vectors * lanes);
   };
-  if (is_whole && s.update != Update::set) {
+  const auto store = [](Vector& sum, T* place, Index) JT_INLINED { simd::store(place, sum); };
+  if (column + Vectors * lanes > s.columns || c.column_step != 1) {
+    T spilled[Rows * Vectors * lanes];
+    each(spilled, Vectors * lanes, store);
+    return scatter<T>({spilled, Vectors * lanes, 1}, Rows, min(Vectors * lanes, s.columns - column), column, s);
+  }
+  if (s.update != Update::set) {
     const T sign = s.update == Update::subtract ? -1 : 1;
-    each([&](Vector& sum, T* place, Index) JT_INLINED { sum = simd::load<T>(place) + sign * sum; });
+    each(c.data, c.row_step, [&](Vector& sum, T* place, Index) JT_INLINED { sum = simd::load<T>(place) + sign * sum; });
   }
-  if (is_whole && s.finish) {
-    const Finish<T> finish = s.finish->from(column);
-    each([&](Vector& sum, T*, Index j) JT_INLINED { sum = finish(sum, j); });
+  if (const Finish<T>* const finish = s.finish) {
+    if (const T* const bias = finish->bias) {
+      each(c.data, 0, [&](Vector& sum, T*, Index j) JT_INLINED { sum += simd::load<T>(bias + column + j); });
+    }
+    each(c.data, 0, [&](Vector& sum, T*, Index) JT_INLINED { sum = finish->clamped(sum); });
   }
-  each([](Vector& sum, T* place, Index) JT_INLINED { simd::store(place, sum); });
-  if (!is_whole) scatter<T>({to.data, to.row_step, 1}, Rows, min(Vectors * lanes, s.columns - column), column, s);
+  each(c.data, c.row_step, store);
 }
 
 template <int Rows, class T, class W>
@@ -140,13 +143,20 @@ JT_NOINLINE void multiply_strip(Strip<T, W>& s) {
   if (j < s.columns) multiply_tile<Rows, 1>(s, j);
 }
 
+template <int Tallest, class T, class W>
+JT_INLINE void multiply_strip_of(Index rows, Strip<T, W>& strip) {
+  if constexpr (Tallest > 1) {
+    if (rows < Tallest) return multiply_strip_of<Tallest - 1>(rows, strip);
+  }
+  multiply_strip<Tallest>(strip);
+}
+
 // Runs the first `rows` of the strip's `row_offsets`.
 template <class T, class W>
-JT_INLINE void multiply_rows(Strip<T, W> strip, Index rows) {
-  static constexpr void (*by_height[tile_rows])(Strip<T, W>&) = {
-      multiply_strip<1, T, W>, multiply_strip<2, T, W>, multiply_strip<3, T, W>,
-      multiply_strip<4, T, W>, multiply_strip<5, T, W>, multiply_strip<6, T, W>};
-  const Index count = pieces(rows, tile_rows);
+JT_NOINLINE void multiply_rows(Strip<T, W> strip, Index rows) {
+  // Narrow numbers serve few rows, and low strips are enough for those.
+  constexpr Index tallest = detail::is_same<T, W> ? tile_rows : 3;
+  const Index count = pieces(rows, tallest);
   if (strip.next.runs) {
     // Together, the strips ask for as much as each of them reads.
     constexpr Index lines_per_term = pieces(tile_vectors(tile_rows) * simd::vector_bytes, simd::line_bytes);
@@ -156,8 +166,8 @@ JT_INLINE void multiply_rows(Strip<T, W> strip, Index rows) {
   }
   for (Index left = count;;) {
     // The last few share what is left evenly, since a strip of under four rows is slower.
-    const Index height = rows > 4 * tile_rows ? tile_rows : Index(uint32_t(rows + left - 1) / uint32_t(left));
-    by_height[height - 1](strip);
+    const Index height = rows > 4 * tallest ? tallest : Index(uint32_t(rows + left - 1) / uint32_t(left));
+    multiply_strip_of<tallest>(height, strip);
     if (--left == 0) return;
     rows -= height;
     strip.row_offsets += height;

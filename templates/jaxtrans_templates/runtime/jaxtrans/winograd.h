@@ -265,18 +265,23 @@ class Tiles {
   void multiply(Index count, Index group, bool has_next_group) {
     constexpr Index tile_width = max<Index>(panel<T>, gemm::tile_vectors(gemm::tile_rows) * lanes);
     const Index channels = layout_.channels, width = layout_.width(group);
-    const Index columns = channels <= 64 ? width : tile_width;
+    const Index columns = Side == 4 || channels <= 64 ? width : tile_width;
     Index offsets[block_tiles];
     for (Index k = 0; k < count; ++k) offsets[k] = k * pitch_;
-    const gemm::Run run = {0, channels};
+    // The map back multiplies the error of a sum, so sums are made in short blocks.
+    const Index depth = Side == 2 ? 128 : 32;
     for (Index point = 0; point < points; ++point) {
       for (Index j = 0; j < width; j += columns) {
         const Index used = min(columns, width - j);
-        const T* const b = p_.transformed + layout_.at(group, point) + j * channels;
         const bool has_next = has_next_group || point + 1 < points || j + used < width;
         const gemm::View<T> c = {products_ + point * product_step + j, group_features, 1};
-        gemm::multiply_rows<T, T>({inputs_ + point * input_step(), offsets, &run, &run + 1, 1, b, panel<T>, channels * panel<T>, c,
-                                   used, gemm::Update::set, gemm::prefetcher(b + used * channels, has_next, used * channels, 0)}, count);
+        const T* const b = p_.transformed + layout_.at(group, point) + j * channels;
+        for (Index l = 0; l < channels; l += depth) {
+          const gemm::Run run = {l, min(depth, channels - l)};
+          const gemm::Prefetcher next = gemm::prefetcher(b + (has_next ? used * (channels + l) : 0), has_next, used * run.length, 0);
+          gemm::multiply_rows<T, T>({inputs_ + point * input_step(), offsets, &run, &run + 1, 1, b + l * panel<T>, panel<T>,
+                                     channels * panel<T>, c, used, l ? gemm::Update::add : gemm::Update::set, next}, count);
+        }
       }
     }
   }
