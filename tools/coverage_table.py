@@ -5,6 +5,7 @@ from pathlib import Path
 
 from jaxtrans.frontend.rules.primitives import REFUSED
 from jaxtrans.ir import OPS, Op, Type, Value, attrs, dtype_of
+from jaxtrans.ir.ops import LOOP_LAYER_OPS
 from jaxtrans.legalize.decompositions import DECOMPOSITIONS
 from jaxtrans.legalize.expansions import EXPANSIONS
 from jaxtrans.loops.rules import RULES as LOOP_RULES
@@ -54,7 +55,7 @@ def page():
     targets, groups = direct_rules(), defaultdict(list)
     for name, kind in OPS.items():
         otherwise = "decomposed" if name in DECOMPOSITIONS or name in EXPANSIONS else "-"
-        if kind.attrs is not attrs.Refusal and name not in ("guard", "repeat", "lanes", "tiles"):
+        if kind.attrs is not attrs.Refusal and name not in ("guard", "repeat", *LOOP_LAYER_OPS):
             groups[tuple("direct" if name in rules else otherwise for rules in targets.values())].append(name)
     lines = [INTRODUCTION, f"| Ops | {' | '.join(targets)} |", "| --- " * (len(targets) + 1) + "|"]
     lines += [f"| {quoted(names)} | {' | '.join(ways)} |" for ways, names in sorted(groups.items(), reverse=True)]

@@ -67,7 +67,7 @@ class CppBackend(Backend):
         return self._solver is None and sum(sizes) > MOST_WRITTEN_ELEMENTS
 
     def specialize(self, module: Module) -> Module:
-        return loops.specialize(module)
+        return loops.specialize(module, self._target)
 
     def supports(self, op: Op[Any]) -> bool:
         has_types = all(value.dtype.name in TYPES for value in (*op.inputs, *op.outputs))

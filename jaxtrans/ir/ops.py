@@ -146,6 +146,34 @@ _REDUCTION = _dense(_array_op(a.Axes, 1, type_rules.reduction, axes.reduction, _
 _WINDOW = _array_op(a.Window, 1, type_rules.window, axes.window, costs.window)
 _CUMULATIVE = _array_op(a.Cumulative, 1, type_rules.like_first_input, axes.all_but_its_axis, costs.cumulative)
 
+# Only the loop layer makes and sees these.
+LOOP_LAYER_OPS: dict[str, OpKind] = {
+    # Its right factor is narrower than the result.
+    "widening_dot": _array_op(a.Dot, 2, type_rules.dot, axes.dot, costs.dot),
+    "pack": _opaque(kernels.Packing, 1, type_rules.of_rank(1), costs.per_output(1)),
+    "packed_dot": _array_op(
+        kernels.PackedDot, None, kernels.packed_dot_type, kernels.packed_dot_axes, kernels.packed_dot_cost
+    ),
+    "convolve": _array_op(
+        kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.convolve_cost
+    ),
+    "correlate": _array_op(
+        kernels.Convolve, 2, kernels.correlation_type, kernels.correlation_axes, kernels.convolve_cost
+    ),
+    "depthwise": _array_op(
+        kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.depthwise_cost
+    ),
+    "winograd": _array_op(
+        kernels.Winograd, None, kernels.convolution_type, kernels.winograd_axes, kernels.winograd_cost
+    ),
+    # It puts its operand in memory, row by row.
+    "copy": _dense(_array_op(None, 1, type_rules.like_first_input, axes.broadcasting, _ONE_PASS)),
+    # extent(count) gives the name in its attribute that value, for the rest of its region.
+    "extent": _effect(_opaque(a.Size, 1, type_rules.no_outputs)),
+    "lanes": _opaque(a.Lanes, None, type_rules.lanes),
+    "tiles": _opaque(a.Tiles, None, type_rules.tiles),
+}
+
 OPS: dict[str, OpKind] = {
     # `round` takes halves away from zero.
     **_each("sign floor ceil round round_even", _exact(_elementwise(1))),
@@ -275,30 +303,7 @@ OPS: dict[str, OpKind] = {
     "scan": _opaque(a.Scan, None, type_rules.loop),
     # A Python loop of the user's. Passes get the flat ops.
     "repeat": _opaque(a.Repeat, None, type_rules.repeat),
-    # Only the loop layer makes and sees these. The right factor of `widening_dot` is narrower than the result, and
-    # `copy` puts its operand in memory, row by row.
-    "widening_dot": _array_op(a.Dot, 2, type_rules.dot, axes.dot, costs.dot),
-    "pack": _opaque(kernels.Packing, 1, type_rules.of_rank(1), costs.per_output(1)),
-    "packed_dot": _array_op(
-        kernels.PackedDot, None, kernels.packed_dot_type, kernels.packed_dot_axes, kernels.packed_dot_cost
-    ),
-    "convolve": _array_op(
-        kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.convolve_cost
-    ),
-    "correlate": _array_op(
-        kernels.Convolve, 2, kernels.correlation_type, kernels.correlation_axes, kernels.convolve_cost
-    ),
-    "depthwise": _array_op(
-        kernels.Convolve, None, kernels.convolution_type, kernels.convolve_axes, kernels.depthwise_cost
-    ),
-    "winograd": _array_op(
-        kernels.Winograd, None, kernels.convolution_type, kernels.winograd_axes, kernels.winograd_cost
-    ),
-    "copy": _dense(_array_op(None, 1, type_rules.like_first_input, axes.broadcasting, _ONE_PASS)),
-    # extent(count) gives the name in its attribute that value, for the rest of its region.
-    "extent": _effect(_opaque(a.Size, 1, type_rules.no_outputs)),
-    "lanes": _opaque(a.Lanes, None, type_rules.lanes),
-    "tiles": _opaque(a.Tiles, None, type_rules.tiles),
+    **LOOP_LAYER_OPS,
     "call": _opaque(a.Call, None, type_rules.declared_elsewhere),
     # A scan without carries, whose steps may run at the same time.
     "parallel_for": _opaque(a.Scan, None, type_rules.parallel_for),

@@ -87,9 +87,9 @@ def lower(module: Module, target: Target = _PLAIN) -> n.Program:
         return _lower(module, target)
 
 
-def specialize(module: Module) -> Module:
-    """For `Backend.specialize`, if the target has the routines for packed weights and for convolutions."""
-    if any(map(is_parallel, module.walk())):
+def specialize(module: Module, target: Target) -> Module:
+    """For `Backend.specialize`: puts the target's kernels in place of products and convolutions, if it has them."""
+    if "matmul_packed" not in target.routines or any(map(is_parallel, module.walk())):
         return module
     if not any(isinstance(x, Weight) for op in module.walk() for x in op.inputs):
         return with_kernels(module)

@@ -53,9 +53,7 @@ class Machine:
     """Bytes that each thread of a loop may need for itself. Beyond this, many cores would multiply a program's
     memory."""
     thread_trips: int = 8
-    """Iterations. Fewer share out unevenly, so an inner loop or a large product gets the threads instead."""
-    self_threaded_product: int = 1 << 22
-    """Multiplications from which the library shares one matrix product out among threads by itself."""
+    """Iterations. Fewer may share out unevenly, and then an inner loop or a large product gets the threads instead."""
 
     # Which values are stored
 

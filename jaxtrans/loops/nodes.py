@@ -225,6 +225,8 @@ class For:
     """The user's expressions that it stores."""
     scratch: Buffer | None = None
     """Each thread needs a buffer like this of its own, which buffers in the body lie `within`."""
+    has_inner_threads: bool = False
+    """Its body can use the threads instead, which is better if it has few iterations that do not share out evenly."""
 
 
 @dataclass(frozen=True, slots=True)

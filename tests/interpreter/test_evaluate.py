@@ -9,6 +9,7 @@ from jaxtrans.interpreter.evaluate import _CONTROL, evaluate, evaluate_region
 from jaxtrans.interpreter.semantics import RULES
 from jaxtrans.ir import OPS, Builder, Constant, Function, Module, Parameter, Signature, Type, Value, dims, dtype_of
 from jaxtrans.ir import attrs as a
+from jaxtrans.ir.ops import LOOP_LAYER_OPS
 from jaxtrans.ir.types import F32, I32
 
 ROW = np.float32([10, 20, 30, 40])
@@ -40,7 +41,7 @@ def test_every_op_has_a_rule():
         name for name, kind in OPS.items() if kind.attrs and issubclass(kind.attrs, (a.ShardMap, a.Collective))
     }
     needs_ranks = {name for name in OPS if name.startswith("mpi_")}
-    made_for_backends = {"repeat", "lanes", "tiles"}
+    made_for_backends = {"repeat", *LOOP_LAYER_OPS}
     assert RULES.keys() | _CONTROL.keys() == OPS.keys() - taken_apart - needs_ranks - made_for_backends
 
 

@@ -282,6 +282,8 @@ class Body:
         touched = [x for x in dict.fromkeys(named) if isinstance(x, Buffer)]
         captures = ["=", *(f"&{name}" for name in changed + [self._names[x] for x in touched if x in self._on_stack])]
         condition = [f"{self.index(loop.threads)} > 0"] if isinstance(loop.threads, dims.Symbolic) else []
+        if loop.has_inner_threads:
+            condition = [" && ".join([*condition, f"jt::shares_evenly({self.index(loop.stop - loop.start)})"])]
         arguments = [f"{{{', '.join([self.index(loop.start), self.index(loop.stop), *condition])}}}"]
         parameters, outputs = [f"jt::Index {self._names[loop.counter]}"], self._lone_outputs(loop, touched)
         parameters += [f"{type_name(output.dtype)}* {self._names[output]}" for output in outputs]

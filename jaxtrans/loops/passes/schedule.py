@@ -35,17 +35,32 @@ def schedule(block: Block, writer: Writer, private_bytes: int | None, may_thread
         if not isinstance(statement, n.For) or not statement.independent:
             return map_bodies(statement, lambda body: schedule(body, writer, private_bytes, may_thread))
         threads = _surplus_work(statement, private_bytes) if may_thread else None
-        may_be_alone = private_bytes is None and _has_symbolic_tiles(statement)
-        body = schedule(statement.body, writer, private_bytes, may_thread and (threads is None or may_be_alone))
+        is_nested = threads is not None and _may_leave_threads(statement, private_bytes)
+        if is_nested and private_bytes is not None:
+            threads, is_nested = None, False
+        body = schedule(statement.body, writer, private_bytes, may_thread and (threads is None or is_nested))
         simd = is_straight(body) and not _is_short_sum(statement) and not _only_gathers(statement)
-        return replace(statement, body=body, simd=simd, threads=threads)
+        return replace(statement, body=body, simd=simd, threads=threads, has_inner_threads=is_nested)
 
     return tuple(map(visit, block))
 
 
-def _has_symbolic_tiles(loop: n.For) -> bool:
-    """There may be any number of them. A single one leaves the threads to the loops inside it."""
-    return loop.counter.name == "tile" and not isinstance(loop.stop, int)
+def _may_leave_threads(loop: n.For, private_bytes: int | None) -> bool:
+    """Whether it may have too few iterations for the threads, while most of its body's work can be shared."""
+    if loop.counter.name == "tile" and not isinstance(loop.stop, int):
+        return True
+    if typical(trips(loop)) >= current_machine().thread_trips:
+        return False
+    shared = [s for s in loop.body if _takes_threads(s, private_bytes)]
+    return 4 * typical(work(shared)) >= 3 * typical(work(loop.body))
+
+
+def _takes_threads(statement: Statement, private_bytes: int | None) -> bool:
+    if isinstance(statement, n.Call):
+        return statement.callee in _SELF_THREADED and typical(statement.work) >= current_machine().thread_work
+    if not isinstance(statement, n.For) or not statement.independent:
+        return False
+    return typical(_surplus_work(statement, private_bytes) or 0) > 0
 
 
 def _is_short_sum(loop: n.For) -> bool:
@@ -71,18 +86,6 @@ def _surplus_work(loop: n.For, private_bytes: int | None) -> Dim | None:
     if (isinstance(surplus, int) and surplus <= 0) or accumulations(loop):
         return None
     private = sum(s.buffer.bytes for s in walk(loop.body) if isinstance(s, n.Allocate))
-    if not (
-        typical(private) <= current_machine().thread_scratch
-        if private_bytes is None
-        else fits_the_stack(loop.body, private_bytes)
-    ):
-        return None
-    if typical(trips(loop)) >= current_machine().thread_trips or _has_symbolic_tiles(loop):
-        return surplus
-    # A few iterations share out unevenly, so the loops inside get the threads if they have most of the work.
-    inner = [s for s in loop.body if isinstance(s, n.For) and s.independent]
-    shared = [s for s in inner if typical(_surplus_work(s, private_bytes) or 0) > 0]
-    shared_work = typical(
-        work([*shared, *(s for s in loop.body if isinstance(s, n.Call) and s.callee in _SELF_THREADED)])
-    )
-    return None if shared and 4 * shared_work >= 3 * typical(work(loop.body)) else surplus
+    if private_bytes is None:
+        return surplus if typical(private) <= current_machine().thread_scratch else None
+    return surplus if fits_the_stack(loop.body, private_bytes) else None

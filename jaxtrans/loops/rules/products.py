@@ -102,10 +102,7 @@ def _by_library(lowering: Lowering, left: tuple[Stored, Dim, bool], right: tuple
             arguments += [c.pointer(index, True), n]
         call_routine(lowering, name, a.dtype, arguments, [m, n, k, a_layout[1]], work=m * n * k)
 
-    is_few = typical(dims.product(batch)) < current_machine().thread_trips
-    lowering.writer.nest(
-        batch, multiply, not (is_few and typical(m * n * k) >= current_machine().self_threaded_product)
-    )
+    lowering.writer.nest(batch, multiply)
     return c
 
 

@@ -66,6 +66,11 @@ struct Range {
   Range(int64_t start, int64_t stop, bool is_large = true) : start(Index(start)), stop(Index(stop)), is_large(is_large) {}
 };
 
+// If not, a loop leaves the threads to the loops and products inside it.
+inline bool shares_evenly(int64_t iterations) {
+  return iterations >= 4 * thread_count() || iterations % thread_count() == 0;
+}
+
 // Calls `body(i)` for each i, in any order and on any thread.
 template <class Body>
 inline void parallel_for(Range range, const Body& original) {
