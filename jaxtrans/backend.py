@@ -114,6 +114,10 @@ class Backend(ABC):
     def emit(self, module: Module) -> Output:
         """The source. It is the same on every run, and making it needs no compiler."""
 
+    def renewed_files(self, folder: Path, output: Output) -> Mapping[str, str]:
+        """The files of other programs in `folder` that must change too, if `output` replaces some that they share."""
+        return {}
+
     @abstractmethod
     def load(self, module: Module, path: Path) -> Callable[..., Any]:
         """Builds and loads the main file at `path`, which may have been edited; its side files lie beside it.

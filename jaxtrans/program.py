@@ -105,7 +105,7 @@ class Program:
             if is_folder := path.suffix != emitted.backend.suffix or path.is_dir():
                 path /= emitted.file_name
                 files |= {**emitted.output.project_files, **(self._example_files() if example else {})}
-            files[path.name] = self.source
+            files |= {**emitted.backend.renewed_files(path.parent, emitted.output), path.name: self.source}
             origin, program = emitted.program.trace.origin if is_folder else None, self._description(is_folder)
             save_files(
                 path.parent, path.name, files, overwrite=overwrite, origin=origin, is_whole=is_folder, program=program

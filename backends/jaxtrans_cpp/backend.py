@@ -86,6 +86,9 @@ class CppBackend(Backend):
         source, _ = self._source(module)
         return with_project(source.output, module, source.interface)
 
+    def renewed_files(self, folder: Path, output: Output) -> Mapping[str, str]:
+        return runtime.renewed(folder, output.side_files)
+
     def example_files(self, module: Module, example: Example) -> Mapping[str, str | bytes]:
         return example_files(self._source(module)[0].interface, example)
 

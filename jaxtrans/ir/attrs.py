@@ -117,6 +117,8 @@ class Put:
     combine: Combine = "set"
     unique: bool = False
     """The user's promise of distinct indices. Only JAX is told of it, as they may clip or wrap to one place."""
+    in_runs: bool = False
+    """A hint that equal indices follow each other. No result depends on it."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -117,6 +117,21 @@ def test_a_long_segment_reduction_runs_on_threads(segment, lowered):
     agrees(f, *arguments)
 
 
+@pytest.mark.parametrize("order", [np.sort, np.asarray])
+def test_sorted_segments_are_reduced_in_a_variable_even_if_they_are_not_sorted(order):
+    def segments(start, values, owners):
+        updates = (start.at[owners].add, start[:3].at[owners].max, (start * 2).at[owners].min)
+        return [update(values, indices_are_sorted=True) * 2 for update in updates]
+
+    values, owners = whole(500), order(integers(60, 500) - 8)
+    values[77] = np.nan
+    assert agrees(segments, whole(40, seed=1), values, owners).source.count("float running") == 3
+
+
+def test_a_few_large_iterations_take_the_threads_only_if_they_share_out_evenly():
+    assert "shares_evenly(3)" in agrees(jnp.matmul, whole(3, 90, 100), whole(3, 100, 110, seed=1)).source
+
+
 def test_a_product_and_its_transpose_read_the_matrix_once(lowered):
     def f(a, x):
         return (a @ x) @ a

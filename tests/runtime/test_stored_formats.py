@@ -44,3 +44,11 @@ def test_an_archived_program_loads(archive, target, tmp_path):
             jaxtrans.load(tmp_path / target)
     else:
         assert_close(jaxtrans.load(tmp_path / target)({"gain": 0.5}, TABLE[:5]), stored({"gain": 0.5}, TABLE[:5]))
+
+
+def test_a_program_still_loads_after_a_newer_one_is_saved_beside_it(tmp_path):
+    zipfile.ZipFile(ARCHIVES[-1]).extractall(tmp_path)
+    jaxtrans.transpile(lambda x: x + 1, TABLE[0], target="cpp", name="newer").save(tmp_path / "cpp", example=False)
+    assert "microkernel.h" in (tmp_path / "cpp/jaxtrans/contraction.h").read_text()
+    loaded = jaxtrans.load(tmp_path / "cpp/stored.cpp")
+    assert_close(loaded({"gain": 0.5}, TABLE[:5]), stored({"gain": 0.5}, TABLE[:5]))

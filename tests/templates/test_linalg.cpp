@@ -177,7 +177,9 @@ void check_eigenvalues_of_mixed_scales() {
   const T a[] = {2e12, 1e12, 0, 0, 1e12, 2e12, 0, 0, 0, 0, 2, 1, 0, 0, 1, 2}, expected[] = {1, 3, 1e12, 3e12};
   T values[4];
   jt::eigenvalues(4, a, true, values, Scratch<T>(5 * 16 + 50 * 4 + 8).data());
-  for (Index i = 0; i < 4; ++i) expect(std::abs(values[i] / expected[i] - 1) < tolerance<T>(1, 1), "mixed scales", i, i);
+  for (Index i = 0; i < 4; ++i) {
+    expect(std::abs(values[i] / expected[i] - 1) < tolerance<T>(1, 1), "mixed scales", i, i);
+  }
 }
 
 int main() {

@@ -62,7 +62,32 @@ void check_long_sum(Index n, bool transpose_b) {
   expect(std::abs(c[0] / (0.1 * k) - 1) < 5e-5, "long sum", n, k, transpose_b);
 }
 
+// Weights that were packed ahead, or are narrow, give the same product; then a bias is added, and the sum clamped.
+template <class W>
+void check_weights(Index m, Index n, Index k) {
+  const std::vector<float> a = integers<float>(m * k), wide = integers<float>(k * n), bias = integers<float>(n);
+  std::vector<W> b, packed(k * jt::gemm::rounded_up(n, jt::gemm::panel<float>));
+  for (const float x : wide) b.push_back(W(x));
+  const jt::Axis terms[] = {{k, n}};
+  jt::pack(terms, {n, 1}, b.data(), packed.data());
+  const Matrix product = Matrix::from(m, k, a) * Matrix::from(k, n, wide);
+  const Matrix expected =
+      Matrix::of(m, n, [&](Index i, Index j) { return std::max(product(i, j).real() + bias[j], 0.0); });
+  for (const W* const ahead : {packed.data(), static_cast<W*>(nullptr)}) {
+    std::vector<float> c(m * n);
+    jt::matmul_packed(m, n, k, a.data(), k, false, b.data(), n, false, ahead, c.data(), n, {bias.data(), 0, INFINITY});
+    expect(Matrix::from(m, n, c).is_near(expected, 0), "weights", m, n, k);
+  }
+}
+
 int main() {
+  for (const Index m : {1, 5, 29}) {
+    for (const Index n : {3, 70}) {
+      check_weights<float>(m, n, 300);
+      check_weights<jt::bfloat16>(m, n, 37);
+      check_weights<int8_t>(m, n, 1100);
+    }
+  }
   check_shapes<float>();
   check_shapes<double>();
   check_shapes<jt::Complex<float>>();

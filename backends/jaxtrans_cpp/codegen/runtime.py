@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from pathlib import Path
 from typing import Any
 
 from jaxtrans import loops
@@ -109,6 +110,15 @@ def relocated(header: str) -> str:
 def is_current(header: str, text: str) -> bool:
     """Whether a saved header is what this version saves."""
     return (RUNTIME / header).is_file() and text in (_read(header), relocated(_read(header)))
+
+
+def renewed(folder: Path, saved: Container[str]) -> dict[str, str]:
+    """This version of every header in `folder`, if any that is `saved` is of another: two versions do not mix."""
+    present = {f"jaxtrans/{path.name}": path for path in sorted(folder.glob("jaxtrans/*.h"))}
+    headers = [header for header in present if (RUNTIME / header).is_file()]
+    if all(is_current(h, present[h].read_text(encoding="utf-8-sig", errors="replace")) for h in headers if h in saved):
+        return {}
+    return {header: relocated(text) for header, text in collect(headers).items()}
 
 
 def without_includes(text: str) -> str:

@@ -104,9 +104,13 @@ class _Writer:
         body.line(f"[[maybe_unused]] const void* const* const {_ARRAYS} = {found};")
         return found
 
+    @property
+    def _weights_status(self) -> str:
+        return f"{len(self.messages)} + status" if self.messages else "status"
+
     def _search_file(self, body: Body, found: str) -> None:
         search = f"jt::find_weights(weights, jt::unknown_size, {self.weights_table}, {found})"
-        body.line(f"if (const int status = {search}) return {len(self.messages)} + status;")
+        body.line(f"if (const int status = {search}) return {self._weights_status};")
 
     def _run_ahead(self, body: Body, procedure: Procedure | None, memory: str) -> None:
         if procedure:
@@ -131,7 +135,7 @@ class _Writer:
         found = self._declare_weights(body, namer)
         self._search_file(body, found)
         placing = f"jt::place_prepared(prepared, {self.weights_table}, {self._names[self.layout]}, {found})"
-        body.line(f"if (const int status = {placing}) return {len(self.messages)} + status;")
+        body.line(f"if (const int status = {placing}) return {self._weights_status};")
         body.line("const jt::DefaultFloatMode mode;")
         self._run_ahead(body, self._program.derivation, "prepared")
         self._run_ahead(body, self._program.packing, "prepared")

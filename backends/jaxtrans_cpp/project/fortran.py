@@ -62,7 +62,7 @@ class _Function:
     def __init__(self, interface: Interface, name: str) -> None:
         self._interface, self._name = interface, name
         self._namer = Namer(
-            [*_OWN_NAMES, *(name.lower() + end for end in ("", "_module", "_message", "_read_weights"))]
+            [*_OWN_NAMES, *(name.lower() + end for end in ("", "_module", "_message", "_read_weights", "_prepare"))]
         )
         self._arguments, self._results = (
             list(map(self._variable, side)) for side in (interface.arguments, interface.results)

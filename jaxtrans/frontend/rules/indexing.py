@@ -131,12 +131,12 @@ def _scatter(combine: a.Combine) -> Rule:
             if region.results != region.params[1:]:
                 return step.emit("scatter", a.Scatter(*numbers, bounds, "apply", unique_indices), regions=[region])
         attrs = a.Scatter(*numbers, bounds, combine, unique_indices)
-        return _simple_scatter(step, attrs, combine) or step.emit("scatter", attrs)
+        return _simple_scatter(step, attrs, combine, indices_are_sorted) or step.emit("scatter", attrs)
 
     return rule
 
 
-def _simple_scatter(step: Step, scatter: a.Scatter, combine: a.Combine) -> Value | None:
+def _simple_scatter(step: Step, scatter: a.Scatter, combine: a.Combine, is_sorted: bool) -> Value | None:
     b, (x, indices, updates) = step.builder, step.inputs
     batch, rank = indices.shape[:-1], len(x.shape)
     dropped = scatter.inserted_window_dims + scatter.operand_batching_dims
@@ -159,7 +159,8 @@ def _simple_scatter(step: Step, scatter: a.Scatter, combine: a.Combine) -> Value
             return _put_across(b, x, updates, labels, {axis: starts[axis] for axis in indexed}, put)
         wanted = _taken_labels(order, first, len(indexed), len(batch))
         rows = _rearranged(b, updates, labels, wanted, tuple(sizes.get(label, 1) for label in wanted))
-        moved, put = b.transpose(x, order), a.Put(first, scatter.bounds, combine=combine, unique=scatter.unique)
+        moved, in_runs = b.transpose(x, order), is_sorted and not scatter.unique and combine != "set"
+        put = a.Put(first, scatter.bounds, combine=combine, unique=scatter.unique, in_runs=in_runs)
         result = b.op("put", [moved, rows, *(starts[axis] for axis in indexed)], moved.type, put)
         return b.transpose(result, [order.index(axis) for axis in range(rank)])
     if product(batch) == 1 and all(cannot_drop.values()):

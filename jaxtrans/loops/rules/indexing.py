@@ -17,7 +17,7 @@ from jaxtrans.loops.folding import as_index, fits, literal, position
 from jaxtrans.loops.indices import Index, at_most, dot, is_below, limits, variables_of
 from jaxtrans.loops.lowering import Lowering, Rule
 from jaxtrans.loops.machine import current_machine
-from jaxtrans.loops.nodes import INDEX, Expression, Literal, Variable
+from jaxtrans.loops.nodes import INDEX, Apply, Assign, Expression, Literal, Load, Variable
 from jaxtrans.loops.passes.parts import copy_part
 from jaxtrans.loops.rules.elementwise import mapped
 from jaxtrans.loops.rules.reductions import combiner
@@ -191,6 +191,10 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
         updates = updates.stored("updates")
     updates, indices = updates.broadcast(shape), [array.broadcast(spread) for array in arrays_now]
 
+    is_long_list = len(x.shape) == len(spread) == 1 and at_most(1, x.shape[0]) and not is_small(shape)
+    if op.attrs.in_runs and combine and is_long_list:
+        return _put_in_runs(op, result, updates, indices, combine)
+
     def write_at(before: Index, at: Index) -> None:
         places, is_valid = _places(x, indices, at, op.attrs, is_guarded=True)
 
@@ -202,6 +206,33 @@ def _put(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, *array
     visit = functools.partial(each, writer) if is_small(shape) else writer.nest
     visit(shape[:axis], lambda before: visit(spread, functools.partial(write_at, before), False))
     return result
+
+
+def _put_in_runs(op: Op[attrs.Put], x: Stored, updates: Array, indices: Sequence[Array], combine: str) -> Array:
+    """An element stays in a variable until the index changes, so that no step waits for the store before it."""
+    writer = x.writer
+    held_place = writer.declare(position(0, INDEX), "place")
+    held = writer.declare(Load(x.buffer, x.address((0,))), "running")
+
+    def write_back() -> None:
+        x.set((writer.index(writer.let(held_place, "last_place"), (0, x.shape[0] - 1)),), held)
+
+    def move_to(place: Dim) -> None:
+        write_back()
+        writer.add(Assign(held_place, position(place, INDEX)))
+        writer.add(Assign(held, Load(x.buffer, x.address((place,)))))
+
+    def update(at: Index, place: Dim) -> None:
+        writer.when(Apply("ne", (held_place, position(place, INDEX)), BOOL), lambda: move_to(place))
+        writer.add(Assign(held, Apply(combine, (held, updates.at(at)), x.dtype)))
+
+    def step(at: Index) -> None:
+        (place,), is_valid = _places(x, indices, at, op.attrs, is_guarded=True)
+        writer.when(is_valid, lambda: update(at, place))
+
+    writer.nest(updates.shape, step, independent=False)
+    write_back()
+    return x
 
 
 def _put_scalars(lowering: Lowering, op: Op[attrs.Put], x: Array, updates: Array, indices: Sequence[Array]) -> Array:

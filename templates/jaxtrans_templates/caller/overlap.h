@@ -25,7 +25,9 @@ inline std::vector<bool> overlapping(const std::vector<Extent>& extents) {
   for (const std::size_t position : order) {
     const Extent& extent = extents[position];
     if (extent.begin == extent.end) continue;
-    if (farthest && extent.begin < farthest->end) found[position] = found[std::size_t(farthest - extents.data())] = true;
+    if (farthest && extent.begin < farthest->end) {
+      found[position] = found[std::size_t(farthest - extents.data())] = true;
+    }
     if (!farthest || extent.end > farthest->end) farthest = &extent;
   }
   return found;

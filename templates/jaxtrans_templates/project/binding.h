@@ -179,8 +179,8 @@ class Donations {
 
 [[maybe_unused]] static py::handle own_module;
 
-// The weights file beside the module. It is read and prepared in the first call, since Python says where a module is only
-// after import.
+// The weights file beside the module. It is read and prepared in the first call, since Python says where a module is
+// only after import.
 struct Weights {
   const char* name;
   int (*read)(const char* path, void** weights);
@@ -192,7 +192,8 @@ struct Weights {
 
   const void* data() {
     if (prepared) return prepared->data();
-    const py::object path = py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name);
+    const py::object path =
+        py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name);
     const std::string encoded = py::module_::import("os").attr("fsencode")(path).cast<std::string>();
     // Another thread may have come here while Python ran.
     if (prepared) return prepared->data();

@@ -1,5 +1,5 @@
-// Chooses among a program's variants when it is loaded. variants.cmake compiles each with the features that are asked for
-// here. A call that comes before the choice gets the baseline.
+// Chooses among a program's variants when it is loaded. variants.cmake compiles each with the features that are asked
+// for here. A call that comes before the choice gets the baseline.
 #ifndef JAXTRANS_DISPATCH_H
 #define JAXTRANS_DISPATCH_H
 

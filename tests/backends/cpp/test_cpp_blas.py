@@ -95,7 +95,7 @@ def test_matmul(dtype, m, n, k):
 
 
 def test_overlapping_products_leave_the_thread_count_of_blas_alone():
-    a = normal(np.dtype("float64"), 200, 200)
+    a = normal(np.dtype("complex64"), 200, 200)
     kernel = native.load_kernel(library(a.dtype), "matmul", [], [])  # It keeps the library loaded.
     handle = ctypes.CDLL(str(library(a.dtype)))
     assert kernel and handle.has_every_routine() & 1

@@ -49,6 +49,7 @@ program caller
   F = reshape([(real(i), i = 1, 9)], [3, 3])
   print '(a)', strain_message(strain_read_weights("strain.f90", weights))
   if (strain_read_weights("strain.weights", weights) /= 0) error stop 1
+  if (strain_prepare(weights) /= 0) error stop 1
   print '(a)', strain_message(strain(grid, F(:, :2), 2.0, total, spread, shifted, weights))
   if (strain(grid, F, 2.0, total, spread, shifted, weights) /= 0) error stop 2
   print *, total, spread, shifted

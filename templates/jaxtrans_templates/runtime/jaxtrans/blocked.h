@@ -76,7 +76,8 @@ JT_NOINLINE void solve_strip(const Triangle<T>& t, Index width, View<T> x) {
   const Index early = first_half(t.n), late = t.n - early;
   const Index early_row = t.lower ? 0 : late, late_row = t.lower ? early : 0;
   solve_strip(t.part(early_row, early), width, x.from(early_row, 0));
-  subtract<T>({late, width, early, t.a.from(late_row, early_row), read_only(x.from(early_row, 0)), x.from(late_row, 0)});
+  subtract<T>(
+      {late, width, early, t.a.from(late_row, early_row), read_only(x.from(early_row, 0)), x.from(late_row, 0)});
   solve_strip(t.part(late_row, late), width, x.from(late_row, 0));
 }
 

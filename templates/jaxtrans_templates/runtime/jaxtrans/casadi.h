@@ -52,7 +52,8 @@ inline void require_whole_integers(const char* name, Integer* a, Integer* b, Int
     for (size_t later : places) is_whole &= later <= place || later - place >= sizeof(Integer);
   }
   if (is_whole) return;
-  fprintf(stderr, "%s_work was given narrower integers than it writes. For acados, use the option acados=True.\n", name);
+  fprintf(stderr, "%s_work was given narrower integers than it writes. For acados, use the option acados=True.\n",
+          name);
   abort();
 }
 

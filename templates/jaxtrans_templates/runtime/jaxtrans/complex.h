@@ -39,7 +39,9 @@ struct Complex {
   }
 
   // Part by part, since g++ cannot vectorize a choice between structs.
-  static JT_INLINE Complex choose(bool first, Complex a, Complex b) { return {first ? a.re : b.re, first ? a.im : b.im}; }
+  static JT_INLINE Complex choose(bool first, Complex a, Complex b) {
+    return {first ? a.re : b.re, first ? a.im : b.im};
+  }
 
   JT_INLINE Complex& operator+=(Complex z) { return *this = *this + z; }
   JT_INLINE Complex& operator-=(Complex z) { return *this = *this - z; }

@@ -41,7 +41,9 @@ inline void share(Index m, Index n, Index k, Block least, Scratch scratch, const
   const Index threads = useful < thread_count() ? static_cast<Index>(useful) : thread_count();
   Index down = 1;
   // Where two threads write one row, each prefetches the other's lines. That costs as much as reading 1,024 numbers.
-  const auto reads = [&](Index count) { return pieces(m, count) * (k + (count < threads ? 1024 : 0)) + pieces(n, threads / count) * k; };
+  const auto reads = [&](Index count) {
+    return pieces(m, count) * (k + (count < threads ? 1024 : 0)) + pieces(n, threads / count) * k;
+  };
   for (Index count = 2; count <= threads; ++count) {
     if (threads % count == 0 && reads(count) <= reads(down)) down = count;
   }
@@ -193,7 +195,8 @@ class Blocks {
     const bool finishes = p_.finish && part.term + part.depth == p_.k;
     const Finish<T> finish = finishes ? p_.finish->from(column) : Finish<T>();
     multiply_rows<T, Stored>({a.data, a.row_offsets, a.runs, a.runs + a.run_count, a.step, b, b_step, panel_step,
-                              part.c.from(0, column), columns, part.update, next, finishes ? &finish : nullptr}, a.rows);
+                              part.c.from(0, column), columns, part.update, next, finishes ? &finish : nullptr},
+                             a.rows);
   }
 
   const W* packed_at(Index term, Index column) const { return p_.b.packed + column * p_.k + term * panel<T>; }
@@ -212,7 +215,8 @@ class Blocks {
   bool is_read_in_place(const Part& part) const {
     const Index step = p_.b.terms.inner().step;
     const bool has_rows = p_.b.terms.is_single() && p_.b.columns.step == 1 && step > 0;
-    return has_rows && (p_.n % simd::lanes<T> == 0 || p_.n > 256) && (p_.m <= 4 * tile_rows || part.depth * step <= room);
+    return has_rows && (p_.n % simd::lanes<T> == 0 || p_.n > 256) &&
+           (p_.m <= 4 * tile_rows || part.depth * step <= room);
   }
 
   // Gives the first of the columns that are left, which do not fill a vector.
@@ -261,42 +265,50 @@ template <class T, class W>
 JT_NOINLINE void multiply_block(const Contraction<T, W>& p, Block block, [[maybe_unused]] void* scratch = nullptr) {
   if constexpr (has_microkernel<T>) {
     if (p.k > 0) return Blocks<T, W>(p).multiply(block, scratch);
-    for (Index i = 0; i < block.rows * block.columns; ++i) p.c.at(block.row + i / block.columns, block.column + i % block.columns) = 0;
+    for (Index i = 0; i < block.rows * block.columns; ++i) {
+      p.c.at(block.row + i / block.columns, block.column + i % block.columns) = 0;
+    }
   } else {
     by_loops(p, block);
   }
   if constexpr (detail::is_float<T>) {
-    if (p.finish) p.finish->from(block.column).apply(block.rows, block.columns, &p.c.at(block.row, block.column), p.c.row_step);
+    if (p.finish) {
+      p.finish->from(block.column).apply(block.rows, block.columns, &p.c.at(block.row, block.column), p.c.row_step);
+    }
   }
 }
 
 template <class T, class W>
 JT_NOINLINE void contract(const Contraction<T, W>& p, void* scratch) {
   if (p.m == 0 || p.n == 0) return;
-  const Block least = {0, p.b.packed ? 8 * tile_rows : block_rows, 0, scratch || (!p.b.packed && p.m <= 8 * tile_rows) ? p.n : 64};
+  const Block least = {0, p.b.packed ? 8 * tile_rows : block_rows, 0,
+                       scratch || (!p.b.packed && p.m <= 8 * tile_rows) ? p.n : 64};
   const Scratch own = {scratch, scratch ? block_rows * block_depth * Index(sizeof(T)) : 0};
-  share(p.m, p.n, p.k, least, own, [&](Block block, void* memory) { multiply_block(p, block, scratch ? memory : nullptr); });
+  share(p.m, p.n, p.k, least, own,
+        [&](Block block, void* memory) { multiply_block(p, block, scratch ? memory : nullptr); });
 }
 
 }  // namespace gemm
 
 // As `convolve`. `packed` is null, or has from `offset` on what `pack` made of the kernel.
 template <class T, class W, int Pixels, int Window, int Taps>
-inline void convolve_packed(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x, const Axis (&taps)[Taps],
-                            Axis features, const W* kernel, const detail::Same<W>* packed, Index offset, T* y, Index y_step,
-                            detail::Same<Finish<T>> finish = {}, void* scratch = nullptr) {
+inline void convolve_packed(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x,
+                            const Axis (&taps)[Taps], Axis features, const W* kernel, const detail::Same<W>* packed,
+                            Index offset, T* y, Index y_step, detail::Same<Finish<T>> finish = {},
+                            void* scratch = nullptr) {
   const gemm::Left<T> a = {x, pixels, window};
   const gemm::Right<W> b = {kernel, taps, features, packed ? packed + offset : nullptr};
   gemm::contract<T, W>({a.rows.size(), features.count, a.terms.size(), a, b, {y, y_step, 1}, gemm::Update::set,
                         finish.does_anything() ? &finish : nullptr}, scratch);
 }
 
-// y[pixel, feature] is the sum of x[pixel + window] * kernel[taps, feature]. The axes say where each index leads, so any
-// layout, stride and dilation is read where it lies. The pixels of y lie `y_step` apart. `scratch` is as
-// for `matmul`, and helps where the terms of a window are not neighbours.
+// y[pixel, feature] is the sum of x[pixel + window] * kernel[taps, feature]. The axes say where each index leads, so
+// any layout, stride and dilation is read where it lies. The pixels of y lie `y_step` apart. `scratch` is as for
+// `matmul`, and helps where the terms of a window are not neighbours.
 template <class T, class W, int Pixels, int Window, int Taps>
 inline void convolve(const Axis (&pixels)[Pixels], const Axis (&window)[Window], const T* x, const Axis (&taps)[Taps],
-                     Axis features, const W* kernel, T* y, Index y_step, detail::Same<Finish<T>> finish = {}, void* scratch = nullptr) {
+                     Axis features, const W* kernel, T* y, Index y_step, detail::Same<Finish<T>> finish = {},
+                     void* scratch = nullptr) {
   convolve_packed(pixels, window, x, taps, features, kernel, nullptr, 0, y, y_step, finish, scratch);
 }
 

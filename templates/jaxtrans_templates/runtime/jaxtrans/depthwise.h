@@ -33,7 +33,8 @@ struct Convolution {
 inline constexpr int vectors = simd::vector_bytes == 64 ? 1 : 2;
 
 // `Pixels` neighbours in a row, whose windows start at `top` and `left`. Each weight is loaded once for them all.
-// With `Taps`, the windows are squares of that side, with a `Stride` and no dilation, and each pixel is loaded once too.
+// With `Taps`, the windows are squares of that side, with a `Stride` and no dilation, and each pixel is loaded once
+// too.
 template <int Pixels, int Taps, int Stride, bool MayOverhang, class T>
 JT_INLINE void convolve_pixels(const Convolution<T>& p, const T* image, Index top, Index left, T* y) {
   using Vector = simd::Vector<T>;
@@ -50,7 +51,9 @@ JT_INLINE void convolve_pixels(const Convolution<T>& p, const T* image, Index to
         // Zero times an infinite weight is NaN, as in JAX.
         for (Index j = 0; j < width; ++j) {
           JT_UNROLL
-          for (int k = 0; k < vectors * Pixels; ++k) sums[k / Pixels][k % Pixels] += T(0) * simd::load<T>(weights + j * channels + k / Pixels * lanes);
+          for (int k = 0; k < vectors * Pixels; ++k) {
+            sums[k / Pixels][k % Pixels] += T(0) * simd::load<T>(weights + j * channels + k / Pixels * lanes);
+          }
         }
         continue;
       }
@@ -62,7 +65,9 @@ JT_INLINE void convolve_pixels(const Convolution<T>& p, const T* image, Index to
       if constexpr (Taps > 0) {
         Vector taps[vectors][Taps];
         JT_UNROLL
-        for (int k = 0; k < vectors * Taps; ++k) taps[k % vectors][k / vectors] = simd::load<T>(weights + k / vectors * channels + k % vectors * lanes);
+        for (int k = 0; k < vectors * Taps; ++k) {
+          taps[k % vectors][k / vectors] = simd::load<T>(weights + k / vectors * channels + k % vectors * lanes);
+        }
         JT_UNROLL
         for (int offset = 0; offset < Stride * (Pixels - 1) + Taps; ++offset) {
           JT_UNROLL
@@ -80,13 +85,18 @@ JT_INLINE void convolve_pixels(const Convolution<T>& p, const T* image, Index to
           for (int v = 0; v < vectors; ++v) {
             const Vector tap = simd::load<T>(weights + j * channels + v * lanes);
             JT_UNROLL
-            for (int k = 0; k < Pixels; ++k) sums[v][k] += pixel(left + j * p.across.dilation + k * p.across.stride, v) * tap;
+            for (int k = 0; k < Pixels; ++k) {
+              sums[v][k] += pixel(left + j * p.across.dilation + k * p.across.stride, v) * tap;
+            }
           }
         }
       }
     }
     JT_UNROLL
-    for (int k = 0; k < vectors * Pixels; ++k) simd::store(y + k / vectors * channels + c + k % vectors * lanes, p.finish(sums[k % vectors][k / vectors], c + k % vectors * lanes));
+    for (int k = 0; k < vectors * Pixels; ++k) {
+      simd::store(y + k / vectors * channels + c + k % vectors * lanes,
+                  p.finish(sums[k % vectors][k / vectors], c + k % vectors * lanes));
+    }
   }
 }
 
@@ -96,7 +106,9 @@ JT_NOINLINE void convolve_row(const Convolution<T>& original, const T* image, In
   const Index reach = (Pixels - 1) * p.across.stride + (p.across.taps - 1) * p.across.dilation;
   for (Index next = 0; next < p.across.count; next += Pixels) {
     const Index column = min(next, p.across.count - Pixels), left = p.across.start + column * p.across.stride;
-    if (left >= 0 && left + reach < p.columns.count) convolve_pixels<Pixels, Taps, Stride, false>(p, image, top, left, y + column * p.channels);
+    if (left >= 0 && left + reach < p.columns.count) {
+      convolve_pixels<Pixels, Taps, Stride, false>(p, image, top, left, y + column * p.channels);
+    }
     else convolve_pixels<Pixels, Taps, Stride, true>(p, image, top, left, y + column * p.channels);
   }
 }
@@ -119,8 +131,8 @@ JT_NOINLINE void convolve(const Convolution<T>& p) {
 
 // y[image, row, column, channel] from kernel[tap down, tap across, channel], for at least 16 channels.
 template <class T>
-inline void depthwise(const Axis (&pixels)[3], const T* x, Sliding down, Sliding across, Index channels, const T* kernel, T* y,
-                      detail::Same<Finish<T>> finish = {}) {
+inline void depthwise(const Axis (&pixels)[3], const T* x, Sliding down, Sliding across, Index channels,
+                      const T* kernel, T* y, detail::Same<Finish<T>> finish = {}) {
   channelwise::convolve<T>({x, pixels[0], pixels[1], pixels[2], down, across, channels, kernel, y, finish});
 }
 

@@ -54,8 +54,8 @@ class Axes {
   int rank_;
 };
 
-// What a kernel does to its sums before it stores them: it adds each column's bias, and keeps them from `low` to `high`.
-// NaN stays NaN.
+// What a kernel does to its sums before it stores them: it adds each column's bias, and keeps them from `low` to
+// `high`. NaN stays NaN.
 template <class T>
 struct Finish {
   const T* bias = nullptr;

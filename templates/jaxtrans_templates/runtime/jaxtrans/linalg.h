@@ -119,8 +119,8 @@ inline void solve_in_place(Index m, Index n, const T* a, T* x, bool left_side, b
 
 }  // namespace dense
 
-// l[n, n] with l l^H = a, from the lower triangle of a; zero above the diagonal, else NaN unless a is positive definite.
-// l may be a. No scratch.
+// l[n, n] with l l^H = a, from the lower triangle of a; zero above the diagonal, else NaN unless a is positive
+// definite. l may be a. No scratch.
 template <class T>
 JT_NOINLINE void cholesky(Index n, const T* a, T* l) {
   using namespace dense;

@@ -48,7 +48,9 @@ template <class T, class W>
 inline bool tries_thin(const Product<T, W>& p) {
   constexpr Index lanes = simd::lanes<T>;
   const bool has_columns = p.a.column_step == 1 && p.b.row_step == 1;
-  if (has_columns && ((p.m <= 4 && p.k >= 2 * lanes) || (p.m <= 12 && p.k >= 32 * lanes))) return share(p, dots<T, W>), true;
+  if (has_columns && ((p.m <= 4 && p.k >= 2 * lanes) || (p.m <= 12 && p.k >= 32 * lanes))) {
+    return share(p, dots<T, W>), true;
+  }
   const bool has_rows = p.b.column_step == 1 && p.n >= lanes && p.k >= 4;
   if (has_rows && p.m <= most_summed_rows) return row_sums(p), true;
   return false;
@@ -58,11 +60,15 @@ inline bool tries_thin(const Product<T, W>& p) {
 template <class T>
 JT_INLINE bool tries_small(const Product<T>& p) {
   constexpr Index most = 32;
-  if (p.m > most || p.k > 2 * most || p.b.row_step > 2 * most || p.b.column_step != 1 || p.n % simd::lanes<T>) return false;
+  if (p.m > most || p.k > 2 * most || p.b.row_step > 2 * most || p.b.column_step != 1 || p.n % simd::lanes<T>) {
+    return false;
+  }
   Index offsets[most];
   for (Index i = 0; i < p.m; ++i) offsets[i] = i * p.a.row_step;
   const Run run = {0, p.k};
-  multiply_rows<T, T>({p.a.data, offsets, &run, &run + 1, p.a.column_step, p.b.data, p.b.row_step, panel<T>, p.c, p.n, Update::set, {}}, p.m);
+  multiply_rows<T, T>(
+      {p.a.data, offsets, &run, &run + 1, p.a.column_step, p.b.data, p.b.row_step, panel<T>, p.c, p.n, Update::set, {}},
+      p.m);
   return true;
 }
 
@@ -101,15 +107,17 @@ JT_INLINE View<const T> factor(const T* data, Index step, bool is_transposed) {
 template <class T, class W>
 inline void matmul(Index m, Index n, Index k, const T* a, Index lda, bool transpose_a, const W* b, Index ldb,
                    bool transpose_b, T* c, Index ldc, void* scratch = nullptr) {
-  gemm::multiply<T, W>({m, n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b), {c, ldc, 1}}, scratch);
+  gemm::multiply<T, W>({m, n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b), {c, ldc, 1}},
+                       scratch);
 }
 
 // The same for real numbers. `packed` is null, or is what `pack` made of op(b), and then b is not read.
 template <class T, class W>
 inline void matmul_packed(Index m, Index n, Index k, const T* a, Index lda, bool transpose_a, const W* b, Index ldb,
-                          bool transpose_b, const detail::Same<W>* packed, T* c, Index ldc, detail::Same<Finish<T>> finish = {},
-                          void* scratch = nullptr) {
-  const gemm::Product<T, W> p = {m, n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b), {c, ldc, 1}};
+                          bool transpose_b, const detail::Same<W>* packed, T* c, Index ldc,
+                          detail::Same<Finish<T>> finish = {}, void* scratch = nullptr) {
+  const gemm::Product<T, W> p = {m,          n, k, gemm::factor(a, lda, transpose_a), gemm::factor(b, ldb, transpose_b),
+                                 {c, ldc, 1}};
   if (!packed) return gemm::multiply(p, scratch), finish.apply(m, n, c, ldc);
   gemm::Contraction<T, W> contraction = p.as_contraction();
   contraction.b.packed = packed, contraction.finish = finish.does_anything() ? &finish : nullptr;

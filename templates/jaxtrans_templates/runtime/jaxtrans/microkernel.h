@@ -10,7 +10,9 @@ namespace gemm {
 inline constexpr Index tile_rows = 6;
 
 // The vectors across a tile. Its sums fill most of the registers, and eight hide the latency of an addition.
-constexpr int tile_vectors(int rows) { return JT_VECTOR_REGISTERS > 16 || rows == 2 || rows == 3 ? 4 : rows == 1 ? 8 : 2; }
+constexpr int tile_vectors(int rows) {
+  return JT_VECTOR_REGISTERS > 16 || rows == 2 || rows == 3 ? 4 : rows == 1 ? 8 : 2;
+}
 
 // Terms that lie evenly in the left factor.
 struct Run {
@@ -110,7 +112,9 @@ JT_INLINE void multiply_tile(Strip<T, W>& s, Index column) {
   const View<T> c = s.c.from(0, column);
   const auto each = [&](T* to, Index step, const auto& change) JT_INLINED {
     JT_UNROLL
-    for (int k = 0; k < Rows * Vectors; ++k) change(sums[k / Vectors][k % Vectors], to + k / Vectors * step + k % Vectors * lanes, k % Vectors * lanes);
+    for (int k = 0; k < Rows * Vectors; ++k) {
+      change(sums[k / Vectors][k % Vectors], to + k / Vectors * step + k % Vectors * lanes, k % Vectors * lanes);
+    }
   };
   const auto store = [](Vector& sum, T* place, Index) JT_INLINED { simd::store(place, sum); };
   if (column + Vectors * lanes > s.columns || c.column_step != 1) {

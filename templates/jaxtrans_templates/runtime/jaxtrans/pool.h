@@ -92,11 +92,13 @@ class Signal {
  public:
   template <class Condition>
   void await(Condition holds, int64_t nanoseconds_awake) {
-    for (int64_t end = 0; !end || os::nanoseconds() < end; sched_yield()) {
+    for (int64_t start = 0, waited = 0; waited < nanoseconds_awake;) {
       for (int i = 0; i < 2000; ++i) {
         if (holds()) return;
       }
-      if (!end) end = os::nanoseconds() + nanoseconds_awake;
+      if (!start) start = os::nanoseconds();
+      waited = os::nanoseconds() - start;
+      if (waited > longest_gap) sched_yield();
     }
     pthread_mutex_lock(&mutex_);
     add(sleepers_, 1);
@@ -113,6 +115,9 @@ class Signal {
   }
 
  private:
+  // Between two loops of a call. On a busy core, to yield for that long would cost the rest of a time slice.
+  static constexpr int64_t longest_gap = 30000;
+
   pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
   pthread_cond_t changed_ = PTHREAD_COND_INITIALIZER;
   int sleepers_ = 0;

@@ -173,8 +173,8 @@ template <class T, class U>
 void sendrecv(MPI_Comm comm, const T* x, Index n, U* result, Index m, int target, int source, int send_tag,
               int receive_tag = MPI_ANY_TAG) {
   for (Index i = 0; i < m; ++i) result[i] = U();
-  check(MPI_Sendrecv(unless_empty(x, n), count(n), type_of(x), peer(target), send_tag, unless_empty(result, m), count(m),
-                     type_of(result), peer(source), receive_tag, comm, MPI_STATUS_IGNORE));
+  check(MPI_Sendrecv(unless_empty(x, n), count(n), type_of(x), peer(target), send_tag, unless_empty(result, m),
+                     count(m), type_of(result), peer(source), receive_tag, comm, MPI_STATUS_IGNORE));
 }
 
 inline void barrier(MPI_Comm comm) { check(MPI_Barrier(comm)); }

@@ -47,7 +47,8 @@ JT_INLINE Vector<T> load(const Stored* from) {
     const Bytes& narrow = *reinterpret_cast<const Bytes*>(from);
     Vector<T> wide;
     if constexpr (detail::is_same<Stored, half>) JT_WIDEN("vcvtph2ps %1, %0", narrow, wide);
-    else if constexpr (detail::is_same<Stored, bfloat16>) JT_WIDEN("vpmovzxwd %1, %0; vpslld $16, %0, %0", narrow, wide);
+    else if constexpr (detail::is_same<Stored, bfloat16>)
+      JT_WIDEN("vpmovzxwd %1, %0; vpslld $16, %0, %0", narrow, wide);
     else if constexpr (detail::is_same<Stored, int8_t>) JT_WIDEN("vpmovsxbd %1, %0; vcvtdq2ps %0, %0", narrow, wide);
     else if constexpr (detail::is_same<Stored, uint8_t>) JT_WIDEN("vpmovzxbd %1, %0; vcvtdq2ps %0, %0", narrow, wide);
     else static_assert(sizeof(Stored) == 0, "there is no instruction for this type");

@@ -19,7 +19,8 @@ struct Product {
   Product transposed() const { return {n, m, k, b.transposed(), a.transposed(), c.transposed()}; }
 
   Product part(Block block) const {
-    return {block.rows, block.columns, k, a.from(block.row, 0), b.from(0, block.column), c.from(block.row, block.column)};
+    return {block.rows,           block.columns,           k,
+            a.from(block.row, 0), b.from(0, block.column), c.from(block.row, block.column)};
   }
 
   Contraction<T, W> as_contraction(Update update = Update::set) const {
@@ -50,7 +51,9 @@ JT_INLINE void dot_rows(const Product<T, W>& p, Index row, Index first, Index ap
   }
   T totals[Rows][streams];
   JT_UNROLL
-  for (int k = 0; k < Rows * streams; ++k) totals[k / streams][k % streams] = simd::total<T>(sums[k / streams][k % streams]);
+  for (int k = 0; k < Rows * streams; ++k) {
+    totals[k / streams][k % streams] = simd::total<T>(sums[k / streams][k % streams]);
+  }
   for (Index r = 0; r < streams && first + r * apart < p.n; ++r) {
     for (Index i = 0; i < Rows; ++i) {
       for (Index l = whole; l < end; ++l) totals[i][r] += a[i][l] * T(b[r][l]);
@@ -60,7 +63,8 @@ JT_INLINE void dot_rows(const Product<T, W>& p, Index row, Index first, Index ap
   }
 }
 
-// For a few rows of a, when those and the columns of b are contiguous. Each stream goes on with the column after its own.
+// For a few rows of a, when those and the columns of b are contiguous. Each stream goes on with the column after its
+// own.
 template <class T, class W>
 JT_NOINLINE void dots(const Product<T, W>& p) {
   constexpr Index depth = 256 * simd::lanes<T>;
@@ -132,7 +136,9 @@ JT_NOINLINE void row_sums(const Product<T, W>& p) {
   const Index row_width = rounded_up(p.n, unit), most_parts = room / (p.m * row_width);
   const auto add_to_result = [](const Product<T, W>& part, const T* sums, Index width, bool is_first) {
     for (Index i = 0; i < part.m; ++i) {
-      for (Index j = 0; j < part.n; ++j) part.c.at(i, j) = is_first ? sums[i * width + j] : part.c.at(i, j) + sums[i * width + j];
+      for (Index j = 0; j < part.n; ++j) {
+        part.c.at(i, j) = is_first ? sums[i * width + j] : part.c.at(i, j) + sums[i * width + j];
+      }
     }
   };
   if (most_parts >= 4 && p.k >= 2 * block_depth && p.work() > 2 * work_per_thread) {

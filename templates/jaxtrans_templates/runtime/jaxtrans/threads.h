@@ -63,7 +63,8 @@ struct Range {
   bool is_large;
 
   // Symbolic sizes have 64 bits on every processor.
-  Range(int64_t start, int64_t stop, bool is_large = true) : start(Index(start)), stop(Index(stop)), is_large(is_large) {}
+  Range(int64_t start, int64_t stop, bool is_large = true)
+      : start(Index(start)), stop(Index(stop)), is_large(is_large) {}
 };
 
 // If not, a loop leaves the threads to the loops and products inside it.
@@ -89,9 +90,9 @@ inline void parallel_for(Range range, Scratch scratch, const Body& original) {
   });
 }
 
-// The same in vector lanes, for `body(i, outputs...)`. g++ overlaps iterations only if it knows that nothing else points
-// into the outputs, and it believes that of parameters alone. Pieces are whole vectors, so each element is rounded in
-// the same way on any number of threads.
+// The same in vector lanes, for `body(i, outputs...)`. g++ overlaps iterations only if it knows that nothing else
+// points into the outputs, and it believes that of parameters alone. Pieces are whole vectors, so each element is
+// rounded in the same way on any number of threads.
 template <class Body, class... T>
 inline void parallel_simd(Range range, const Body& body, T*... outputs) {
   const Index multiple = range.stop - range.start < 1024 ? 16 : 64;

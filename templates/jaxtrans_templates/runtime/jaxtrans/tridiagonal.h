@@ -97,8 +97,8 @@ inline bool diagonalize(Index n, Real* diagonal, Real* off, Index rows, T* vecto
   return true;
 }
 
-// Ascending values and, unless `vectors` is null, their vectors. a holds both triangles, and is destroyed. `work` is room
-// for 4 n elements. False if a is not finite, or the steps do not converge.
+// Ascending values and, unless `vectors` is null, their vectors. a holds both triangles, and is destroyed. `work` is
+// room for 4 n elements. False if a is not finite, or the steps do not converge.
 template <class T>
 inline bool eigen(Index n, T* a, T* vectors, RealOf<T>* values, T* work) {
   using Real = RealOf<T>;

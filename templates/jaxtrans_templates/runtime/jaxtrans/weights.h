@@ -6,7 +6,8 @@
 
 #include "jaxtrans/config.h"
 
-#define JT_WEIGHT_ENTRY(name, dtype, shape) "\"" name "\":{\"dtype\":\"" dtype "\",\"shape\":[" shape "],\"data_offsets\":["
+#define JT_WEIGHT_ENTRY(name, dtype, shape) \
+  "\"" name "\":{\"dtype\":\"" dtype "\",\"shape\":[" shape "],\"data_offsets\":["
 
 // An entry of a program's table of weights.
 #define JT_WEIGHT(name, dtype, shape, element, count)                                    \
@@ -25,7 +26,15 @@ struct Weight {
 };
 
 // How finding weights can fail. `lacks_weight + k` says that the k-th array is not there.
-enum WeightsStatus { weights_found, no_weights, weights_truncated, weights_linked, weights_misaligned, weights_foreign, lacks_weight };
+enum WeightsStatus {
+  weights_found,
+  no_weights,
+  weights_truncated,
+  weights_linked,
+  weights_misaligned,
+  weights_foreign,
+  lacks_weight
+};
 
 // What prepared weights start with. No safetensors file has so long a header.
 constexpr uint64_t prepared_mark = 0x6465726170657270;
@@ -38,7 +47,8 @@ static inline const char* weights_message(const Weight (&wanted)[count], int sta
   switch (status) {
     case no_weights: return "the weights are missing, or are not a safetensors file";
     case weights_truncated: return "the weights file is truncated or damaged";
-    case weights_linked: return "this weights file only names the one that is shared with another program; read that one";
+    case weights_linked:
+      return "this weights file only names the one that is shared with another program; read that one";
     case weights_misaligned: return "the weights are not aligned as by malloc";
     case weights_foreign: return "these weights are prepared, and only serve calls of the program that prepared them";
     default: return size_t(status - lacks_weight) < count ? wanted[status - lacks_weight].message : nullptr;
@@ -57,14 +67,17 @@ static inline const char* after_entry(const char* from, const char* end, const c
 // Reads a number, and the character that ends it. Only a damaged file has a number of more than 18 digits.
 static inline uint64_t take_offset(const char*& at, const char* end) {
   uint64_t value = 0;
-  for (int digits = 0; digits < 18 && at < end && *at >= '0' && *at <= '9'; ++digits) value = 10 * value + uint64_t(*at++ - '0');
+  for (int digits = 0; digits < 18 && at < end && *at >= '0' && *at <= '9'; ++digits) {
+    value = 10 * value + uint64_t(*at++ - '0');
+  }
   if (at < end) ++at;
   return value;
 }
 
 // It takes one pass over the header if that has the names in the order of `wanted`, as jaxtrans writes it.
 template <size_t count, size_t room>
-static inline int find_weights(const void* file, size_t size, const Weight (&wanted)[count], const void* (&found)[room]) {
+static inline int find_weights(const void* file, size_t size, const Weight (&wanted)[count],
+                               const void* (&found)[room]) {
   constexpr size_t length_bytes = 8;
   constexpr uint64_t longest_header = 100000000;  // The format's own limit.
   if (!file || size <= length_bytes) return no_weights;
@@ -107,9 +120,12 @@ static inline T* to_fill(const void* array) { return static_cast<T*>(const_cast<
 
 // False unless `weights` were prepared by a program with this layout.
 template <size_t count>
-static inline bool find_prepared(const void* weights, const PreparedLayout<count>& layout, const void* (&found)[count]) {
+static inline bool find_prepared(const void* weights, const PreparedLayout<count>& layout,
+                                 const void* (&found)[count]) {
   const uint64_t head[] = {prepared_mark, layout.fingerprint};
-  if (!weights || reinterpret_cast<uintptr_t>(weights) % 8 || JT_BUILTIN(memcmp)(weights, head, sizeof head) != 0) return false;
+  if (!weights || reinterpret_cast<uintptr_t>(weights) % 8 || JT_BUILTIN(memcmp)(weights, head, sizeof head) != 0) {
+    return false;
+  }
   for (size_t k = 0; k < count; ++k) found[k] = static_cast<const char*>(weights) + layout.offsets[k];
   return true;
 }
@@ -117,7 +133,9 @@ static inline bool find_prepared(const void* weights, const PreparedLayout<count
 // A call that is not prepared derives its arrays in the workspace, at the same offsets, and packs none.
 template <size_t count>
 static inline void place_derived(void* memory, const PreparedLayout<count>& layout, const void* (&found)[count]) {
-  for (size_t k = layout.first_derived; k < layout.first_packed; ++k) found[k] = static_cast<char*>(memory) + layout.offsets[k];
+  for (size_t k = layout.first_derived; k < layout.first_packed; ++k) {
+    found[k] = static_cast<char*>(memory) + layout.offsets[k];
+  }
 }
 
 // Copies what calls still read of the file, and gives the other arrays their places.

@@ -1,9 +1,9 @@
 // Convolutions with 3 by 3 kernels by Winograd's method: a tile of 4 by 4 pixels takes 36 products in the place of 144,
 // and one of 2 by 2 takes 16 in the place of 36.
 //
-// The method mixes the pixels of a tile, and rounds each in its own way. So wherever that could show, a tile is computed
-// directly: near NaN, inf or a far larger pixel, where equal pixels must give equal results, and for weights with so few
-// digits that JAX's result may be exact.
+// The method mixes the pixels of a tile, and rounds each in its own way. So wherever that could show, a tile is
+// computed directly: near NaN, inf or a far larger pixel, where equal pixels must give equal results, and for weights
+// with so few digits that JAX's result may be exact.
 #ifndef JAXTRANS_WINOGRAD_H
 #define JAXTRANS_WINOGRAD_H
 
@@ -119,7 +119,9 @@ void transform_kernel(const gemm::Right<T>& kernel, T* to) {
       for (Index tap = 0; tap < 9; ++tap) {
         gemm::copy_panels<panel<T>>(kernel, tap * layout.channels + c, rows, j, columns, taps[tap]);
         int large = 0;
-        for (Index i = 0; i < rows * panel<T>; ++i) digits |= detail::bits(taps[tap][i]), large |= !(abs(taps[tap][i]) < T(largest_number));
+        for (Index i = 0; i < rows * panel<T>; ++i) {
+          digits |= detail::bits(taps[tap][i]), large |= !(abs(taps[tap][i]) < T(largest_number));
+        }
         is_moderate &= !large;
       }
       T* const first = to + layout.at(group, 0) + (j - group) * layout.channels + c * panel<T>;
@@ -127,7 +129,8 @@ void transform_kernel(const gemm::Right<T>& kernel, T* to) {
       for (Index i = 0; i < rows * panel<T>; i += simd::lanes<T>) {
         both_ways<3, Side + 2, Vector>([](auto& from, auto& into) JT_INLINED { Maps<Side, T>::taps(from, into); },
                                        [&](int y, int x) JT_INLINED { return simd::load<T>(taps[3 * y + x] + i); },
-                                       [&](int y, int x, Vector v) JT_INLINED { simd::store(first + (y * (Side + 2) + x) * step + i, v); });
+                                       [&](int y, int x, Vector v)
+                                           JT_INLINED { simd::store(first + (y * (Side + 2) + x) * step + i, v); });
       }
     }
   }
@@ -155,11 +158,17 @@ class Tiles {
  public:
   static constexpr Index span = Side + 2, points = span * span;
 
-  static Index scratch_size(Index channels) { return (points * block_tiles + 1) * (rounded_up(channels, panel<T>) + group_features + 2 * panel<T>); }
+  static Index scratch_size(Index channels) {
+    return (points * block_tiles + 1) * (rounded_up(channels, panel<T>) + group_features + 2 * panel<T>);
+  }
 
   Tiles(const Convolution<T>& p, void* scratch)
-      : p_(p), layout_{p.kernel.terms.size() / 9, p.kernel.columns.count}, pitch_(rounded_up(layout_.channels, panel<T>)),
-        zeros_(static_cast<T*>(scratch)), inputs_(zeros_ + pitch_), products_(inputs_ + points * input_step()) {
+      : p_(p),
+        layout_{p.kernel.terms.size() / 9, p.kernel.columns.count},
+        pitch_(rounded_up(layout_.channels, panel<T>)),
+        zeros_(static_cast<T*>(scratch)),
+        inputs_(zeros_ + pitch_),
+        products_(inputs_ + points * input_step()) {
     JT_BUILTIN(memset)(zeros_, 0, size_t(pitch_) * sizeof(T));
   }
 
@@ -208,7 +217,8 @@ class Tiles {
       for (Index j = 0; j < span; ++j) {
         const Index row = place.row + i - p_.top, column = place.column + j - p_.left;
         const bool is_inside = size_t(row) < size_t(p_.rows.count) && size_t(column) < size_t(p_.columns.count);
-        pixels.at[i][j] = is_inside ? p_.x + place.image * p_.images.step + row * p_.rows.step + column * p_.columns.step : zeros_;
+        pixels.at[i][j] =
+            is_inside ? p_.x + place.image * p_.images.step + row * p_.rows.step + column * p_.columns.step : zeros_;
       }
     }
     return pixels;
@@ -216,7 +226,9 @@ class Tiles {
 
   T* result_at(Place place, Index i, Index j) const {
     const bool is_inside = place.row + i < p_.height && place.column + j < p_.width;
-    return is_inside ? p_.y + ((place.image * p_.height + place.row + i) * p_.width + place.column + j) * layout_.features : nullptr;
+    return is_inside
+               ? p_.y + ((place.image * p_.height + place.row + i) * p_.width + place.column + j) * layout_.features
+               : nullptr;
   }
 
   // A last vector that would be shorter starts earlier.
@@ -244,7 +256,8 @@ class Tiles {
         const bool is_kept = (place.row + i < p_.height) & (place.column + j < p_.width);
         const bool is_faint = column[j] + column[j + 1] + column[j + 2] < T(least_share) * total;
         const T centre = size[i + 1][j + 1];
-        const bool is_flat = (centre != 0) & ((centre == size[i][j + 1]) | (centre == size[i + 1][j]) | (centre == size[i + 2][j + 1]) | (centre == size[i + 1][j + 2]));
+        const bool is_flat = (centre != 0) & ((centre == size[i][j + 1]) | (centre == size[i + 1][j]) |
+                                              (centre == size[i + 2][j + 1]) | (centre == size[i + 1][j + 2]));
         fits &= !(is_kept & (is_faint | is_flat));
       }
     }
@@ -257,7 +270,8 @@ class Tiles {
     for_vectors(0, layout_.channels, [&](Index c) JT_INLINED {
       both_ways<span, span, Vector>([](auto& from, auto& into) JT_INLINED { Maps<Side, T>::pixels(from, into); },
                                     [&](int i, int j) JT_INLINED { return simd::load<T>(pixels.at[i][j] + c); },
-                                    [&](int i, int j, Vector v) JT_INLINED { simd::store(to + (i * span + j) * step + c, v); });
+                                    [&](int i, int j, Vector v)
+                                        JT_INLINED { simd::store(to + (i * span + j) * step + c, v); });
     });
   }
 
@@ -278,9 +292,12 @@ class Tiles {
         const T* const b = p_.transformed + layout_.at(group, point) + j * channels;
         for (Index l = 0; l < channels; l += depth) {
           const gemm::Run run = {l, min(depth, channels - l)};
-          const gemm::Prefetcher next = gemm::prefetcher(b + (has_next ? used * (channels + l) : 0), has_next, used * run.length, 0);
-          gemm::multiply_rows<T, T>({inputs_ + point * input_step(), offsets, &run, &run + 1, 1, b + l * panel<T>, panel<T>,
-                                     channels * panel<T>, c, used, l ? gemm::Update::add : gemm::Update::set, next}, count);
+          const gemm::Prefetcher next =
+              gemm::prefetcher(b + (has_next ? used * (channels + l) : 0), has_next, used * run.length, 0);
+          gemm::multiply_rows<T, T>(
+              {inputs_ + point * input_step(), offsets, &run, &run + 1, 1, b + l * panel<T>, panel<T>,
+               channels * panel<T>, c, used, l ? gemm::Update::add : gemm::Update::set, next},
+              count);
         }
       }
     }
@@ -294,12 +311,15 @@ class Tiles {
     }
     const T* const from = products_ + slot * group_features;
     const auto back = [&](Index f, const auto& write) JT_INLINED {
-      both_ways<span, Side, Vector>([](auto& m, auto& into) JT_INLINED { Maps<Side, T>::results(m, into); },
-                                    [&](int i, int j) JT_INLINED { return simd::load<T>(from + (i * span + j) * product_step + f); }, write);
+      both_ways<span, Side, Vector>(
+          [](auto& m, auto& into) JT_INLINED { Maps<Side, T>::results(m, into); },
+          [&](int i, int j) JT_INLINED { return simd::load<T>(from + (i * span + j) * product_step + f); }, write);
     };
     const Finish<T> finish = p_.finish.from(group);
     Index f = 0;
-    for (; f + lanes <= count; f += lanes) back(f, [&](int i, int j, Vector v) JT_INLINED { simd::store(to[i][j] + f, finish(v, f)); });
+    for (; f + lanes <= count; f += lanes) {
+      back(f, [&](int i, int j, Vector v) JT_INLINED { simd::store(to[i][j] + f, finish(v, f)); });
+    }
     if (f == count) return;
     back(f, [&](int i, int j, Vector v) {
       JT_BUILTIN(memcpy)(to[i][j] + f, &v, size_t(count - f) * sizeof(T));
@@ -312,7 +332,9 @@ class Tiles {
     T* next = inputs_;
     for (Index k = 0; k < count; ++k) {
       const Pixels pixels = pixels_of(places[k]);
-      for (Index point = 0; point < points; ++point, next += channels) gemm::copy_row(pixels.at[point / span][point % span], next, channels);
+      for (Index point = 0; point < points; ++point, next += channels) {
+        gemm::copy_row(pixels.at[point / span][point % span], next, channels);
+      }
     }
     const Axis results[] = {{count, points * channels}, {Side, span * channels}, {Side, channels}};
     const Axis window[] = {{3, span * channels}, {3 * channels, 1}};
@@ -322,7 +344,8 @@ class Tiles {
       const Index columns = min(group_features, layout_.features - group);
       gemm::Right<T> kernel = p_.kernel;
       kernel.data += group * kernel.columns.step, kernel.columns.count = columns;
-      const gemm::Contraction<T> product = {rows, columns, 9 * channels, {inputs_, results, window}, kernel, {products_, group_features, 1}};
+      const gemm::Contraction<T> product = {
+          rows, columns, 9 * channels, {inputs_, results, window}, kernel, {products_, group_features, 1}};
       gemm::multiply_block(product, {0, count * Side * Side, 0, columns});
       p_.finish.from(group).apply(count * Side * Side, columns, products_, group_features);
       for (Index row = 0; row < count * Side * Side; ++row) {
@@ -341,15 +364,18 @@ class Tiles {
 // Threads share out the tiles, or the features where there are few tiles and many weights.
 template <int Side, class T>
 void convolve_tiles(const Convolution<T>& p, void* scratch) {
-  const Index tiles = p.images.count * pieces(p.height, Side) * pieces(p.width, Side), features = p.kernel.columns.count;
+  const Index tiles = p.images.count * pieces(p.height, Side) * pieces(p.width, Side),
+              features = p.kernel.columns.count;
   const Index threads = threads::are_free() ? thread_count() : 1, groups = pieces(features, group_features);
   Index blocks = pieces(tiles, block_tiles);
-  const Index slices = blocks < 2 * threads ? min(groups, pieces(2 * threads, blocks) / 2 + (blocks > 1 && blocks % threads)) : 1;
+  const Index slices =
+      blocks < 2 * threads ? min(groups, pieces(2 * threads, blocks) / 2 + (blocks > 1 && blocks % threads)) : 1;
   if (slices == 1 && tiles >= threads * 2 * gemm::tile_rows) blocks = rounded_up(blocks, threads);
   const Scratch own = {scratch, Tiles<Side, T>::scratch_size(p.kernel.terms.size() / 9) * Index(sizeof(T))};
   parallel_for({0, blocks * slices}, own, [&](Index i, void* memory) {
     const Index block = i % blocks, slice = i / blocks;
-    Tiles<Side, T>(p, memory).run(tiles * block / blocks, tiles * (block + 1) / blocks, groups * slice / slices * group_features,
+    Tiles<Side, T>(p, memory).run(tiles * block / blocks, tiles * (block + 1) / blocks,
+                                  groups * slice / slices * group_features,
                                   min(features, groups * (slice + 1) / slices * group_features));
   });
 }
@@ -376,10 +402,14 @@ inline void winograd_kernel(Index side, const Axis (&taps)[Taps], Axis features,
 // y[image, row, column, feature], which is `height` by `width`, from images of at least 16 channels. `transformed` is
 // null, or is what `winograd_kernel` made.
 template <class T, int Taps>
-inline void winograd_convolve(Index side, const Axis (&pixels)[3], Index top, Index left, const T* x, const Axis (&taps)[Taps],
-                              Axis features, const T* kernel, const detail::Same<T>* transformed, T* y, Index height, Index width,
+inline void winograd_convolve(Index side, const Axis (&pixels)[3], Index top, Index left, const T* x,
+                              const Axis (&taps)[Taps], Axis features, const T* kernel,
+                              const detail::Same<T>* transformed, T* y, Index height, Index width,
                               detail::Same<Finish<T>> finish, void* scratch) {
-  winograd::convolve<T>(side, {x, pixels[0], pixels[1], pixels[2], top, left, {kernel, taps, features}, transformed, y, height, width, finish}, scratch);
+  winograd::convolve<T>(
+      side,
+      {x, pixels[0], pixels[1], pixels[2], top, left, {kernel, taps, features}, transformed, y, height, width, finish},
+      scratch);
 }
 
 }  // namespace jt
