@@ -125,11 +125,11 @@ def test_sorted_segments_are_reduced_in_a_variable_even_if_they_are_not_sorted(o
 
     values, owners = whole(500), order(integers(60, 500) - 8)
     values[77] = np.nan
-    assert agrees(segments, whole(40, seed=1), values, owners).source.count("float running") == 3
+    assert agrees(segments, whole(40, seed=1), values, owners).count("float running") == 3
 
 
 def test_a_few_large_iterations_take_the_threads_only_if_they_share_out_evenly():
-    assert "shares_evenly(3)" in agrees(jnp.matmul, whole(3, 90, 100), whole(3, 100, 110, seed=1)).source
+    assert "shares_evenly(3)" in agrees(jnp.matmul, whole(3, 90, 100), whole(3, 100, 110, seed=1))
 
 
 def test_a_product_and_its_transpose_read_the_matrix_once(lowered):
