@@ -101,7 +101,7 @@ JT_INLINE View<const T> factor(const T* data, Index step, bool is_transposed) {
 
 // c[m, n] = op(a) op(b). a is stored as [m, k], or as [k, m] if `transpose_a`; b as [k, n], or as [n, k] if
 // `transpose_b`. lda, ldb and ldc are the distances between stored rows, at least a row's length. c overlaps neither.
-// It takes under 36 KB of each thread's stack (under 1 KB on a processor without vectors), and starts threads when
+// It takes under 48 KB of each thread's stack (under 1 KB on a processor without vectors), and starts threads when
 // that pays, unless it is called from a parallel loop. A large transposed a is faster with `scratch` for 192 by 256
 // numbers.
 template <class T, class W>
