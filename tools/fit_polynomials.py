@@ -14,6 +14,13 @@ import mpmath as mp  # type: ignore[import-untyped]
 import numpy as np
 
 Real = Any
+ACCESSOR = """// Code for a GPU can read a function's constants, but not a namespace's or a class's.
+template <class T>
+JT_INLINE const Coefficients<T>& coefficients() {
+  static constexpr Coefficients<T> all{};
+  return all;
+}
+"""
 WORKING_BITS = 200
 SAMPLES = 160
 REWEIGHTINGS = 10
@@ -149,7 +156,8 @@ def pieces(value: Real, widths: Iterable[int]) -> Iterator[Real]:
 
 
 def array(form: Format, name: str, values: Iterable[Real]) -> str:
-    text = f"static constexpr {form.name} {name}[] = {{{', '.join(map(form.literal, values))}}};"
+    literals = list(map(form.literal, values))
+    text = f"{form.name} {name}[{len(literals)}] = {{{', '.join(literals)}}};"
     return textwrap.fill(text, 120, initial_indent="  ", subsequent_indent="      ", break_on_hyphens=False)
 
 
@@ -184,8 +192,10 @@ def main() -> None:
     mp.mp.prec = WORKING_BITS
     print("// Constants and minimax polynomials (lowest power first), written by jaxtrans's tools/fit_polynomials.py.")
     print("#ifndef JAXTRANS_COEFFICIENTS_H\n#define JAXTRANS_COEFFICIENTS_H\n")
+    print('#include "jaxtrans/compiler.h"\n')
     print("namespace jt::detail {\n\ntemplate <class T>\nstruct Coefficients;\n")
     print(*constants(FLOAT), *constants(DOUBLE), sep="\n")
+    print(ACCESSOR)
     print("}  // namespace jt::detail\n\n#endif  // JAXTRANS_COEFFICIENTS_H")
 
 

@@ -10,7 +10,7 @@ from jaxtrans import loops
 from jaxtrans.backend import Backend, CallContext, Example, Output
 from jaxtrans.errors import TranspileError
 from jaxtrans.ir import OPS, Module, Op
-from jaxtrans_cpp.codegen import runtime, solvers
+from jaxtrans_cpp.codegen import device, runtime, solvers
 from jaxtrans_cpp.codegen.column_major import lowered_by_columns
 from jaxtrans_cpp.codegen.constants import MOST_WRITTEN_ELEMENTS
 from jaxtrans_cpp.codegen.expressions import can_print
@@ -43,6 +43,7 @@ class CppBackend(Backend):
         "column_major": False,
         "casadi": False,
         "acados": False,
+        "device": False,
     }
 
     def __init__(self, options: Mapping[str, object] | None = None) -> None:
@@ -54,19 +55,26 @@ class CppBackend(Backend):
                 raise TranspileError(f"the option {key} must be {wanted}, not {value!r}")
         self._solver = solvers.chosen(settings)
         self._is_column_major = bool(settings["column_major"])
+        self._is_for_device = bool(settings["device"])
         if self._solver and self._is_column_major:
             raise TranspileError(
                 f"the option column_major cannot be combined with {self._solver}, which has its own layout"
             )
+        if self._solver and self._is_for_device:
+            raise TranspileError(f"the option device cannot be combined with {self._solver}, which runs on the host")
         tuning = {key: settings[key] for key in ("drop_zeros", "threads", "stack_bytes")}
         self._target = dataclasses.replace(self.loop_target, **tuning)
+        if self._is_for_device:
+            self._target = dataclasses.replace(self._target, routines={}, threads=False)
         self._source = functools.cache(self._write)
 
     def stores_weights(self, sizes: Sequence[int]) -> bool:
-        """A solver's interface has no place for them."""
-        return self._solver is None and sum(sizes) > MOST_WRITTEN_ELEMENTS
+        """A solver's interface has no place for them, and a GPU's thread has no file."""
+        return self._solver is None and not self._is_for_device and sum(sizes) > MOST_WRITTEN_ELEMENTS
 
     def specialize(self, module: Module) -> Module:
+        if self._is_for_device:
+            device.refuse_host_ops(module)
         return loops.specialize(module, self._target)
 
     def supports(self, op: Op[Any]) -> bool:
@@ -80,7 +88,8 @@ class CppBackend(Backend):
             isinstance(s, loops.While) for p in (program.main, *program.procedures) for s in loops.walk(p.body)
         )
         is_short = isinstance(program.main.work, int) and program.main.work <= _LONGEST_CALL_WITH_GIL
-        return write(module, program, self._solver, self._is_column_major), is_short and not is_unbounded
+        source = write(module, program, self._solver, self._is_column_major, self._is_for_device)
+        return source, is_short and not is_unbounded
 
     def emit(self, module: Module) -> Output:
         source, _ = self._source(module)
@@ -100,7 +109,11 @@ class CppBackend(Backend):
         if module.is_outline:
             return Loaded(module, path, release_gil=True, may_loop=True, is_column_major=self._is_column_major)
         source, is_short = self._source(module)
-        is_edited = not path.is_file() or path.read_bytes() != source.output.source.encode()
+        own = {path: source.output.source}
+        if self._is_for_device:
+            header = device.header_name(module)
+            own[path.with_name(header)] = str(source.output.side_files[header])
+        is_edited = any(not file.is_file() or file.read_bytes() != text.encode() for file, text in own.items())
         may_loop = any(op.name == "while" for op in module.walk())
         return Loaded(module, path, is_edited or not is_short, may_loop, self._is_column_major)
 

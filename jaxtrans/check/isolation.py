@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +15,11 @@ from jaxtrans.driver.pipeline import Emitted
 from jaxtrans.errors import BuildError
 from jaxtrans.ir import Module, map_tree
 from jaxtrans.runtime.outlines import outline_of
+
+if sys.platform == "win32":
+    from multiprocessing.connection import PipeConnection as Connection
+else:
+    from multiprocessing.connection import Connection
 
 
 class Isolated:
@@ -29,10 +33,10 @@ class Isolated:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL if _prints(emitted.lowered) else None,
+                **_passing_on(theirs.fileno()),
             )
 
     def load(self, path: Path) -> None:
@@ -69,6 +73,14 @@ class Isolated:
         self._connection.close()
         self._process.kill()
         self._process.wait()
+
+
+def _passing_on(handle: int) -> dict[str, Any]:
+    """The options of `Popen` by which the new process inherits it."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
+    return {"pass_fds": [handle]}
 
 
 def _prints(module: Module) -> bool:

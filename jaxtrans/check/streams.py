@@ -26,5 +26,4 @@ def stdout_sent_to(descriptor: int) -> Iterator[None]:
 def _flush() -> None:
     if sys.__stdout__:
         sys.__stdout__.flush()
-    if os.name == "posix":
-        ctypes.CDLL(None).fflush(None)
+    ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush(None)

@@ -20,7 +20,7 @@ SYMBOLIC_LENGTH = 11
 # With these, arrays of a few dozen elements take the paths of large ones.
 SMALL_MACHINE = {
     **dict.fromkeys(["l1_cache", "page", "thread_copy", "largest_stack_buffer", "row_bytes"], 64),
-    **dict.fromkeys(["thread_work", "self_threaded_product", "most_inlined_cost"], 40),
+    **dict.fromkeys(["thread_work", "most_inlined_cost"], 40),
     **dict.fromkeys(["library_product", "library_vector_product", "least_swapped", "lazy_concatenation"], 8),
     **dict.fromkeys(["small_nest", "row_block", "column_block", "longest_plain_run", "most_scalars"], 4),
     **dict.fromkeys(["largest_inline_matrix", "shared_function_ops", "tile_side", "thread_trips"], 2),

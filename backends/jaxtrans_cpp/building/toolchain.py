@@ -28,10 +28,12 @@ from jaxtrans_templates import TEMPLATES
 
 RUNTIME = TEMPLATES / "runtime"
 
+_IS_WINDOWS = sys.platform == "win32"
 _COMPILER_NAMES = ("c++", "g++", "clang++")
 _INSTALL_HINT = (
     "Install g++ or clang++ (Debian, Ubuntu: apt install g++; Fedora: dnf install gcc-c++; "
-    "macOS: xcode-select --install), or name a compiler in the CXX environment variable."
+    "macOS: xcode-select --install; Windows: MinGW-w64, as MSVC only builds a saved folder), "
+    "or name a compiler in the CXX environment variable."
 )
 _REQUIRED_FLAGS = ("-std=c++17", "-fPIC")
 _KERNEL_FLAGS = ("-O3", "-DJAXTRANS_CONNECT_BLAS", "-DJAXTRANS_CONNECT_THREADS", "-DJAXTRANS_INTERRUPTIBLE")
@@ -43,7 +45,7 @@ _SHARED_FLAGS = [
 _LAST_FLAGS = [flag for kind, *group in _SHARED_FLAGS if kind == "always" for flag in group]
 # Of each group, the first flag that the compiler takes is used.
 _OPTIONAL_FLAGS = [
-    *(group for _, *group in _SHARED_FLAGS),
+    *(group for kind, *group in _SHARED_FLAGS if kind != "windows" or _IS_WINDOWS),
     # These three keep a kernel's names to itself: one process may load many kernels called `f`, or one called `step`.
     ["-fno-semantic-interposition"],
     ["-fno-gnu-unique"],
@@ -54,8 +56,10 @@ _OPTIONAL_FLAGS = [
 ]
 # For a library whose missing symbols are those of the process that loads it.
 LATE_BINDING_FLAGS = ["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []
+# Python does not look on the PATH for what a DLL needs, such as MinGW's own libraries.
+_LINK_FLAGS = ["-shared", *(["-static"] if _IS_WINDOWS else [])]
 _PROBE_SOURCE = "inline constexpr int needs_cpp17 = 17;\n"
-_LIBRARY = "kernel.so"
+_LIBRARY = "kernel.pyd" if _IS_WINDOWS else "kernel.so"
 _ARCHIVE = "routines.a"
 _CPU_FIELDS = re.compile(r"^(?:model name|flags|Features|CPU implementer|CPU part|cpu|isa)\s*:.*$", re.MULTILINE)
 _ERROR_LINE = re.compile(r"\berror\b|undefined reference|cannot find")
@@ -78,7 +82,8 @@ def available_cores() -> int:
 
 def find_compiler(command: str | None = None) -> Compiler:
     """The compiler that `command` names, else the one in $CXX, else the first usual one on the PATH."""
-    chosen = _split(command or os.environ.get("CXX", ""), "the compiler's command")
+    text = command or os.environ.get("CXX", "")
+    chosen = [text] if os.path.isfile(text) else _split(text, "the compiler's command")
     for name, *arguments in [chosen] if chosen else [[name] for name in _COMPILER_NAMES]:
         if path := shutil.which(name):
             return _identify((os.path.abspath(path), *arguments))
@@ -123,17 +128,22 @@ def _archive(compiler: Compiler, sources: Mapping[str, str]) -> Path:
         with stage("Building the runtime, once for this machine"):
             write_files(folder, sources)
             objects = _objects(compiler, list(sources), flags, folder)
-            _run_build(["ar", "rcs", _ARCHIVE, *objects], folder, "the runtime")
+            _run_build([_archiver(compiler), "rcs", _ARCHIVE, *objects], folder, "the runtime")
 
     return cached_file(
         _ARCHIVE, [dict(sources), _runtime_digest(), compiler.command, compiler.version, flags, _cpu()], build
     )
 
 
-def build_bridge(name: str, includes: Sequence[str], versions: Sequence[str]) -> Path:
+def _archiver(compiler: Compiler) -> str:
+    """The one that came with the compiler, which need not be on the PATH."""
+    return _run([*compiler.command, "-print-prog-name=ar"]).stdout.strip()
+
+
+def build_bridge(name: str, includes: Sequence[str], versions: Sequence[str], link_flags: Sequence[str] = ()) -> Path:
     """Builds the templates' folder `name`, which joins kernels to Python or to XLA. `versions` are of `includes`."""
     files = read_sources(TEMPLATES / name)
-    flags = [*_REQUIRED_FLAGS, "-O2", *(f"-I{folder}" for folder in includes), *LATE_BINDING_FLAGS]
+    flags = [*_REQUIRED_FLAGS, "-O2", *(f"-I{folder}" for folder in includes), *LATE_BINDING_FLAGS, *link_flags]
     sources = [name for name in files if name.endswith(".cpp")]
     return _build(find_compiler(), files, sources, [*flags, *_flags_in("CXXFLAGS")], versions)
 
@@ -150,7 +160,7 @@ def _build(
         write_files(folder, files)
         objects = _objects(compiler, sources, flags, folder)
         objects += [str(_archive(compiler, routines))] if routines else []
-        _run_build([*compiler.command, "-shared", *objects, *flags, "-o", _LIBRARY], folder, "the library")
+        _run_build([*compiler.command, *_LINK_FLAGS, *objects, *flags, "-o", _LIBRARY], folder, "the library")
 
     recipe = [dict(files), sources, _runtime_digest(), compiler.command, compiler.version, flags, versions, _cpu()]
     return cached_file(_LIBRARY, recipe, build)
@@ -200,7 +210,8 @@ def _first_errors(output: str) -> str:
 
 def _split(text: str, origin: str) -> list[str]:
     try:
-        return shlex.split(text)
+        # There, a backslash is part of a path, and escapes nothing.
+        return shlex.split(text.replace("\\", "\\\\") if _IS_WINDOWS else text)
     except ValueError as error:
         raise BuildError(f"cannot read {origin}, {text!r}: {error}") from None
 

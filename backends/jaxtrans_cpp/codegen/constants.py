@@ -45,20 +45,20 @@ class StoredBuffers:
         return "\n".join([*lines, "};"])
 
 
-def definition(buffer: Buffer, name: str) -> str:
+def definition(buffer: Buffer, name: str, width: int = 120) -> str:
     """A constant as a C++ array."""
     assert buffer.data is not None
     entries = [table_entry(value, buffer.dtype) for value in buffer.data]
-    return array_definition(f"const {type_name(buffer.dtype)} {name}", entries)
+    return array_definition(f"const {type_name(buffer.dtype)} {name}", entries, width)
 
 
-def array_definition(declarator: str, items: Sequence[str]) -> str:
+def array_definition(declarator: str, items: Sequence[str], width: int = 120) -> str:
     """On as many lines as it takes."""
     # Only the commas between entries are places to break a line.
     entries, head = ", ".join(item.replace(" ", "\0") for item in items), f"{declarator}[{len(items)}] = {{"
-    if len(head) + len(entries) > 118:
+    if len(head) + len(entries) > width - 2:
         indent = "    "
         entries = "\n" + textwrap.fill(
-            entries, 120, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
+            entries, width, initial_indent=indent, subsequent_indent=indent, break_on_hyphens=False
         )
     return head + entries.replace("\0", " ") + "};"

@@ -55,6 +55,8 @@ class Interface:
     suffix: str = ""
     """Added to the function's own name, if CasADi's interface has taken that."""
     is_column_major: bool = False
+    is_for_device: bool = False
+    """Whether the code is in a header for GPUs, which the C functions call."""
 
     @property
     def symbol(self) -> str:

@@ -261,11 +261,11 @@ class Body:
         else:
             # A thread cannot return from the function.
             failure, on_failure = self._namer.reserve(fresh(outer_namer, "failure")), self._on_failure
-            self.line(f"int {failure} = 0;")
-            self._on_failure = f"__atomic_store_n(&{failure}, status, __ATOMIC_RELAXED)"
+            self.line(f"jt::Atomic<int> {failure}{{0}};")
+            self._on_failure = f"{failure} = status"
             self._parallel_loop(loop, [failure])
             self._on_failure = on_failure
-            self.line(f"if ({failure} != 0) {on_failure.replace('status', failure)};")
+            self.line(f"if (const int status = {failure}) {on_failure};")
         self._is_in_nest, self._namer = outer, outer_namer
 
     def _plain_loop(self, loop: loops.For) -> None:

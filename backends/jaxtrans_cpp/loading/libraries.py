@@ -1,7 +1,9 @@
 """Loads shared libraries, and unloads a program's once nothing refers to it."""
 
 import ctypes
+import sys
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
 from jaxtrans.errors import BuildError
@@ -23,6 +25,12 @@ def function_address(library: ctypes.CDLL, symbol: str) -> int:
         raise BuildError(f"the compiled program has no function {symbol!r}") from None
 
 
+def _unloader() -> Callable[[ctypes.c_void_p], object]:
+    if sys.platform == "win32":
+        return ctypes.windll.kernel32.FreeLibrary
+    return ctypes.CDLL(None).dlclose
+
+
 class ProgramLibrary:
     """A library that is loaded for as long as this object lives. Whoever keeps an address in it must keep this too."""
 
@@ -30,7 +38,7 @@ class ProgramLibrary:
         self.handle = open_library(path)
         # If the user's flags link OpenMP, its idle threads would be left without their code.
         if not hasattr(self.handle, "omp_get_max_threads"):
-            unloading = weakref.finalize(self, ctypes.CDLL(None).dlclose, ctypes.c_void_p(self.handle._handle))
+            unloading = weakref.finalize(self, _unloader(), ctypes.c_void_p(self.handle._handle))
             # XLA's threads may still be running the program while Python exits.
             unloading.atexit = False
 

@@ -17,6 +17,7 @@ from jaxtrans.ir import Module, Type
 from jaxtrans.spmd.job import load_mpi
 from jaxtrans.weights_file import aligned_bytes, home_of
 from jaxtrans_cpp.building import mpi, routines, toolchain
+from jaxtrans_cpp.codegen import device
 from jaxtrans_cpp.codegen.interface import weights_name
 from jaxtrans_cpp.codegen.spelling import global_name
 from jaxtrans_cpp.loading import blas, pool
@@ -25,8 +26,8 @@ from jaxtrans_cpp.loading.native import Kernel, LeafType, load_kernel
 
 
 def _build(module: Module, path: Path) -> Path:
-    own_header = path.with_name(f"{module.main.name}.h")
-    paths = [path, *([own_header] if own_header.is_file() else []), *sorted(path.parent.glob("jaxtrans/*.h"))]
+    own_headers = (path.with_name(name) for name in (f"{module.main.name}.h", device.header_name(module)))
+    paths = [path, *filter(Path.is_file, own_headers), *sorted(path.parent.glob("jaxtrans/*.h"))]
     try:
         files = {file.relative_to(path.parent).as_posix(): file.read_text(encoding="utf-8-sig") for file in paths}
     except (OSError, UnicodeDecodeError) as error:

@@ -149,7 +149,10 @@ def _caller() -> ModuleType:
         pybind11.get_include(),
         np.get_include(),
     ]
-    path = toolchain.build_bridge("caller", includes, [sys.version, np.__version__, pybind11.__version__])
+    versions = [sys.version, np.__version__, pybind11.__version__]
+    # A DLL names the library of each function that it imports.
+    python = [f"-L{Path(sys.base_prefix, 'libs')}", f"-lpython{sysconfig.get_config_var('py_version_nodot')}"]
+    path = toolchain.build_bridge("caller", includes, versions, python if sys.platform == "win32" else [])
     spec = importlib.util.spec_from_file_location(_MODULE, path)
     assert spec and spec.loader
     try:

@@ -9,6 +9,7 @@ from jaxtrans_cpp.codegen.interface import Interface
 from jaxtrans_cpp.project.binding import binding_source
 from jaxtrans_cpp.project.fortran import fortran_module, has_fortran_module
 from jaxtrans_cpp.project.structs import structs_header
+from jaxtrans_cpp.project.webassembly import web_files
 from jaxtrans_templates import TEMPLATES
 
 # These are the same for every program, so several programs can share a folder.
@@ -19,6 +20,9 @@ _COPIED = {
     "jaxtrans/variants.cmake": "cmake/variants.cmake",
     "jaxtrans/rename_variants.cmake": "cmake/rename_variants.cmake",
     "jaxtrans/weights.cmake": "cmake/weights.cmake",
+    "jaxtrans/weights_array.cmake": "cmake/weights_array.cmake",
+    "jaxtrans/webassembly.cmake": "cmake/webassembly.cmake",
+    "jaxtrans/runtime.mjs": "web/runtime.mjs",
     "jaxtrans/overlap.h": "caller/overlap.h",
     "jaxtrans/dispatch.h": "project/dispatch.h",
     "jaxtrans/compiler_flags.txt": "cmake/compiler_flags.txt",
@@ -30,7 +34,7 @@ _COPIED = {
 
 
 def with_project(output: Output, module: Module, interface: Interface) -> Output:
-    """`output` with its build scripts, its Python module, and the files that link its weights in."""
+    """`output` with its build scripts, its modules for other languages, and the files that link its weights in."""
     name = interface.name
     files = {path: (TEMPLATES / template).read_text(encoding="utf-8") for path, template in _COPIED.items()}
     options = " WEIGHTS" if interface.weights_file else ""
@@ -41,6 +45,8 @@ def with_project(output: Output, module: Module, interface: Interface) -> Output
     for suffix in ("h", "cpp") if interface.weights_file else ():
         template = f"project/weights.{suffix}.jinja"
         files[f"{name}_weights.{suffix}"] = render("jaxtrans_templates", template, interface=interface)
+    if not interface.ranks:
+        files |= web_files(module, interface)
     if has_fortran_module(interface):
         files[f"{name}.f90"] = fortran_module(interface)
     if not interface.is_plain:

@@ -2,12 +2,13 @@
 #ifndef JAXTRANS_CALLER_POOL_H
 #define JAXTRANS_CALLER_POOL_H
 
+#ifdef __linux__
 #include <sys/mman.h>
 #include <unistd.h>
+#endif
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdlib>
 #include <new>
 #include <vector>
 
@@ -45,13 +46,14 @@ class Buffer {
     }
 
     void give(Block block) noexcept {
-      if (block.bytes > max_bytes_) return std::free(block.data);
+      if (block.bytes > max_bytes_) return release(block);
       idle_.push_back(block);
       idle_bytes_ += block.bytes;
-      while (idle_bytes_ > max_bytes_ || idle_.size() > max_blocks) std::free(remove(idle_.begin()).data);
+      while (idle_bytes_ > max_bytes_ || idle_.size() > max_blocks) release(remove(idle_.begin()));
     }
 
    private:
+    static constexpr std::align_val_t alignment{64};
     static constexpr std::size_t max_blocks = 512;
     static constexpr std::size_t huge_page_bytes = std::size_t{1} << 21;
 
@@ -62,20 +64,24 @@ class Buffer {
       return block;
     }
 
-    Block allocate(std::size_t bytes) const {
-      void* data = nullptr;
-      if (posix_memalign(&data, 64, bytes) != 0) throw std::bad_alloc();
+    static void release(Block block) { ::operator delete(block.data, alignment); }
+
+    static Block allocate(std::size_t bytes) {
+      void* const data = ::operator new(bytes, alignment);
 #ifdef MADV_HUGEPAGE
       if (bytes >= huge_page_bytes) {
-        const std::size_t skip = page_bytes_ - reinterpret_cast<std::uintptr_t>(data) % page_bytes_;
+        const std::size_t page = sysconf(_SC_PAGESIZE), skip = page - reinterpret_cast<std::uintptr_t>(data) % page;
         madvise(static_cast<char*>(data) + skip, bytes - skip, MADV_HUGEPAGE);
       }
 #endif
       return {data, bytes};
     }
 
-    const std::size_t page_bytes_ = sysconf(_SC_PAGESIZE);
-    const std::size_t max_bytes_ = std::min(std::size_t{1} << 30, sysconf(_SC_PHYS_PAGES) / 16 * page_bytes_);
+#ifdef __linux__
+    const std::size_t max_bytes_ = std::min<std::size_t>(1 << 30, sysconf(_SC_PHYS_PAGES) / 16 * sysconf(_SC_PAGESIZE));
+#else
+    const std::size_t max_bytes_ = 1 << 28;
+#endif
     std::vector<Block> idle_;
     std::size_t idle_bytes_ = 0;
   };

@@ -3,12 +3,11 @@
 //
 // Python registers a program under a number. When XLA builds an executable, it instantiates each call in it, and the
 // program cannot be released until that executable is destroyed. Only XLA knows when no call is pending any more.
-#include <stdlib.h>
-
 #include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <new>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -49,7 +48,7 @@ class Workspace {
       const std::lock_guard<std::mutex> lock(mutex);
       if (idle.bytes >= bytes) std::swap(block_, idle);
     }
-    if (!block_.data && posix_memalign(&block_.data, 64, bytes) == 0) block_.bytes = bytes;
+    if (!block_.data) block_ = {operator new(bytes, alignment, std::nothrow), bytes};
   }
 
   ~Workspace() {
@@ -58,7 +57,7 @@ class Workspace {
       const std::lock_guard<std::mutex> lock(mutex);
       if (block_.bytes > idle.bytes) std::swap(block_, idle);
     }
-    free(block_.data);
+    operator delete(block_.data, alignment);
   }
 
   void* data() const { return block_.data; }
@@ -69,6 +68,7 @@ class Workspace {
     size_t bytes;
   };
 
+  static constexpr std::align_val_t alignment{64};
   static constexpr size_t most_idle_bytes = size_t{1} << 30;
   static inline std::mutex mutex;
   static inline Block idle{};

@@ -2,10 +2,13 @@
 #ifndef JAXTRANS_EXAMPLE_H
 #define JAXTRANS_EXAMPLE_H
 
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include <type_traits>
 
 namespace jt {
 
@@ -102,18 +105,18 @@ class Recording {
 
   template <class T>
   static double number(T x) {
-    if constexpr (__is_class(T)) return float(x);
+    if constexpr (std::is_class_v<T>) return float(x);
     else return double(x);
   }
 
   template <class T>
   static bool matches(T got, T expected, double allowed) {
-    if constexpr (__is_class(T)) {
+    if constexpr (std::is_class_v<T>) {
       return matches(float(got), float(expected), allowed);
     } else {
-      if (got == expected || (got != got && expected != expected) || allowed == __builtin_inf()) return true;
+      if (got == expected || (got != got && expected != expected) || allowed == HUGE_VAL) return true;
       // Large integers that differ can be the same double.
-      return allowed > 0 && __builtin_fabs(double(got) - double(expected)) <= allowed;
+      return allowed > 0 && ::fabs(double(got) - double(expected)) <= allowed;
     }
   }
 

@@ -60,9 +60,9 @@ JT_BLAS_ROUTINES(JT_X)
 #undef JT_X
 
 #define JT_X(name, s, d, c, z) {s##_, d##_, c##_, z##_},
-#if JT_GNU && defined(__ELF__)
-extern "C" __attribute__((weak)) int openblas_get_num_threads();
-extern "C" __attribute__((weak)) void openblas_set_num_threads(int);
+#ifdef JT_WEAK
+extern "C" JT_WEAK int openblas_get_num_threads();
+extern "C" JT_WEAK void openblas_set_num_threads(int);
 inline const Library library = {{JT_BLAS_ROUTINES(JT_X)}, openblas_get_num_threads, openblas_set_num_threads};
 #else
 inline const Library library = {{JT_BLAS_ROUTINES(JT_X)}, nullptr, nullptr};
@@ -139,22 +139,22 @@ class SingleThreaded {
   static bool is_possible() { return library.get_threads != nullptr && library.set_threads != nullptr; }
 
   SingleThreaded() {
-    if (!is_possible() || __atomic_add_fetch(&guards_, 1, __ATOMIC_SEQ_CST) > 1) return;
+    if (!is_possible() || (guards_ += 1) > 1) return;
     const int threads = library.get_threads();
     if (threads == 1) return;
     library.set_threads(1);
-    __atomic_store_n(&lowered_from_, threads, __ATOMIC_SEQ_CST);
+    lowered_from_ = threads;
   }
 
   SingleThreaded(const SingleThreaded&) = delete;
 
   ~SingleThreaded() {
-    if (!is_possible() || __atomic_sub_fetch(&guards_, 1, __ATOMIC_SEQ_CST) > 0) return;
-    if (const int threads = __atomic_exchange_n(&lowered_from_, 0, __ATOMIC_SEQ_CST)) library.set_threads(threads);
+    if (!is_possible() || (guards_ -= 1) > 0) return;
+    if (const int threads = lowered_from_.exchange(0)) library.set_threads(threads);
   }
 
  private:
-  static inline int guards_ = 0, lowered_from_ = 0;
+  static inline Atomic<int> guards_{0}, lowered_from_{0};
 };
 
 }  // namespace blas

@@ -1,5 +1,5 @@
 // All that is particular to a compiler or a processor. Where __GNUC__ is not defined, or JAXTRANS_STANDARD is, the
-// runtime and the programs are standard C++17 with no extension at all.
+// runtime and the programs are standard C++17 with no extension at all. A compiler for GPUs gets that form too.
 #ifndef JAXTRANS_COMPILER_H
 #define JAXTRANS_COMPILER_H
 
@@ -7,13 +7,16 @@
 #include <stdint.h>
 
 #if defined(__CUDACC__) || defined(__HIPCC__)
+#define JT_GPU 1
 #define JT_DEVICE __host__ __device__
-#define JT_GNU 0
-#elif defined(__GNUC__) && !defined(JAXTRANS_STANDARD)
+#else
+#define JT_GPU 0
 #define JT_DEVICE
+#endif
+
+#if defined(__GNUC__) && !defined(JAXTRANS_STANDARD) && !JT_GPU
 #define JT_GNU 1
 #else
-#define JT_DEVICE
 #define JT_GNU 0
 #endif
 
@@ -33,7 +36,15 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_INLINE inline __attribute__((always_inline))
 #define JT_INLINED __attribute__((always_inline))  // For a lambda.
 #define JT_NOINLINE __attribute__((noinline))
+#ifdef _WIN32
+// One dllexport would keep the linker from exporting everything else.
+#define JT_EXPORTED __attribute__((used))
+#else
 #define JT_EXPORTED __attribute__((used, visibility("default")))
+#endif
+#ifdef __ELF__
+#define JT_WEAK __attribute__((weak))
+#endif
 #define JT_RESTRICT __restrict__
 #define JT_PRAGMA(...) _Pragma(#__VA_ARGS__)
 #define JT_UNROLL JT_PRAGMA(GCC unroll 16)
@@ -88,18 +99,25 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #include <math.h>
 #include <string.h>
 
+#include <atomic>
+
+#if JT_GPU
+#define JT_NOINLINE __noinline__
+#define JT_RESTRICT __restrict__
+#else
+#define JT_NOINLINE
+#define JT_RESTRICT
+#endif
 #define JT_INLINE inline JT_DEVICE
 #define JT_INLINED
-#define JT_NOINLINE
 #define JT_EXPORTED
-#define JT_RESTRICT
 #define JT_UNROLL
 #define JT_BUILTIN(name) ::name
 #define JT_INFINITY INFINITY
 #define JT_NAN NAN
 #define JT_LIKELY(condition) (condition)
 #define JT_PREFETCH(address) void(address)
-#define JT_BARRIER() void(0)
+#define JT_BARRIER() std::atomic_signal_fence(std::memory_order_seq_cst)
 #define JT_VECTOR_OF(bytes)
 #define JT_SCALAR
 #define JT_SIMD
@@ -107,6 +125,22 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_UNOPTIMIZED
 #define JT_INDEPENDENT
 
+#endif
+
+// Between these two, a call that only the host can make is an error. nvcc would only warn, and drop the kernel's body.
+#ifdef __NVCC_DIAG_PRAGMA_SUPPORT__
+#define JT_BEGIN_DEVICE_CODE _Pragma("nv_diagnostic push") _Pragma("nv_diag_error 20011, 20013, 20014, 20015")
+#define JT_END_DEVICE_CODE _Pragma("nv_diagnostic pop")
+#else
+#define JT_BEGIN_DEVICE_CODE
+#define JT_END_DEVICE_CODE
+#endif
+
+#if defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__aarch64__) || defined(__CUDA_ARCH__) || \
+    defined(__HIP_DEVICE_COMPILE__)
+#define JT_FUSES 1  // The processor has a fused multiply-add.
+#else
+#define JT_FUSES 0
 #endif
 
 // The width of the vectors in products, or 0 for plain loops. Any power of two from 16 to 64 gives right results.
@@ -159,8 +193,41 @@ inline void set_float_mode(uint64_t) {}
 JT_INLINE int leading_zeros(uint64_t x) { return __builtin_clzll(x); }
 JT_INLINE int set_bits(uint64_t x) { return __builtin_popcountll(x); }
 #else
-JT_INLINE int leading_zeros(uint64_t x) { return x >> 63 ? 0 : 1 + leading_zeros(x << 1); }
-JT_INLINE int set_bits(uint64_t x) { return x ? 1 + set_bits(x & (x - 1)) : 0; }
+JT_INLINE int leading_zeros(uint64_t x) {
+  int count = 0;
+  for (; !(x >> 63); x <<= 1) ++count;
+  return count;
+}
+JT_INLINE int set_bits(uint64_t x) {
+  int count = 0;
+  for (; x; x &= x - 1) ++count;
+  return count;
+}
+#endif
+
+#if JT_GNU
+// A part of std::atomic, whose header takes longer to compile than a small kernel.
+template <class T>
+class Atomic {
+ public:
+  constexpr Atomic(T value) : value_(value) {}
+  Atomic(const Atomic&) = delete;
+
+  operator T() const { return __atomic_load_n(&value_, __ATOMIC_SEQ_CST); }
+  void operator=(T value) { __atomic_store_n(&value_, value, __ATOMIC_SEQ_CST); }
+  T operator+=(T step) { return __atomic_add_fetch(&value_, step, __ATOMIC_SEQ_CST); }
+  T operator-=(T step) { return __atomic_sub_fetch(&value_, step, __ATOMIC_SEQ_CST); }
+  T exchange(T value) { return __atomic_exchange_n(&value_, value, __ATOMIC_SEQ_CST); }
+  bool compare_exchange_weak(T& seen, T value) {
+    return __atomic_compare_exchange_n(&value_, &seen, value, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
+  }
+
+ private:
+  alignas(sizeof(T)) T value_;
+};
+#else
+template <class T>
+using Atomic = std::atomic<T>;
 #endif
 
 }  // namespace jt

@@ -13,9 +13,9 @@ struct Complex {
   T re, im;
 
   Complex() = default;
-  constexpr Complex(T real, T imaginary = 0) : re(real), im(imaginary) {}
+  constexpr JT_INLINE Complex(T real, T imaginary = 0) : re(real), im(imaginary) {}
   template <class Other>
-  constexpr explicit Complex(Complex<Other> z) : re(T(z.re)), im(T(z.im)) {}
+  constexpr JT_INLINE explicit Complex(Complex<Other> z) : re(T(z.re)), im(T(z.im)) {}
 
   friend JT_INLINE bool operator==(Complex a, Complex b) { return (a.re == b.re) & (a.im == b.im); }
   friend JT_INLINE bool operator!=(Complex a, Complex b) { return !(a == b); }
@@ -87,7 +87,7 @@ JT_INLINE Complex<T> times_exp(T x, T re, T im, T weight = 1) {
 
 // cosh(x) a + i sinh(x) b.
 template <class T>
-inline Complex<T> hyperbolic_mix(T x, T a, T b) {
+inline JT_DEVICE Complex<T> hyperbolic_mix(T x, T a, T b) {
   if (abs(x) > 80) return times_exp(abs(x), a, x < 0 ? -b : b, T(0.5));
   return {scale_part(cosh(x), a), x == 0 && is_nan(b) ? x : scale_part(sinh(x), b)};
 }
@@ -110,7 +110,7 @@ JT_INLINE Complex<T> exp(Complex<T> z) {
 }
 
 template <class T>
-inline Complex<T> expm1(Complex<T> z) {
+inline JT_DEVICE Complex<T> expm1(Complex<T> z) {
   if (!(abs(z.re) < 1)) return exp(z) - Complex<T>(1);
   const T grown = expm1(z.re), half_sine = sin(z.im / 2);
   return {grown * cos(z.im) - 2 * half_sine * half_sine, (grown + 1) * sin(z.im)};
@@ -126,7 +126,7 @@ JT_INLINE Complex<T> log(Complex<T> z) {
 }
 
 template <class T>
-inline Complex<T> log1p(Complex<T> z) {
+inline JT_DEVICE Complex<T> log1p(Complex<T> z) {
   if (!(abs(z.re) < T(0.5) && abs(z.im) < T(0.5))) return log(Complex<T>(1 + z.re, z.im));
   return {log1p(z.re * (2 + z.re) + z.im * z.im) / 2, atan2(z.im, 1 + z.re)};
 }
@@ -142,26 +142,26 @@ JT_INLINE Complex<T> sqrt(Complex<T> z) {
 }
 
 template <class T>
-inline Complex<T> rsqrt(Complex<T> z) { return Complex<T>(1) / sqrt(z); }
+inline JT_DEVICE Complex<T> rsqrt(Complex<T> z) { return Complex<T>(1) / sqrt(z); }
 
 template <class T>
-inline Complex<T> pow(Complex<T> base, Complex<T> exponent) {
+inline JT_DEVICE Complex<T> pow(Complex<T> base, Complex<T> exponent) {
   if (exponent == Complex<T>(0) || base == Complex<T>(1)) return 1;
   if (base == Complex<T>(0) && exponent.re > 0) return 0;
   return exp(exponent * log(base));
 }
 
 template <class T>
-inline Complex<T> cosh(Complex<T> z) { return detail::hyperbolic_mix(z.re, cos(z.im), sin(z.im)); }
+inline JT_DEVICE Complex<T> cosh(Complex<T> z) { return detail::hyperbolic_mix(z.re, cos(z.im), sin(z.im)); }
 
 template <class T>
-inline Complex<T> sinh(Complex<T> z) {
+inline JT_DEVICE Complex<T> sinh(Complex<T> z) {
   const Complex<T> swapped = detail::hyperbolic_mix(z.re, sin(z.im), cos(z.im));
   return {swapped.im, swapped.re};
 }
 
 template <class T>
-inline Complex<T> tanh(Complex<T> z) {
+inline JT_DEVICE Complex<T> tanh(Complex<T> z) {
   if (abs(z.re) == inf<T>) return copysign(T(1), z.re);
   if (z.im == 0) return {tanh(z.re), z.im};
   const T sine = sin(z.im), cosine = cos(z.im);
@@ -171,16 +171,16 @@ inline Complex<T> tanh(Complex<T> z) {
 }
 
 template <class T>
-inline Complex<T> sin(Complex<T> z) { return detail::over_i(sinh(detail::times_i(z))); }
+inline JT_DEVICE Complex<T> sin(Complex<T> z) { return detail::over_i(sinh(detail::times_i(z))); }
 
 template <class T>
-inline Complex<T> cos(Complex<T> z) { return cosh(detail::times_i(z)); }
+inline JT_DEVICE Complex<T> cos(Complex<T> z) { return cosh(detail::times_i(z)); }
 
 template <class T>
-inline Complex<T> tan(Complex<T> z) { return detail::over_i(tanh(detail::times_i(z))); }
+inline JT_DEVICE Complex<T> tan(Complex<T> z) { return detail::over_i(tanh(detail::times_i(z))); }
 
 template <class T>
-inline Complex<T> logistic(Complex<T> z) { return Complex<T>(1) / (Complex<T>(1) + exp(-z)); }
+inline JT_DEVICE Complex<T> logistic(Complex<T> z) { return Complex<T>(1) / (Complex<T>(1) + exp(-z)); }
 
 }  // namespace jt
 

@@ -15,7 +15,7 @@ template <class T>
 inline constexpr T nan = static_cast<T>(JT_NAN);
 
 // A caller in Python sets its flag to 1 at Ctrl-C. Every while loop then ends, and sets it to 2: the results are void.
-#ifdef JAXTRANS_INTERRUPTIBLE
+#if defined(JAXTRANS_INTERRUPTIBLE) && !JT_GPU
 inline thread_local volatile int* stop_flag = nullptr;
 extern "C" inline JT_EXPORTED void jaxtrans_watch(volatile int* flag) { stop_flag = flag; }
 inline volatile int* watched_flag() { return stop_flag; }
@@ -27,7 +27,7 @@ JT_INLINE bool interrupted() {
 #else
 inline void jaxtrans_watch(volatile int*) {}
 inline volatile int* watched_flag() { return nullptr; }
-constexpr bool interrupted() { return false; }
+constexpr JT_INLINE bool interrupted() { return false; }
 #endif
 
 // Gives this thread a mode until the end of the scope.

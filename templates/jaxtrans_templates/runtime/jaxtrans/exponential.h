@@ -22,7 +22,7 @@ inline constexpr T exp_high = by_type<T>(90, 711);
 
 // For |r| <= ln(2) / 2.
 template <class T>
-JT_INLINE T expm1_reduced(T r) { return r + r * r * polynomial(r, Coefficients<T>::exp); }
+JT_INLINE T expm1_reduced(T r) { return r + r * r * polynomial(r, coefficients<T>().exp); }
 
 // 2^k exp(r), where the low bits of `shifted` hold k plus twice the bias. Two factors reach subnormals and infinity.
 template <class T>
@@ -37,7 +37,7 @@ template <int Shift = 0, class T>
 JT_INLINE T exp_in_range(T x) {
   constexpr T offset = rounder<T> + (2 * exponent_bias<T> + Shift);
   const T shifted = x * log2e<T> + offset, k = shifted - offset;
-  return scaled_exp(x - k * Coefficients<T>::ln2[0] - k * Coefficients<T>::ln2[1], shifted);
+  return scaled_exp(x - k * coefficients<T>().ln2[0] - k * coefficients<T>().ln2[1], shifted);
 }
 
 // exp(high + low), for a sum between exp_low and exp_high that has more bits than T holds.
@@ -45,7 +45,7 @@ template <class T>
 JT_INLINE T exp_of_sum(T high, T low) {
   constexpr T offset = rounder<T> + 2 * exponent_bias<T>;
   const T shifted = (high + low) * log2e<T> + offset, k = shifted - offset;
-  return scaled_exp((high - k * Coefficients<T>::ln2[0]) + (low - k * Coefficients<T>::ln2[1]), shifted);
+  return scaled_exp((high - k * coefficients<T>().ln2[0]) + (low - k * coefficients<T>().ln2[1]), shifted);
 }
 
 template <class T>
@@ -81,12 +81,12 @@ JT_INLINE Split<T> split(T x) {
 template <class T>
 JT_INLINE T log_deficit(T f) {
   const T s = f / (2 + f), square = s * s;
-  return s * (f - square * polynomial(square, Coefficients<T>::log));
+  return s * (f - square * polynomial(square, coefficients<T>().log));
 }
 
 template <class T>
 JT_INLINE T log_of_parts(T exponent, T f) {
-  return exponent * Coefficients<T>::ln2[0] + ((exponent * Coefficients<T>::ln2[1] + f) - log_deficit(f));
+  return exponent * coefficients<T>().ln2[0] + ((exponent * coefficients<T>().ln2[1] + f) - log_deficit(f));
 }
 
 template <class T>
@@ -110,9 +110,9 @@ JT_INLINE Sum<T> long_log(T x) {
   const T rest = (f - 2 * s - s * f_high - s * (f - f_high)) / (2 + f - s * f);
   const T square = s * s, cube = square * s, cubic = leading(cube * T(2.0 / 3));
   const T small = (2 * cube - 3 * cubic + 2 * rest * rest * rest) * T(1.0 / 3) +
-                  parts.exponent * Coefficients<T>::ln2[1] +
-                  cube * square * polynomial(square, Coefficients<T>::log_tail) + 2 * rest;
-  const T whole = parts.exponent * Coefficients<T>::ln2[0], high = leading(whole + 2 * s + cubic + small);
+                  parts.exponent * coefficients<T>().ln2[1] +
+                  cube * square * polynomial(square, coefficients<T>().log_tail) + 2 * rest;
+  const T whole = parts.exponent * coefficients<T>().ln2[0], high = leading(whole + 2 * s + cubic + small);
   return {high, whole - high + 2 * s + cubic + small};
 }
 
@@ -134,7 +134,7 @@ JT_INLINE T expm1(T x) {
   using namespace detail;
   constexpr T offset = rounder<T> + (exponent_bias<T> - 1);
   const T shifted = x * log2e<T> + offset, k = shifted - offset, half_scale = power_of_two<T>(bits(shifted));
-  const T reduced = expm1_reduced(x - k * Coefficients<T>::ln2[0] - k * Coefficients<T>::ln2[1]);
+  const T reduced = expm1_reduced(x - k * coefficients<T>().ln2[0] - k * coefficients<T>().ln2[1]);
   T y = 2 * (half_scale * reduced + (half_scale - T(0.5)));
   y = x > by_type<T>(89, 710) ? inf<T> : y;
   y = x < -40 ? T(-1) : y;
@@ -203,7 +203,7 @@ JT_INLINE T tanh(T x) {
   // of a one-piece ln(2) grows.
   constexpr T offset = rounder<T> + (exponent_bias<T> - 1);
   const T size = abs(x), shifted = size * (2 * log2e<T>) + offset, r = size - (shifted - offset) * (ln2<T> / 2);
-  const T c = 1 + r * r * polynomial(r * r, Coefficients<T>::coth), growth = power_of_two<T>(bits(shifted)) - T(0.5);
+  const T c = 1 + r * r * polynomial(r * r, coefficients<T>().coth), growth = power_of_two<T>(bits(shifted)) - T(0.5);
   const T y = (growth * (c + r) + r) / (growth * (c + r) + c);
   return flip_sign(size > 20 ? T(1) : y, bits(x));
 }
@@ -211,7 +211,7 @@ JT_INLINE T tanh(T x) {
 template <class T>
 JT_INLINE T sinh(T x) {
   using namespace detail;
-  const T size = abs(x), half = exp_in_range<-1>(size), small = odd_series(size, x * x, Coefficients<T>::sinh);
+  const T size = abs(x), half = exp_in_range<-1>(size), small = odd_series(size, x * x, coefficients<T>().sinh);
   const T large = size > exp_high<T> ? inf<T> : half - T(0.25) / half;
   return flip_sign(size < 1 ? small : large, bits(x));
 }
@@ -248,13 +248,14 @@ JT_INLINE T cbrt(T x) {
 template <class T>
 JT_INLINE T erf(T x) {
   using namespace detail;
-  using C = Coefficients<T>;
+  const auto& known = coefficients<T>();
   const T size = abs(x), square = x * x;
   if constexpr (sizeof(T) == 4) {
-    const T y = size * polynomial(square, C::erf_numerator) / polynomial(square, C::erf_denominator);
+    const T y = size * polynomial(square, known.erf_numerator) / polynomial(square, known.erf_denominator);
     return flip_sign(((size > T(3.92)) | (y > 1)) ? T(1) : y, bits(x));
   } else {
-    const T small = size + size * polynomial(square, C::erf), tail = exp_in_range(polynomial(size - 1, C::erf_tail));
+    const T small = size + size * polynomial(square, known.erf),
+            tail = exp_in_range(polynomial(size - 1, known.erf_tail));
     const T large = size > 6 ? T(1) : 1 - tail;
     return flip_sign(size < 1 ? small : large, bits(x));
   }
@@ -264,7 +265,7 @@ template <class T>
 JT_INLINE T erfc(T x) {
   using namespace detail;
   const T size = abs(x), high = leading(size), gauss = exp_of_sum(-high * high, (high - size) * (high + size));
-  const T factor = (1 + polynomial(2 * (size / (size + 3)) - 1, Coefficients<T>::erfc)) / (1 + 2 * size);
+  const T factor = (1 + polynomial(2 * (size / (size + 3)) - 1, coefficients<T>().erfc)) / (1 + 2 * size);
   const T tail = size > by_type<T>(10.1, 27.3) ? T(0) : gauss * factor;
   return x < 0 ? 2 - tail : tail;
 }

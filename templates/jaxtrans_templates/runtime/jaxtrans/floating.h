@@ -36,7 +36,9 @@ JT_INLINE T rsqrt(T x) { return 1 / sqrt(x); }
 namespace detail {
 
 template <class T>
-constexpr T by_type(double for_float, double for_double) { return T(sizeof(T) == 4 ? for_float : for_double); }
+constexpr JT_INLINE T by_type(double for_float, double for_double) {
+  return T(sizeof(T) == 4 ? for_float : for_double);
+}
 
 template <class T>
 inline constexpr T epsilon = by_type<T>(0x1p-23, 0x1p-52);

@@ -56,7 +56,7 @@ struct Float16 {
   uint16_t code;
 
   Float16() = default;
-  constexpr Float16(Code given) : code(given.bits) {}
+  constexpr JT_INLINE Float16(Code given) : code(given.bits) {}
   JT_INLINE explicit Float16(float x) : code(uint16_t(Format::encode(x))) {}
   JT_INLINE explicit Float16(double x) : Float16(round_to_odd(x)) {}
   JT_INLINE explicit operator float() const { return Format::decode(code); }

@@ -16,6 +16,8 @@
 #endif
 
 #if JAXTRANS_THREADS && !defined(JAXTRANS_CONNECT_THREADS)
+#include <new>
+
 #include "jaxtrans/system.h"
 #endif
 
@@ -65,62 +67,45 @@ inline void set_count(int) {}
 
 #else
 
-template <class T>
-JT_INLINE T get(const T& x) { return __atomic_load_n(&x, __ATOMIC_SEQ_CST); }
-
-template <class T>
-JT_INLINE void set(T& x, T value) { __atomic_store_n(&x, value, __ATOMIC_SEQ_CST); }
-
-template <class T>
-JT_INLINE T add(T& x, T value) { return __atomic_add_fetch(&x, value, __ATOMIC_SEQ_CST); }
-
 inline constexpr int most_threads = 256;
-inline int chosen_count = 0;
+inline Atomic<int> chosen_count{0};
 
 // Sets the most threads of later loops, the caller's included.
-inline void set_count(int threads) {
-  set(chosen_count, threads < 1 ? 1 : threads < most_threads ? threads : most_threads);
-}
+inline void set_count(int threads) { chosen_count = threads < 1 ? 1 : threads < most_threads ? threads : most_threads; }
 
 inline int count() {
-  if (get(chosen_count) == 0) set_count(os::default_thread_count());
-  return get(chosen_count);
+  if (chosen_count == 0) set_count(os::default_thread_count());
+  return chosen_count;
 }
 
 // A place to wait: first awake, since waking a thread takes tens of microseconds, and then asleep.
 class Signal {
  public:
-  template <class Condition>
-  void await(Condition holds, int64_t nanoseconds_awake) {
+  template <class Test>
+  void await(Test holds, int64_t nanoseconds_awake) {
     for (int64_t start = 0, waited = 0; waited < nanoseconds_awake;) {
       for (int i = 0; i < 2000; ++i) {
         if (holds()) return;
       }
       if (!start) start = os::nanoseconds();
       waited = os::nanoseconds() - start;
-      if (waited > longest_gap) sched_yield();
+      if (waited > longest_gap) os::yield();
     }
-    pthread_mutex_lock(&mutex_);
-    add(sleepers_, 1);
-    while (!holds()) pthread_cond_wait(&changed_, &mutex_);
-    add(sleepers_, -1);
-    pthread_mutex_unlock(&mutex_);
+    sleepers_ += 1;
+    condition_.wait_until(holds);
+    sleepers_ -= 1;
   }
 
   void notify() {
-    if (get(sleepers_) == 0) return;
-    pthread_mutex_lock(&mutex_);
-    pthread_mutex_unlock(&mutex_);
-    pthread_cond_broadcast(&changed_);
+    if (sleepers_ != 0) condition_.wake_all();
   }
 
  private:
   // Between two loops of a call. On a busy core, to yield for that long would cost the rest of a time slice.
   static constexpr int64_t longest_gap = 30000;
 
-  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
-  pthread_cond_t changed_ = PTHREAD_COND_INITIALIZER;
-  int sleepers_ = 0;
+  os::Condition condition_;
+  Atomic<int> sleepers_{0};
 };
 
 // Each thread has a share of a loop's pieces, the same from loop to loop so that its cache stays useful. It works from
@@ -128,35 +113,35 @@ class Signal {
 class Pool {
  public:
   bool run(const Loop* loop) {
-    if (get(is_taken_) || !loop) return !loop && !get(is_taken_);
-    if (__atomic_exchange_n(&is_taken_, true, __ATOMIC_SEQ_CST)) return false;
+    if (is_taken_ || !loop) return !loop && !is_taken_;
+    if (is_taken_.exchange(true)) return false;
     const int threads = hire(count());
     const Index length = loop->stop - loop->start, least = length / (threads * pieces_per_thread) / loop->multiple;
     loop_ = *loop;
     piece_ = (least ? least : 1) * loop->multiple;
     const Index pieces = (length + piece_ - 1) / piece_;
-    set(unfinished_, int(pieces));
-    set(threads_, threads);
-    set(scratch_bytes_, loop->scratch.bytes);
-    const uint64_t round = get(round_) + 1;
+    unfinished_ = int(pieces);
+    threads_ = threads;
+    scratch_bytes_ = loop->scratch.bytes;
+    const uint64_t round = round_ + 1;
     for (int k = 0; k < threads; ++k) {
-      set(members_[k].share, round << 32 | uint64_t(pieces * k / threads) << 16 | uint64_t(pieces * (k + 1) / threads));
+      members_[k].share = round << 32 | uint64_t(pieces * k / threads) << 16 | uint64_t(pieces * (k + 1) / threads);
     }
-    set(round_, round);
+    round_ = round;
     started_.notify();
     work(0, threads, round, loop->scratch.memory);
     // Once this thread sleeps, a helper that has lost its core in the middle of a piece gets this one.
-    finished_.await([&] { return get(unfinished_) == 0; }, caller_awake);
-    set(is_taken_, false);
+    finished_.await([&] { return unfinished_ == 0; }, caller_awake);
+    is_taken_ = false;
     return true;
   }
 
   // Helpers must be gone before their code is unloaded.
   void close() {
-    if (__atomic_exchange_n(&is_taken_, true, __ATOMIC_SEQ_CST)) return;
-    set(round_, closed);
+    if (is_taken_.exchange(true)) return;
+    round_ = closed;
     started_.notify();
-    for (int k = 1; k <= helpers_; ++k) pthread_join(members_[k].thread, nullptr);
+    for (int k = 1; k <= helpers_; ++k) members_[k].thread.join();
   }
 
  private:
@@ -165,19 +150,19 @@ class Pool {
   static constexpr uint64_t closed = ~uint64_t(0);
 
   struct alignas(64) Member {
-    uint64_t share = 0;  // The round, the first piece that is left, and the end of those.
-    pthread_t thread = {};
+    Atomic<uint64_t> share{0};  // The round, the first piece that is left, and the end of those.
+    os::Thread thread;
   };
 
   int hire(int threads);
   void help(int number);
 
   // The piece that this thread now has to run, or -1. Until that is finished, the loop stays the same.
-  static Index claim(uint64_t& share, uint64_t round, bool is_own) {
-    for (uint64_t seen = get(share);;) {
+  static Index claim(Atomic<uint64_t>& share, uint64_t round, bool is_own) {
+    for (uint64_t seen = share;;) {
       const uint64_t front = seen >> 16 & 0xffff, back = seen & 0xffff, next = is_own ? seen + 0x10000 : seen - 1;
       if (seen >> 32 != (round & 0xffffffff) || front == back) return -1;
-      if (__atomic_compare_exchange_n(&share, &seen, next, true, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+      if (share.compare_exchange_weak(seen, next)) {
         return Index(is_own ? front : back - 1);
       }
     }
@@ -192,16 +177,18 @@ class Pool {
         loop_.run(loop_.body, first, loop_.stop - first < piece_ ? loop_.stop : first + piece_, scratch);
       }
     }
-    if (done && add(unfinished_, -done) == 0) finished_.notify();
+    if (done && (unfinished_ -= done) == 0) finished_.notify();
   }
 
   Member members_[most_threads];
   Loop loop_ = {};
-  Index piece_ = 0, scratch_bytes_ = 0;
-  int helpers_ = 0, threads_ = 0;
-  bool is_taken_ = false;
-  alignas(64) uint64_t round_ = 0;
-  alignas(64) int unfinished_ = 0;
+  Index piece_ = 0;
+  int helpers_ = 0;
+  Atomic<Index> scratch_bytes_{0};
+  Atomic<int> threads_{0};
+  Atomic<bool> is_taken_{false};
+  alignas(64) Atomic<uint64_t> round_{0};
+  alignas(64) Atomic<int> unfinished_{0};
   Signal started_, finished_;
 };
 
@@ -212,8 +199,8 @@ inline int Pool::hire(int threads) {
   if (helpers_ + 1 >= threads) return threads;
   if (static bool is_registered = false; !is_registered) {
     is_registered = true;
-    os::in_forked_child([] { pool = Pool(); });
-    atexit([] { pool.close(); });
+    os::in_forked_child([] { new (&pool) Pool; });
+    os::before_unloading([] { pool.close(); });
   }
   const auto start = [](void* member) -> void* {
     pool.help(int(static_cast<Member*>(member) - pool.members_));
@@ -221,7 +208,7 @@ inline int Pool::hire(int threads) {
   };
   for (; helpers_ + 1 < threads; ++helpers_) {
     Member* const next = &members_[helpers_ + 1];
-    if (!os::start_thread(&next->thread, start, next)) break;
+    if (!next->thread.start(start, next)) break;
   }
   return helpers_ + 1;
 }
@@ -229,11 +216,11 @@ inline int Pool::hire(int threads) {
 inline void Pool::help(int number) {
   os::Memory scratch;
   for (uint64_t round = 0; round != closed;) {
-    started_.await([&] { return get(round_) != round; }, helper_awake);
-    round = get(round_);
+    started_.await([&] { return round_ != round; }, helper_awake);
+    round = round_;
     // If these are of a later round, then this one has nothing left to claim.
-    const int threads = get(threads_);
-    if (number < threads && scratch.reserve(get(scratch_bytes_))) work(number, threads, round, scratch.data());
+    const int threads = threads_;
+    if (number < threads && scratch.reserve(scratch_bytes_)) work(number, threads, round, scratch.data());
   }
 }
 

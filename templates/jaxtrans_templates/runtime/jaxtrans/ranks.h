@@ -5,7 +5,6 @@
 #include <limits.h>
 #include <mpi.h>
 #include <stdio.h>
-#include <unistd.h>
 
 #include <initializer_list>
 
@@ -19,7 +18,8 @@ inline void end_job(const char* reason) {
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   fprintf(stderr, "rank %d failed: %s\n", rank, reason);
   fflush(nullptr);
-  usleep(200000);  // For mpiexec to pass the report on.
+  // For mpiexec to pass the report on.
+  for (const double end = MPI_Wtime() + 0.2; MPI_Wtime() < end;) continue;
   MPI_Abort(MPI_COMM_WORLD, 1);
 }
 

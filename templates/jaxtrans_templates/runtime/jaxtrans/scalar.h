@@ -143,7 +143,7 @@ JT_INLINE Int rem(Int a, Int b) {
 }
 
 // The C library takes the remainder bit by bit. While the quotient is exact as a float, one fma gives the same.
-#if defined(__FMA__) || defined(__aarch64__)
+#if JT_FUSES
 #define JT_REMAINDER(T, suffix)                                                         \
   inline JT_DEVICE T rem(T a, T b) {                                                    \
     const T size = abs(a), step = abs(b), count = JT_BUILTIN(trunc##suffix)(size / step); \
@@ -220,8 +220,8 @@ JT_INLINE Index index_clamp(Int index, Index last) {
 }
 
 // Python's // and % on sizes. The divisor is not zero.
-constexpr Index floor_div(Index a, Index b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
-constexpr Index floor_mod(Index a, Index b) { return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
+constexpr JT_INLINE Index floor_div(Index a, Index b) { return a / b - (a % b != 0 && (a < 0) != (b < 0)); }
+constexpr JT_INLINE Index floor_mod(Index a, Index b) { return a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0); }
 
 // Rounds toward zero and stops at the ends of Int's range. NaN gives 0.
 template <class Int, class Float>

@@ -1,33 +1,32 @@
-// What the pool of threads asks of the operating system. Threads are POSIX's, because std::thread can neither set the
-// size of a stack nor fail without an exception, and would make C and Fortran callers link the C++ library.
+// All that is particular to an operating system: what the pool of threads asks of it. Threads are POSIX's where there
+// are any, because std::thread cannot set the size of a stack, and makes C and Fortran callers link the C++ library.
 #ifndef JAXTRANS_SYSTEM_H
 #define JAXTRANS_SYSTEM_H
 
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "jaxtrans/config.h"
+
+#if JT_GNU && __has_include(<pthread.h>)
+#define JT_POSIX 1
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <time.h>
-
-#ifdef __linux__
 #include <unistd.h>
 #else
+#define JT_POSIX 0
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
 #include <thread>
 #endif
-
-#include "jaxtrans/config.h"
 
 namespace jt {
 namespace os {
 
-inline int64_t nanoseconds() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
-}
-
-#ifdef __linux__
+#if JT_POSIX && defined(__linux__)
 
 // The integers that a file starts with. Those that are missing are 0.
 struct Numbers {
@@ -55,10 +54,12 @@ inline int available_cores(const char* cgroup = "/sys/fs/cgroup") {
   return int(paid_for < cores ? paid_for : cores);
 }
 
+#elif JT_POSIX && defined(_WIN32)
+inline int available_cores() { return pthread_num_processors_np(); }
+#elif JT_POSIX
+inline int available_cores() { return int(sysconf(_SC_NPROCESSORS_ONLN)); }
 #else
-
 inline int available_cores() { return int(std::thread::hardware_concurrency()); }
-
 #endif
 
 // OMP_NUM_THREADS, which batch systems and numerical libraries share, or else the cores.
@@ -68,28 +69,133 @@ inline int default_thread_count() {
   return chosen > 0 ? chosen : available_cores();
 }
 
-// False if the system has no thread to give.
-inline bool start_thread(pthread_t* thread, void* (*run)(void*), void* argument) {
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, 8 << 20);
-#ifndef _WIN32
-  // Signals are for the host's own threads.
-  sigset_t all, own;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &own);
-#endif
-  const bool is_started = pthread_create(thread, &attributes, run, argument) == 0;
-#ifndef _WIN32
-  pthread_sigmask(SIG_SETMASK, &own, nullptr);
-#endif
-  pthread_attr_destroy(&attributes);
-  return is_started;
+#if JT_POSIX
+
+inline int64_t nanoseconds() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return int64_t(time.tv_sec) * 1000000000 + time.tv_nsec;
 }
 
-inline void in_forked_child([[maybe_unused]] void (*handler)()) {
+inline void yield() { sched_yield(); }
+
+class Thread {
+ public:
+  // False if the system has no thread to give.
+  bool start(void* (*run)(void*), void* argument) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, 8 << 20);
 #ifndef _WIN32
+    // Signals are for the host's own threads.
+    sigset_t all, own;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &own);
+#endif
+    const bool is_started = pthread_create(&thread_, &attributes, run, argument) == 0;
+#ifndef _WIN32
+    pthread_sigmask(SIG_SETMASK, &own, nullptr);
+#endif
+    pthread_attr_destroy(&attributes);
+    return is_started;
+  }
+
+  void join() { pthread_join(thread_, nullptr); }
+
+ private:
+  pthread_t thread_ = {};
+};
+
+class Condition {
+ public:
+  template <class Test>
+  void wait_until(Test holds) {
+    pthread_mutex_lock(&mutex_);
+    while (!holds()) pthread_cond_wait(&changed_, &mutex_);
+    pthread_mutex_unlock(&mutex_);
+  }
+
+  void wake_all() {
+    pthread_mutex_lock(&mutex_);
+    pthread_mutex_unlock(&mutex_);
+    pthread_cond_broadcast(&changed_);
+  }
+
+ private:
+  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t changed_ = PTHREAD_COND_INITIALIZER;
+};
+
+#else
+
+inline int64_t nanoseconds() {
+  return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+inline void yield() { std::this_thread::yield(); }
+
+// This and the next have no destructor, since helpers may outlive static objects.
+class Thread {
+ public:
+  bool start(void* (*run)(void*), void* argument) {
+#ifdef __cpp_exceptions
+    try {
+      thread_ = new std::thread(run, argument);
+    } catch (const std::exception&) {
+      return false;
+    }
+#else
+    thread_ = new std::thread(run, argument);
+#endif
+    return true;
+  }
+
+  void join() {
+    thread_->join();
+    delete thread_;
+  }
+
+ private:
+  std::thread* thread_ = nullptr;
+};
+
+class Condition {
+ public:
+  template <class Test>
+  void wait_until(Test holds) {
+    std::unique_lock<std::mutex> lock(shared().mutex);
+    shared().changed.wait(lock, holds);
+  }
+
+  void wake_all() {
+    const std::lock_guard<std::mutex> lock(shared().mutex);
+    shared().changed.notify_all();
+  }
+
+ private:
+  struct Shared {
+    std::mutex mutex;
+    std::condition_variable changed;
+  };
+
+  static Shared& shared() {
+    static Shared* const one = new Shared;
+    return *one;
+  }
+};
+
+#endif
+
+inline void in_forked_child([[maybe_unused]] void (*handler)()) {
+#if JT_POSIX && !defined(_WIN32)
   pthread_atfork(nullptr, nullptr, handler);
+#endif
+}
+
+// Windows would run the handler under a lock that a thread needs in order to end. There, helpers end with the process.
+inline void before_unloading([[maybe_unused]] void (*handler)()) {
+#ifndef _WIN32
+  atexit(handler);
 #endif
 }
 
