@@ -27,7 +27,9 @@ def test_the_readmes_examples(tmp_path):
     assert (tmp_path / "slope" / "CMakeLists.txt").exists()
 
 
-@pytest.mark.parametrize("name", ["api", "compat", "passes", "sparse", pytest.param("torch", marks=pytest.mark.torch)])
+@pytest.mark.parametrize(
+    "name", ["api", "compat", "device", "passes", "sparse", pytest.param("torch", marks=pytest.mark.torch)]
+)
 def test_the_example_that_opens_a_page(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = blocks(ROOT / "docs" / f"{name}.md", "python")[0]

@@ -98,7 +98,7 @@ class _Batches:
 
     def __init__(self, interface: Interface, main: Procedure, namer: Namer, expressions: Expressions) -> None:
         self._interface, self._expressions = interface, expressions
-        self.can_fail, self.has_workspace = main.can_fail, main.workspace_bytes != 0
+        self.can_fail, self.has_workspace = main.can_fail or bool(interface.sizes), main.workspace_bytes != 0
         self._item, self._count, self._statuses, self._stream, self._threads = (
             fresh(namer, hint) for hint in ("item", "count", "statuses", "stream", "Threads")
         )

@@ -102,14 +102,18 @@ def collect(headers: Iterable[str]) -> dict[str, str]:
     return found
 
 
-def relocated(header: str) -> str:
-    """A header that finds the others beside itself, so that a saved program needs no include path."""
-    return _INCLUDE.sub(lambda line: line[0].replace("jaxtrans/", ""), header)
+def as_saved(headers: Iterable[str]) -> dict[str, str]:
+    """As `collect`, but each finds the others beside itself, so that a saved program needs no include path."""
+    return {header: _relocated(text) for header, text in collect(headers).items()}
+
+
+def _relocated(text: str) -> str:
+    return _INCLUDE.sub(lambda line: line[0].replace("jaxtrans/", ""), text)
 
 
 def is_current(header: str, text: str) -> bool:
     """Whether a saved header is what this version saves."""
-    return (RUNTIME / header).is_file() and text in (_read(header), relocated(_read(header)))
+    return (RUNTIME / header).is_file() and text == _relocated(_read(header))
 
 
 def renewed(folder: Path, saved: Container[str]) -> dict[str, str]:
@@ -118,7 +122,7 @@ def renewed(folder: Path, saved: Container[str]) -> dict[str, str]:
     headers = [header for header in present if (RUNTIME / header).is_file()]
     if all(is_current(h, present[h].read_text(encoding="utf-8-sig", errors="replace")) for h in headers if h in saved):
         return {}
-    return {header: relocated(text) for header, text in collect(headers).items()}
+    return as_saved(headers)
 
 
 def without_includes(text: str) -> str:

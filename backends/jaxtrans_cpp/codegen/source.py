@@ -52,11 +52,9 @@ def write(
         layout=writer.layout,
         **code,
     )
-    headers = runtime.collect(includes)
     weights = {interface.weights_file: writer.stored.file} if interface.weights_file else {}
-    saved_headers = {path: runtime.relocated(text) for path, text in headers.items()}
-    side_files: dict[str, str | WeightsFile] = {**own_headers, **saved_headers, **weights}
-    standalone = _standalone(source, own_headers, headers)
+    side_files: dict[str, str | WeightsFile] = {**own_headers, **runtime.as_saved(includes), **weights}
+    standalone = _standalone(source, own_headers, runtime.collect(includes))
     return Source(Output(source, side_files, standalone=standalone, weights_file=interface.weights_file), interface)
 
 

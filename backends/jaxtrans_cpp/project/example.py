@@ -61,7 +61,7 @@ def example_files(interface: Interface, example: Example) -> dict[str, str | byt
         lines=[part.rstrip() for line in lines for part in wrapped(line, "  ")],
     )
     name = f"{interface.name}_example"
-    return {f"{name}.cpp": source, f"{name}.bin": b"".join(recordings), **runtime.collect(headers)}
+    return {f"{name}.cpp": source, f"{name}.bin": b"".join(recordings), **runtime.as_saved(headers)}
 
 
 def _parts(example: Example, ranks: Ranks) -> list[Example]:

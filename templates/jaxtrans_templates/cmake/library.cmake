@@ -68,7 +68,7 @@ endfunction()
 # Gives a target the flags and the libraries that the options ask for.
 function(_jaxtrans_configure target scope)
   if(EMSCRIPTEN AND JAXTRANS_WASM_SIMD)
-    target_compile_options(${target} ${scope} -msimd128)
+    _jaxtrans_add_wasm_vectors(${target} ${scope})
   elseif(JAXTRANS_NATIVE)
     _jaxtrans_add_flags(${target} ${scope} 1 native)
     _jaxtrans_add_flags(${target} ${scope} 1 vectors)

@@ -190,40 +190,38 @@ class Instance {
   }
 }
 
-// Runs the program on flat arrays, and gives copies of its results.
-function run(instance, arrays, sizes) {
-  const { inputs, outputs } = instance.program;
-  const longSizes = sizes.map(BigInt);
-  const leaves = [...inputs, ...outputs];
-  // First come the sizes, then the addresses of the arguments, the weights and the results, and then those arrays.
-  const tableStart = 8 * sizes.length;
-  let bytes = roundedUp(tableStart + 4 * (leaves.length + 1));
-  const offsets = leaves.map((leaf) => {
-    const offset = bytes;
-    bytes += roundedUp(leaf.length(sizes) * ARRAYS[leaf.dtype].BYTES_PER_ELEMENT);
-    return offset;
-  });
-  const block = instance.block(bytes + (instance.call("workspace_bytes", ...longSizes) >>> 0));
-  const addresses = offsets.map((offset) => block + offset);
-  const viewOf = (k) => instance.view(ARRAYS[leaves[k].dtype], addresses[k], leaves[k].length(sizes));
-  arrays.forEach((array, k) => viewOf(k).set(array));
-  instance.view(BigInt64Array, block, sizes.length).set(longSizes);
-  const table = [...addresses.slice(0, inputs.length), instance.weights ?? 0, ...addresses.slice(inputs.length)];
-  const first = block + tableStart;
-  instance.view(Uint32Array, first, table.length).set(table);
-  instance.require(instance.call("entry", first, first + 4 * (inputs.length + 1), block, block + bytes), Error);
-  return outputs.map((leaf, k) => {
-    const result = viewOf(inputs.length + k);
-    if (leaf.dtype === "float0") return null;
-    return !leaf.isScalar ? result.slice() : leaf.dtype === "bool" ? result[0] !== 0 : result[0];
-  });
+// Where the arrays of one call lie in the module's memory.
+class Frame {
+  constructor(instance, sizes) {
+    const { inputs, outputs } = instance.program;
+    const longSizes = sizes.map(BigInt);
+    // First come the sizes, then the addresses of the arguments, the weights and the results, and then those arrays.
+    let bytes = roundedUp(8 * sizes.length + 4 * (inputs.length + 1 + outputs.length));
+    const place = (leaf) => {
+      const [Kind, offset, length] = [ARRAYS[leaf.dtype], bytes, leaf.length(sizes)];
+      bytes += roundedUp(length * Kind.BYTES_PER_ELEMENT);
+      return (block) => instance.view(Kind, block + offset, length);
+    };
+    const places = [inputs.map(place), outputs.map(place)];
+    const block = instance.block(bytes + (instance.call("workspace_bytes", ...longSizes) >>> 0));
+    [this.inputs, this.outputs] = places.map((group) => group.map((viewIn) => viewIn(block)));
+    const addresses = (views) => views.map((view) => view.byteOffset);
+    const table = [...addresses(this.inputs), instance.weights ?? 0, ...addresses(this.outputs)];
+    const first = block + 8 * sizes.length;
+    instance.view(BigInt64Array, block, sizes.length).set(longSizes);
+    instance.view(Uint32Array, first, table.length).set(table);
+    this.sizes = sizes;
+    this.pointers = [first, first + 4 * (inputs.length + 1), block, block + bytes];
+  }
 }
 
-function callWithTrees(instance, values) {
-  const { name, parameters, inputs, result, sizes: sizeNames } = instance.program;
+// The arguments as flat arrays, and the symbolic sizes. It throws unless the program takes them.
+function checked(instance, values) {
+  const { name, parameters, inputs, sizes: sizeNames } = instance.program;
   const extra = values.length - parameters.length;
   if (extra < 0 || extra > (sizeNames.length ? 1 : 0)) {
-    throw new TypeError(`${name} takes (${parameters.map(([path]) => path).join(", ")}), but got ${values.length} arguments`);
+    const names = parameters.map(([path]) => path).join(", ");
+    throw new TypeError(`${name} takes (${names}), but got ${values.length} arguments`);
   }
   const leaves = [];
   parameters.forEach(([path, tree], k) => gatherLeaves(tree, values[k], path, leaves));
@@ -237,7 +235,48 @@ function callWithTrees(instance, values) {
   });
   const status = sizes.length ? instance.call("check_sizes", ...sizes.map(BigInt)) : 0;
   if (status !== 0) instance.require(status, RangeError, `${known()}: `);
-  return treeOf(result, run(instance, arrays, sizes));
+  return [arrays, sizes];
+}
+
+// The function that `load` gives.
+function functionOf(instance) {
+  const { parameters, inputs, outputs, result } = instance.program;
+  let frame;
+
+  function enter(values) {
+    const [arrays, sizes] = checked(instance, values);
+    const isKept = frame?.sizes.every((size, k) => size === sizes[k]);
+    const isInPlace = (k) => isKept && arrays[k] === frame.inputs[k];
+    // Any other view of the module's memory could be overwritten before its turn.
+    const { buffer } = instance.exports.memory;
+    const sources = arrays.map((array, k) => (isInPlace(k) ? null : array.buffer === buffer ? array.slice() : array));
+    if (!isKept) {
+      frame = undefined; // Its memory is gone even if there is no room for the new one.
+      frame = new Frame(instance, sizes);
+    }
+    sources.forEach((source, k) => source && frame.inputs[k].set(source));
+  }
+
+  function valueOf(leaf, view, copies) {
+    if (leaf.dtype === "float0") return null;
+    if (leaf.isScalar) return leaf.dtype === "bool" ? view[0] !== 0 : view[0];
+    return copies ? view.slice() : view;
+  }
+
+  function run(values, copies) {
+    enter(values);
+    instance.require(instance.call("entry", ...frame.pointers), Error);
+    return treeOf(result, outputs.map((leaf, k) => valueOf(leaf, frame.outputs[k], copies)));
+  }
+
+  return Object.assign((...values) => run(values, true), {
+    inPlace: (...values) => run(values, false),
+    place(...values) {
+      enter(values);
+      const leaves = inputs.map((leaf, k) => valueOf(leaf, frame.inputs[k], false));
+      return [...parameters.map(([, tree]) => treeOf(tree, leaves)), ...values.slice(parameters.length)];
+    },
+  });
 }
 
 // `source` is bytes, or a URL. One that is relative starts from this module.
@@ -270,6 +309,6 @@ async function loadProgram(program, { wasm = `${program.name}.wasm`, weights = p
     program.weights && weightsOf(weights),
   ]);
   if (weightBytes) instance.setWeights(weightBytes);
-  return { [program.name]: (...values) => callWithTrees(instance, values) };
+  return { [program.name]: functionOf(instance) };
 }
 

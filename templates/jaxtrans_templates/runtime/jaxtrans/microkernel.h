@@ -163,7 +163,7 @@ JT_NOINLINE void multiply_rows(Strip<T, W> strip, Index rows) {
   const Index count = pieces(rows, tallest);
   if (strip.next.runs) {
     // Together, the strips ask for as much as each of them reads.
-    constexpr Index lines_per_term = pieces(tile_vectors(tile_rows) * simd::vector_bytes, simd::line_bytes);
+    constexpr Index lines_per_term = pieces(tile_vectors(tile_rows) * sizeof(simd::Vector<T>), simd::line_bytes);
     const bool has_long_runs = strip.next.run_bytes >= 4 * lines_per_term * simd::line_bytes;
     strip.next.lines = (has_long_runs && count < 16 ? 4 : 1) * lines_per_term;
     strip.next.terms = clamp<Index>(4, strip.next.lines / lines_per_term * count, 64);
