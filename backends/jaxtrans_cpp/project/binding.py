@@ -71,9 +71,9 @@ def binding_source(module: Module, interface: Interface) -> str:
     if module.aliases:
         lines.append("const Donations donations(inputs);")
     if interface.weights_file:
-        companions = (f"{function}_{name}" for name in ("read_weights", "prepared_bytes", "prepare", "message"))
+        companions = (f"{function}_{name}" for name in ("read_weights", "message", "prepared_bytes", "prepare"))
         arguments = ", ".join([string(interface.weights_file), *companions])
-        lines.append(f"static Weights weights = {{{arguments}}};")
+        lines.append(f"static Weights weights({arguments});")
         pointers.append("weights.data()")
     declared = [f"py::object {name}" for name in parameters]
     if interface.ranks:

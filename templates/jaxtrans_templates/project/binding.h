@@ -181,31 +181,47 @@ class Donations {
 
 // The weights file beside the module. It is read and prepared in the first call, since Python says where a module is
 // only after import.
-struct Weights {
-  const char* name;
-  int (*read)(const char* path, void** weights);
-  size_t (*prepared_bytes)();
-  int (*prepare)(const void* weights, void* prepared);
-  const char* (*message)(int);
-  // Never freed, since a call on another thread may outlive static objects.
-  const Buffer* prepared = nullptr;
+class Weights {
+ public:
+  using Reader = int(const char* path, void** weights);
+  using Preparer = int(const void* weights, void* prepared);
+
+  // The stored programs of an earlier release, which may share this header, prepare nothing.
+  Weights(const char* name, Reader* read, const char* (*message)(int), size_t (*prepared_bytes)() = nullptr,
+          Preparer* prepare = nullptr)
+      : name_(name), read_(read), message_(message), prepared_bytes_(prepared_bytes), prepare_(prepare) {}
 
   const void* data() {
-    if (prepared) return prepared->data();
+    if (data_) return data_;
     const py::object path =
-        py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name);
+        py::module_::import("pathlib").attr("Path")(own_module.attr("__file__")).attr("with_name")(name_);
     const std::string encoded = py::module_::import("os").attr("fsencode")(path).cast<std::string>();
     // Another thread may have come here while Python ran.
-    if (prepared) return prepared->data();
-    auto memory = std::make_unique<Buffer>(prepared_bytes());
-    void* stored = nullptr;
-    int status = read(encoded.c_str(), &stored);
-    if (status == 0) status = prepare(stored, memory->data());
-    free(stored);
-    if (status != 0) throw std::runtime_error("cannot use " + text(path) + ": " + message(status));
-    prepared = memory.release();
-    return prepared->data();
+    if (const int status = data_ ? 0 : load(encoded.c_str())) {
+      throw std::runtime_error("cannot use " + text(path) + ": " + message_(status));
+    }
+    return data_;
   }
+
+ private:
+  int load(const char* path) {
+    if (!prepare_) return read_(path, &data_);
+    auto prepared = std::make_unique<Buffer>(prepared_bytes_());
+    void* stored = nullptr;
+    int status = read_(path, &stored);
+    if (status == 0) status = prepare_(stored, prepared->data());
+    free(stored);
+    if (status == 0) data_ = prepared.release()->data();
+    return status;
+  }
+
+  const char* name_;
+  Reader* read_;
+  const char* (*message_)(int);
+  size_t (*prepared_bytes_)();
+  Preparer* prepare_;
+  // Never freed, since a call on another thread may outlive static objects.
+  void* data_ = nullptr;
 };
 
 // An array, or a NumPy scalar if it has no axes.
