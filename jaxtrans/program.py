@@ -76,6 +76,8 @@ class Program:
         """Like `check`, for a saved file, or its folder, after an edit. Finite values where JAX has NaN or inf pass."""
         emitted = self._emitted
         file = Path(path, emitted.file_name) if Path(path).is_dir() else Path(path)
+        if file.is_file() and file.name in emitted.output.side_files:
+            file = file.with_name(emitted.file_name)
         if not file.is_file():
             raise TranspileError(f"no such file: {file}")
         return self._check(file.absolute(), args, kwargs, Tolerance(rtol, atol), seed)

@@ -36,6 +36,8 @@ _FEWEST_CHANNELS = 16
 _FEWEST_WINOGRAD_CHANNELS, _FEWEST_FOR_LARGE_TILES = 32, 128
 # In tiles of 4 by 4: to repay reading a kernel of four times the size, and transforming it in each call.
 _FEWEST_LARGE_TILES, _FEWEST_TILES_WITHOUT_WEIGHTS = 8, 100
+# A sum that has yet to be scaled is kept this much smaller, or it could overflow where the scaled terms do not.
+_HEADROOM = 2.0**20
 
 
 def with_kernels(module: Module) -> Module:
@@ -128,14 +130,15 @@ class _Rewriter(Simplifier):
             rank = len(rhs.value.shape)
             aligned = (self.reshape(x, (1,) * (rank - len(x.shape)) + x.shape) for x in (whole, scales))
             whole, scales = (self.transpose(x, turned.attrs.axes) if turned else x for x in aligned)
-            if set(sizes_along(scales, rhs.contracted)) == {1} and (
-                product := self._by_kernel(lhs, rhs._replace(value=whole))
-            ):
+            if set(sizes_along(scales, rhs.contracted)) != {1}:
+                continue
+            dtype = lhs.value.dtype
+            smaller = self.elementwise("mul", lhs.value, Constant(1 / _HEADROOM, dtype))
+            if product := self._by_kernel(lhs._replace(value=smaller), rhs._replace(value=whole)):
                 scales = self.reshape(scales, sizes_along(scales, rhs.free))
                 # Among the terms of an infinite scale there would be NaN, or both infinities.
-                return self.elementwise(
-                    "mul", product, self.elementwise("add", scales, self.elementwise("sub", scales, scales))
-                )
+                scales = self.elementwise("add", scales, self.elementwise("sub", scales, scales))
+                return self.elementwise("mul", self.elementwise("mul", product, scales), Constant(_HEADROOM, dtype))
         return None
 
     def _packing(self, matrix: Value, needs_rows: bool = False) -> tuple[Value, Packing]:

@@ -131,6 +131,19 @@ def test_narrow_weights_are_never_widened_in_memory(dtype, rows, lowered):
         assert_close_in_norm(cpp(layer, *arguments)(*arguments), layer(x), 1e-5)
 
 
+@pytest.mark.parametrize("size", [1e36, 1e-25])
+def test_a_sum_that_is_scaled_afterwards_has_the_range_of_its_terms(size):
+    weights, scales = jnp.asarray(normal(300, 70) * 40, "int8"), jnp.asarray(abs(normal(70, seed=2)) * 1e-4)
+    x = normal(9, 300, seed=1) * np.float32(size)
+
+    def layer(x):
+        return x @ (weights.astype(x.dtype) * scales)
+
+    program = cpp(layer, x)
+    assert "matmul_packed" in own_code(program)
+    assert_close_in_norm(program(x) / np.float32(size), layer(x) / np.float32(size), 1e-5)
+
+
 def test_what_follows_from_weights_is_not_part_of_a_call(lowered):
     base, down, up, variance = normal(200, 200), normal(200, 4, seed=1), normal(4, 200, seed=2), abs(normal(200)) + 1
     base, down, up, variance = map(jnp.asarray, (base, down, up, variance))

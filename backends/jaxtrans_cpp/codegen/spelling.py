@@ -37,7 +37,7 @@ _RESERVED = frozenset(
     [*f"{_KEYWORDS} {_SYSTEM_NAMES} jt workspace weights prepared weight_arrays status comm".split(), *C_TYPES.values()]
 )
 
-_MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9_]{2,}")
+_MACRO_LIKE = re.compile(r"[A-Z][A-Z0-9_]{2,}|cuda[A-Z]\w*")
 
 
 def type_name(dtype: DType) -> str:
@@ -50,7 +50,7 @@ def new_namer() -> Namer:
 
 
 def fresh(namer: Namer, hint: str) -> str:
-    """A new identifier. Those in capitals are left to macros."""
+    """A new identifier. Those in capitals, and CUDA's, are left to macros."""
     stem = identifier(hint, ascii_only=True)
     return namer.fresh(stem.lower() if _MACRO_LIKE.fullmatch(stem) else stem)
 

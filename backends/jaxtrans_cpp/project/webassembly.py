@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxtrans import loops
 from jaxtrans.emit.names import Namer
@@ -38,6 +39,7 @@ def web_files(module: Module, interface: Interface) -> dict[str, str]:
         "jaxtrans_templates",
         "web/program.mjs.jinja",
         interface=interface,
+        exported=_exported(interface),
         weights=json.dumps(interface.weights_file),
         sizes=json.dumps(sizes),
         parameters=[
@@ -54,16 +56,22 @@ def _has_leaves(tree: Tree) -> bool:
     return any(leaf_paths(tree))
 
 
-def _key(key: object) -> str:
-    """JavaScript's keys are strings."""
-    return json.dumps(str(key))
+def _exported(interface: Interface) -> str:
+    """JavaScript takes an object with a method `then` for a promise."""
+    return "then_function" if interface.name == "then" else interface.name
+
+
+def _entries(tree: dict[Any, Tree]) -> list[tuple[str, Tree]]:
+    """With each key as a string literal. Only `repr` tells 1 from "1"."""
+    spell = str if len(set(map(str, tree))) == len(tree) else repr
+    return [(json.dumps(spell(key)), child) for key, child in tree.items()]
 
 
 def _tree(tree: Tree) -> str:
     if tree is None or isinstance(tree, int):
         return json.dumps(tree)
     if isinstance(tree, dict):
-        return f"new Map([{', '.join(f'[{_key(key)}, {_tree(child)}]' for key, child in tree.items())}])"
+        return f"new Map([{', '.join(f'[{key}, {_tree(child)}]' for key, child in _entries(tree))}])"
     return f"[{', '.join(map(_tree, tree))}]"
 
 
@@ -101,11 +109,14 @@ def _types(module: Module, interface: Interface) -> str:
         for p in signature.parameters
     ]
     if sizes := loops.symbolic_sizes(module):
-        parameters.append(f"{namer.fresh('sizes')}?: {{ {'; '.join(f'{_key(size)}?: number' for size in sizes)} }}")
+        parameters.append(
+            f"{namer.fresh('sizes')}?: {{ {'; '.join(f'{json.dumps(size)}?: number' for size in sizes)} }}"
+        )
     return render(
         "jaxtrans_templates",
         "web/program.d.ts.jinja",
         interface=interface,
+        exported=_exported(interface),
         descriptions=[comment(f"{p.path}: {p.type}") for p in interface.arguments + interface.results],
         parameters=parameters,
         result=_tree_type(signature.result, lambda k: _leaf_type(interface.results[k])),
@@ -116,7 +127,7 @@ def _tree_type(tree: Tree, leaf_type: Callable[[int], str]) -> str:
     if tree is None or isinstance(tree, int):
         return "null" if tree is None else leaf_type(tree)
     if isinstance(tree, dict):
-        return f"{{ {'; '.join(f'{_key(key)}: {_tree_type(child, leaf_type)}' for key, child in tree.items())} }}"
+        return f"{{ {'; '.join(f'{key}: {_tree_type(child, leaf_type)}' for key, child in _entries(tree))} }}"
     return f"[{', '.join(_tree_type(child, leaf_type) for child in tree)}]"
 
 

@@ -42,6 +42,7 @@ function(_jaxtrans_add_web_module name has_weights)
     ${exports} ${_jaxtrans_wasm_link_flags})
   if(has_weights)
     _jaxtrans_weights_beside(${name}_wasm ${name})
+    add_dependencies(${name}_wasm ${name}_wasm.weights)
   endif()
 endfunction()
 

@@ -309,6 +309,6 @@ async function loadProgram(program, { wasm = `${program.name}.wasm`, weights = p
     program.weights && weightsOf(weights),
   ]);
   if (weightBytes) instance.setWeights(weightBytes);
-  return { [program.name]: functionOf(instance) };
+  return { [program.exported]: functionOf(instance) };
 }
 

@@ -37,7 +37,7 @@ def test_the_check_runs_the_header(tmp_path):
     source, header = program.save(tmp_path, example=False), tmp_path / "subject_device.h"
     assert "sin" not in source.read_text()
     header.write_text(header.read_text().replace("3.0f", "3.5f"))
-    assert not program.verify(source, normal(30))
+    assert not program.verify(source, normal(30)) and not program.verify(header, normal(30))
     with pytest.raises(jaxtrans.TranspileError, match="edited"):
         program.save(tmp_path, example=False)
 
@@ -95,6 +95,17 @@ def test_the_sample_is_right_on_the_host_and_compiles_for_a_gpu(tmp_path):
     run(*NVCC, "-Iinstalled/include", "-c", "all.cu", "--keep", cwd=tmp_path)
     kernels = (tmp_path / "all.ptx").read_text().split(".entry")[1:]
     assert len(kernels) == len(names) and all("st." in kernel for kernel in kernels)
+
+
+@pytest.mark.toolchains
+def test_cudas_own_types_and_names(tmp_path):
+    cpp(lambda cudaStreamDefault: cudaStreamDefault * 2, np.ones(3, np.float16), device=True).save(tmp_path)
+    (tmp_path / "main.cu").write_text("""
+        #include <cuda_fp16.h>
+        #include "subject_device.h"
+        int start(const __half* x, __half* y) { return subject_launch(9, jt::for_all(x), y); }""")
+    run(*NVCC, "-ptx", "main.cu", cwd=tmp_path)
+    assert "st.global.u16" in (tmp_path / "main.ptx").read_text()
 
 
 @pytest.mark.toolchains

@@ -1,5 +1,6 @@
 """A saved folder as ES modules, in Node.js and in a browser."""
 
+import collections
 import functools
 import http.server
 import json
@@ -58,6 +59,8 @@ def built(tmp_path_factory):
     save_layer(folder / "out", 1), save_layer(folder / "out", 1, "twin"), save_layer(folder / "retrained", 2)
     grid = jaxtrans.transpile(lambda x: x.sum(0), symbolic("rows, 2 * pairs"), target="cpp", name="grid")
     grid.save(folder / "out", example=False)
+    keyed = collections.OrderedDict([(1, 1.0), ("1", 1.0)])
+    jaxtrans.transpile(lambda d: d[1] - d["1"], keyed, target="cpp", name="then").save(folder / "out", example=False)
     with jax.enable_x64():
         arguments = True, np.ones(2, bool), np.int8(1), 1, np.complex64(1), np.ones(1, np.float16)
         jaxtrans.transpile(kinds, *arguments, target="cpp").save(folder / "out", example=False)
@@ -131,6 +134,12 @@ def test_every_kind_of_number_and_a_failed_check(built):
     assert results == [False, [0, 1], -128, f"{2**61 + 2}n", [-2, 1], [0x4000]]
     for error, text in zip(errors, ['a "seven"', "does not fit int8", "small must be a scalar", "0 or 1"], strict=True):
         assert text in error
+
+
+def test_names_that_javascript_would_misread(built):
+    script = """const { then_function } = await (await import("./build/then.mjs")).default();
+        await show(() => then_function({ 1: 5, "'1'": 3 }));"""
+    assert in_node(built, script) == [2]
 
 
 def test_arguments_are_guarded(built):

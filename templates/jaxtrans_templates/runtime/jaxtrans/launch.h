@@ -27,17 +27,22 @@ template <class T>
 class Batch {
  public:
   JT_INLINE Batch(const T* first, bool is_shared = false) : first_(first), is_shared_(is_shared) {}
+  // For 16-bit floats and complex numbers, whose parameters are void*.
+  template <class Other>
+  JT_INLINE Batch(Batch<Other> other) : first_(other.first_), is_shared_(other.is_shared_) {}
 
   JT_INLINE const T* item(int64_t number, int64_t bytes) const {
     return is_shared_ ? first_ : item_of(const_cast<T*>(first_), number, bytes);
   }
 
  private:
+  template <class>
+  friend class Batch;
+
   const T* first_;
   bool is_shared_;
 };
 
-// For an argument that is a void*, name the type: for_all<void>(pointer).
 template <class T>
 JT_INLINE Batch<T> for_all(const T* argument) { return {argument, true}; }
 
