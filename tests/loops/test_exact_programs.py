@@ -20,6 +20,7 @@ from jaxtrans_cpp import CppBackend
 # 1798 has a residual that no op makes.
 LONG_RUN = os.environ.get("JAXTRANS_SEEDS")
 SEEDS = range(*map(int, LONG_RUN.split(":"))) if LONG_RUN else [*range(30), 827, 1798]
+SLOW_SEEDS = () if LONG_RUN else (5, 10)
 OP_BY_OP = {"xla_disable_hlo_passes": "fusion,algsimp", "xla_cpu_experimental_ynn_fusion_type": ""}
 # For these seeds the reference is computed op by op, which is right but slow.
 XLA_FAULTS = {
@@ -29,7 +30,9 @@ XLA_FAULTS = {
 }
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.slow) if seed in SLOW_SEEDS else seed for seed in SEEDS]
+)
 def test_exact_program(seed, monkeypatch, tmp_path):
     program = ExactProgram(seed)
     use_machine(program, seed, monkeypatch)

@@ -83,6 +83,7 @@ def test_a_gather_fills_with_the_zero_that_it_was_given():
     np.testing.assert_array_equal(jaxtrans.transpile(f, Z, target="cpp")(Z)[1], [0.5, -np.inf])
 
 
+@pytest.mark.slow
 def test_headings_leave_a_long_stage_in_vector_lanes(lowered, monkeypatch):
     monkeypatch.setattr(lowering, "headings", lambda ops: {len(ops) // 2: "Halfway"})
 

@@ -359,6 +359,7 @@ STEPS = [
 DERIVATIVES = [jax.grad, jax.jacfwd, lambda f: lambda x: jax.jvp(jax.grad(f), (x,), (x.T,))[1]]
 
 
+@pytest.mark.slow
 @settings(max_examples=int(os.environ.get("JAXTRANS_EXAMPLES", 12)), deadline=None, derandomize=True)
 @given(st.lists(st.sampled_from(STEPS), min_size=1, max_size=2), st.sampled_from(DERIVATIVES))
 def test_rewrites_keep_the_meaning(steps, derivative):

@@ -88,6 +88,7 @@ def test_jacobians_of_random_programs(steps):
     assert_covers(sparse.jacobian(f, np.zeros(SIZE, np.float32)), jax.jacfwd(f))
 
 
+@pytest.mark.slow
 @settings(max_examples=10, deadline=None, derandomize=True)
 @given(programs(STEPS.keys() - {"stop"}), st.booleans())
 def test_hessians_of_random_programs(steps, lower):

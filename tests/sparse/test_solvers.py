@@ -174,6 +174,7 @@ def test_stages_run_in_lanes_with_large_angles_too(tmp_path):
         run_sanitized(cpp(jacobian, x), [x], jacobian(x), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_seeds_in_lanes_are_masked_without_branches(dtype):
     def step(z):

@@ -120,6 +120,7 @@ def test_vector_lanes_keep_nan_and_accuracy():
     assert total == pytest.approx(800_000, rel=3e-6)
 
 
+@pytest.mark.slow
 def test_one_build_serves_every_size(tmp_path):
     def f(w, x):
         def loss(w):
