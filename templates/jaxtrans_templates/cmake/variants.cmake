@@ -5,10 +5,10 @@
 
 option(JAXTRANS_VARIANTS "Carry code for the baseline, AVX2 and AVX-512; if off, compile once, with your flags" ON)
 
-# dispatch.h asks the processor for the same features.
+# dispatch.h asks the processor for the same features. It need not ask for PREFETCHW, which is a no-op on Haswell.
 set(_jaxtrans_baseline_flags "")
-set(_jaxtrans_avx2_flags -mavx2 -mfma -mbmi -mbmi2 -mtune=skylake)
-set(_jaxtrans_avx512_flags -mavx2 -mfma -mbmi -mbmi2 -mavx512f -mavx512cd -mavx512vl -mavx512bw -mavx512dq
+set(_jaxtrans_avx2_flags -mavx2 -mfma -mbmi -mbmi2 -mprfchw -mtune=skylake)
+set(_jaxtrans_avx512_flags -mavx2 -mfma -mbmi -mbmi2 -mprfchw -mavx512f -mavx512cd -mavx512vl -mavx512bw -mavx512dq
   -mtune=skylake-avx512)
 
 # Makes `source` part of the library `name`: in variants, unless the processor has been chosen already.

@@ -54,6 +54,12 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_NAN __builtin_nanf("")
 #define JT_LIKELY(condition) __builtin_expect(condition, true)
 #define JT_PREFETCH(address) __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2)
+#ifdef __PRFCHW__
+#define JT_PREFETCH_TO_WRITE(address) __builtin_prefetch(reinterpret_cast<const void*>(address), 1)
+#else
+// The builtin would fetch the line to read it, which is slower than doing nothing.
+#define JT_PREFETCH_TO_WRITE(address) void(address)
+#endif
 // Memory is not moved across it, whatever its type.
 #define JT_BARRIER() __asm__ volatile("" ::: "memory")
 #define JT_VECTOR_OF(bytes) __attribute__((vector_size(bytes)))
@@ -117,6 +123,7 @@ static_assert(sizeof(1.0) == 8, "-fsingle-precision-constant changes this code's
 #define JT_NAN NAN
 #define JT_LIKELY(condition) (condition)
 #define JT_PREFETCH(address) void(address)
+#define JT_PREFETCH_TO_WRITE(address) void(address)
 #define JT_BARRIER() std::atomic_signal_fence(std::memory_order_seq_cst)
 #define JT_VECTOR_OF(bytes)
 #define JT_SCALAR

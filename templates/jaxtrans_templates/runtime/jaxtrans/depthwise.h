@@ -44,6 +44,7 @@ JT_INLINE void convolve_pixels(const Convolution<T>& p, const T* image, Index to
   // The last channels start earlier if they would be fewer.
   for (Index next = 0; next < channels; next += vectors * lanes) {
     const Index c = min(next, channels - vectors * lanes);
+    simd::will_store<Pixels, vectors>(y + c, 2 * Pixels, channels);
     Vector sums[vectors][Pixels] = {};
     for (Index i = 0, row = top; i < height; ++i, row += p.down.dilation) {
       const T* const weights = p.kernel + i * width * channels + c;

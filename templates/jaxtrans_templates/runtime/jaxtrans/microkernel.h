@@ -85,6 +85,8 @@ JT_INLINE void multiply_tile(Strip<T, W>& s, Index column) {
     JT_UNROLL
     for (int v = 0; v < Vectors; ++v) sums[i][v] = Vector{};
   }
+  // A low strip is seldom followed by another.
+  if constexpr (Rows > 3) simd::will_store<Rows, Vectors>(&s.c.at(0, column), Rows, s.c.row_step);
   const Index a_step = s.a_step, b_step = s.b_step, panel_step = s.panel_step;
   const W* const b = s.b + column / panel<T> * panel_step + column % panel<T>;
   const Index pace = s.next.terms;

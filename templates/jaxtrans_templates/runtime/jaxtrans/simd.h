@@ -37,6 +37,18 @@ JT_INLINE V read(const T* from) {
 template <class T, class V>
 JT_INLINE void store(T* to, V vector) { JT_BUILTIN(memcpy)(to, &vector, sizeof vector); }
 
+// Announces stores of `Vectors` vectors to `Rows` rows, from row `first` on; these need not exist. Buffers are reused,
+// so another core may hold their lines, and to take each from it at the store would stall the processor.
+template <int Rows, int Vectors, class T>
+JT_INLINE void will_store(const T* rows, Index first, Index step) {
+  JT_UNROLL
+  for (int i = 0; i < Rows; ++i) {
+    const uintptr_t row = reinterpret_cast<uintptr_t>(rows) + uintptr_t(first + i) * uintptr_t(step) * sizeof(T);
+    JT_UNROLL
+    for (size_t byte = 0; byte < Vectors * sizeof(Vector<T>); byte += line_bytes) JT_PREFETCH_TO_WRITE(row + byte);
+  }
+}
+
 // A vector of T from as many numbers of any type.
 template <class T, class Stored>
 JT_INLINE Vector<T> load(const Stored* from) {
