@@ -52,7 +52,7 @@ class Batch:
     def warm_up(self):
         """Lets the other side's threads go idle, and wakes this side's."""
         if self.seconds < SECONDS_EACH / 10:
-            time.sleep(0.03)
+            time.sleep(0.06)  # ONNX Runtime's spin for 40 ms.
             self.call()
 
     def run(self):
