@@ -179,15 +179,34 @@ def test_typescript_knows_the_trees(built):
     assert "'boolean' is not assignable" in run(*command, cwd=built, status=2)
 
 
+# Chromium dumps a page once it has loaded, so an image holds that up until ten seconds have been simulated. Its virtual
+# time would not do: that can run out while WebAssembly compiles in the background.
+_WAIT_FOR_TEN_SECONDS = """<img hidden src="/held"><script>
+    setInterval(() => /After \\d\\d/.test(document.querySelector("output").textContent) && fetch("/release"), 100);
+</script>"""
+
+
+class HoldingHandler(http.server.SimpleHTTPRequestHandler):
+    def do_GET(self):
+        if self.path == "/release":
+            self.server.released.set()
+        elif self.path == "/held":
+            self.server.released.wait(timeout=120)
+        super().do_GET()
+
+
 def test_the_cart_pole_is_balanced_in_a_browser(tmp_path):
     shutil.copytree(ROOT / "examples/cart_pole", tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["build", "out"])
     run(sys.executable, "controller.py", cwd=tmp_path)
     build(tmp_path, "out")
+    index = tmp_path / "index.html"
+    index.write_text(index.read_text() + _WAIT_FOR_TEN_SECONDS)
     flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
-        --disable-component-update --disable-sync --virtual-time-budget=12000 --window-size=900,620""".split()
+        --disable-component-update --disable-sync --window-size=900,620""".split()
     flags += [f"--user-data-dir={tmp_path / 'profile'}", *(["--no-sandbox"] if os.geteuid() == 0 else [])]
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    handler = functools.partial(HoldingHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.released = threading.Event()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}/"
         page = run("chromium", *flags, "--dump-dom", f"--screenshot={tmp_path / 'page.png'}", address)
@@ -195,4 +214,4 @@ def test_the_cart_pole_is_balanced_in_a_browser(tmp_path):
     status = re.search(r"<output>After ([\d.]+) s: position (\S+) m, angle (\S+)°", page)
     assert status, page[-2000:]
     seconds, position, degrees = map(float, status.groups())
-    assert seconds > 5 and abs(position) < 0.05 and abs(degrees) < 1
+    assert seconds >= 10 and abs(position) < 0.05 and abs(degrees) < 1
