@@ -11,9 +11,10 @@ def run(*command, cwd=None, status=0):
     return result.stdout + result.stderr
 
 
-def build(folder, *options, source=".", variants=False):
+def build(folder, *options, source=".", variants=False, launcher=()):
     """Into `folder/build`. Variants are the default for users, but take three compilations."""
-    run("cmake", "-S", source, "-B", "build", *([] if variants else ["-DJAXTRANS_VARIANTS=OFF"]), *options, cwd=folder)
+    settings = [] if variants else ["-DJAXTRANS_VARIANTS=OFF"]
+    run(*launcher, "cmake", "-S", source, "-B", "build", *settings, *options, cwd=folder)
     return run("cmake", "--build", "build", cwd=folder)
 
 

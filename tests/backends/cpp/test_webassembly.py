@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from support import ROOT
 from support.agreement import normal
-from support.cmake import run
+from support.cmake import build, run
 
 import jaxtrans
 
@@ -48,11 +48,6 @@ def save_layer(folder, seed, name="layer"):
     jaxtrans.transpile(model(seed), settings, symbolic("n, 130"), target="cpp", name=name).save(folder, example=False)
 
 
-def build(folder, source):
-    run("emcmake", "cmake", "-S", source, "-B", "build", cwd=folder)
-    run("cmake", "--build", "build", cwd=folder)
-
-
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("web")
@@ -64,7 +59,7 @@ def built(tmp_path_factory):
     with jax.enable_x64():
         arguments = True, np.ones(2, bool), np.int8(1), 1, np.complex64(1), np.ones(1, np.float16)
         jaxtrans.transpile(kinds, *arguments, target="cpp").save(folder / "out", example=False)
-    build(folder, "out")
+    build(folder, source="out", variants=True, launcher=["emcmake"])
     return folder
 
 
@@ -198,7 +193,7 @@ class HoldingHandler(http.server.SimpleHTTPRequestHandler):
 def test_the_cart_pole_is_balanced_in_a_browser(tmp_path):
     shutil.copytree(ROOT / "examples/cart_pole", tmp_path, dirs_exist_ok=True, ignore=lambda *_: ["build", "out"])
     run(sys.executable, "controller.py", cwd=tmp_path)
-    build(tmp_path, "out")
+    build(tmp_path, source="out", variants=True, launcher=["emcmake"])
     index = tmp_path / "index.html"
     index.write_text(index.read_text() + _WAIT_FOR_TEN_SECONDS)
     flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
